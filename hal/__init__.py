@@ -1,0 +1,36 @@
+"""A hardware-abstraction layer for PyTorch programs: backends, their ops and their graphs."""
+
+from hal.backend import Backend, Capabilities, Memory, Workload
+from hal.errors import CaptureError, HalError
+from hal.graphs.capture import Graph, Recording
+from hal.graphs.params import GraphParams, GraphType
+from hal.graphs.plan import CapturePlan
+from hal.graphs.registry import GraphRegistry
+from hal.ops.reference import Ops
+from hal.ops.types import Batch, KVCache, Linear, Norm, SamplingState
+from hal.plugins import BackendInfo, hookimpl, list_backends, load_backend
+
+__all__ = [
+    "Backend",
+    "BackendInfo",
+    "Batch",
+    "Capabilities",
+    "CaptureError",
+    "CapturePlan",
+    "Graph",
+    "GraphParams",
+    "GraphRegistry",
+    "GraphType",
+    "HalError",
+    "KVCache",
+    "Linear",
+    "Memory",
+    "Norm",
+    "Ops",
+    "Recording",
+    "SamplingState",
+    "Workload",
+    "hookimpl",
+    "list_backends",
+    "load_backend",
+]

@@ -1,0 +1,119 @@
+"""What a device gives the engine. Every member has a default, so a vendor starts with `device` alone."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple, TypeVar
+
+import torch
+
+from hal.errors import CaptureError
+from hal.graphs.capture import Graph, Recording, capture
+from hal.graphs.params import GraphParams
+from hal.ops.reference import Ops
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Capabilities:
+    """What a device can do. Callers ask these, never the device's name."""
+
+    dtypes: tuple[torch.dtype, ...] = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
+    # Names of `Ops` methods that run between graph pieces instead of inside them.
+    uncapturable: frozenset[str] = frozenset()
+    # Work is queued and no op reads `Batch.host_lengths`, so a step can be queued before the last is read.
+    overlap: bool = False
+    # Reading a tensor costs nothing, so the host may choose the next graph from one.
+    free_reads: bool = False
+    # Graphs are recorded on first use, not at start-up.
+    lazy_capture: bool = False
+    # The block tables of one batch may together name more blocks than the cache has, by sharing some.
+    oversubscribed_blocks: bool = True
+    # Static buffers are poisoned wherever nothing may read them.
+    poison: bool = False
+    # The engine's defaults on this device.
+    max_num_seqs: int = 8
+    max_num_batched_tokens: int = 512
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload:
+    """What an engine means to run, put to `Backend.settle` before any weight is read."""
+
+    # A backend may change these.
+    dtype: torch.dtype
+    block_size: int
+    draft_tokens: int
+    max_model_len: int
+    max_num_seqs: int
+    graph_sizes: int
+    # These it can only accept or refuse.
+    attention_shapes: tuple[tuple[int, int, int], ...]  # (heads, KV heads, head size) of each model
+    graphs_per_size: int
+    attention_calls_per_size: int
+
+
+class Memory(NamedTuple):
+    """Device memory in bytes."""
+
+    free: int
+    total: int
+
+
+class Backend:
+    """One device. Each engine makes its own instance, and all graphs of an instance share one memory pool."""
+
+    name: str = "unregistered"  # set by `load_backend`
+    device: torch.device = torch.device("cpu")
+    capabilities: Capabilities = Capabilities()
+
+    @cached_property
+    def ops(self) -> Ops:
+        """The kernels. Assign an instance of an `Ops` subclass to override some."""
+        return Ops()
+
+    def memory(self) -> Memory | None:
+        """Free and total memory, or None if unknown: the cache then gets its default size unchecked."""
+        return None
+
+    def pin(self, host: torch.Tensor) -> torch.Tensor:
+        """`host` in memory that the device can copy to and from without blocking."""
+        return host
+
+    def fence(self) -> Callable[[], None]:
+        """Mark the work queued so far. Calling the result waits until that work is done."""
+        return lambda: None
+
+    def settle(self, workload: Workload) -> Workload:
+        """Fit `workload` to the device's limits, or raise `HalError` with the remedy. The caller reports changes."""
+        return workload
+
+    def record(self, params: GraphParams) -> Recording:
+        """A new recording for one stretch of the graph that `params` belongs to. Override it to have graphs."""
+        raise CaptureError(f"Backend {self.name!r} has no graphs.")
+
+    def capture(
+        self, fn: Callable[[], T], params: GraphParams | None = None, eager_ops: Iterable[str] = ()
+    ) -> Graph[T]:
+        """Record `fn`, which may run any number of times meanwhile. Backends rarely override this.
+
+        The recording is cut at `eager_ops` and at the ops declared uncapturable. On a backend with no graphs,
+        replaying the result calls `fn` again.
+        """
+        params = params or GraphParams()
+        if not has_graphs(self):
+            return Graph(fn, params)
+        return capture(fn, params, self.record, self.ops, self.capabilities.uncapturable.union(eager_ops))
+
+    def close(self) -> None:
+        """Give back cached device memory. Called once the graphs are closed."""
+
+
+def has_graphs(backend: Backend) -> bool:
+    return type(backend).record is not Backend.record
+
+
+def upload(backend: Backend, values: object, dtype: torch.dtype = torch.int64) -> torch.Tensor:
+    """Nested lists as a device tensor, without waiting for queued work."""
+    return backend.pin(torch.tensor(values, dtype=dtype)).to(backend.device, non_blocking=True)

@@ -1,0 +1,1 @@
+"""Planning, capturing and storing device graphs."""

@@ -1,0 +1,1 @@
+"""The kernels that models call, and the records that they take."""

@@ -1,0 +1,63 @@
+"""The reference sampler: argmax(processed logits / T + Gumbel noise)."""
+
+import torch
+from torch import Tensor
+
+from hal.ops.types import SamplingState
+
+_MASK = 2**32 - 1
+
+
+def sample(logits: Tensor, state: SamplingState, slots: Tensor, pending: Tensor, vocabulary: Tensor | None) -> Tensor:
+    _, rows, size = logits.shape
+    device = logits.device
+    ids = torch.arange(size, device=device) if vocabulary is None else vocabulary
+    ahead = torch.arange(pending.shape[1] - rows + 1, pending.shape[1] + 1, device=device)  # pending tokens a row sees
+    index = (state.lengths[slots] - state.prompt_lengths[slots])[:, None] + ahead
+
+    counts = state.counts[slots][:, None, ids].expand(-1, rows, -1)
+    for at in range(pending.shape[1]):
+        counts = counts + ((pending[:, at, None, None] == ids) & (at < ahead[:, None]))
+    flags = state.flags[slots][:, None, ids].to(torch.int32)
+
+    def option(table: Tensor) -> Tensor:
+        return table[slots][:, None, None]
+
+    scores = logits.to(torch.promote_types(logits.dtype, torch.float32)) + state.bias[slots][:, None, ids]
+    repeated, penalty = (counts > 0) | (flags & state.IN_PROMPT != 0), option(state.repetition_penalty)
+    scores = torch.where(repeated, torch.where(scores > 0, scores / penalty, scores * penalty), scores)
+    scores = scores - option(state.frequency_penalty) * counts - option(state.presence_penalty) * (counts > 0)
+    scores = scores.masked_fill((flags & state.STOPS != 0) & (index[..., None] < option(state.min_tokens)), -torch.inf)
+
+    greedy = option(state.temperature) == 0
+    scores = scores / option(state.temperature).masked_fill(greedy, 1)
+    scores = _filter(scores, option(state.min_p), option(state.top_k), option(state.top_p))
+    bits = noise_bits(option(state.seed_low), option(state.seed_high), index[..., None], ids)
+    uniform = (bits.to(scores.dtype) + 0.5) / 2**23
+    return ids[torch.where(greedy, scores, scores - (-uniform.log()).log()).argmax(-1)]
+
+
+def noise_bits(seed_low: Tensor, seed_high: Tensor, index: Tensor, token: Tensor) -> Tensor:
+    """23 random bits, a pure function of the broadcast int64 arguments. More bits would round to 1 in float32."""
+    first = _mix(seed_low ^ _mix(index))
+    second = _mix(seed_high ^ first)
+    return _mix(_mix(token ^ first) ^ second) // 2**9
+
+
+def _mix(x: Tensor) -> Tensor:
+    """A 32-bit xorshift-multiply hash. Shifts are divisions, which more devices do fast; products stay below 2**63."""
+    x = (x ^ (x // 2**16)) * 0x21F0AAAD & _MASK
+    x = (x ^ (x // 2**15)) * 0x735A2D97 & _MASK
+    return x ^ (x // 2**15)
+
+
+def _filter(scores: Tensor, min_p: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
+    """Apply min-p, top-k and top-p in turn, each to what the last left. Equal scores stay or go together."""
+    size = scores.shape[-1]
+    ranked = scores.sort(-1, descending=True).values
+    kth = torch.where(top_k > 0, top_k.clamp(max=size), size) - 1
+    floor = torch.maximum(ranked[..., :1] + min_p.log(), ranked.gather(-1, kth.expand(-1, scores.shape[1], 1)))
+    mass = ranked.masked_fill(ranked < floor, -torch.inf).softmax(-1)
+    dropped = (mass.cumsum(-1) - mass >= top_p) & (top_p < 1)
+    floor = torch.maximum(floor, ranked.masked_fill(dropped, torch.inf).amin(-1, keepdim=True))
+    return scores.masked_fill(scores < floor, -torch.inf)

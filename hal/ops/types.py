@@ -1,0 +1,83 @@
+"""The records that ops take. Their tensors are on the backend's device unless a field says otherwise."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from torch import Tensor
+
+from hal.errors import HalError
+
+
+@dataclass(frozen=True)
+class Norm:
+    """An RMS norm over the last dimension."""
+
+    weight: Tensor
+    eps: float
+
+
+@dataclass(frozen=True)
+class Linear:
+    """A projection with what can be fused around it. After `Ops.pack` only that backend knows the layout."""
+
+    weight: Tensor  # (outputs, inputs)
+    bias: Tensor | None = None
+    norm: Norm | None = None  # applied to the input
+    gated: bool = False  # the outputs are [gate ; up], and the result is silu(gate) * up
+
+
+@dataclass(frozen=True)
+class KVCache:
+    """One layer's pages, each (blocks, block size, KV heads, head size) with any strides. Block 0 is scratch."""
+
+    keys: Tensor
+    values: Tensor
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Where a pass's tokens sit in the cache. Every pass is a rectangle: `width` consecutive tokens a request.
+
+    Token j of request b is row `b * width + j`, and has index `lengths[b] - width + j` in its sequence. Padding
+    has valid lengths and table entries too, and writes to the scratch block, the only place where slots repeat.
+    """
+
+    width: int
+    block_table: Tensor  # (requests, blocks) int32, contiguous; 0 past a request's own blocks
+    lengths: Tensor  # (requests,) int32, counting this pass's tokens; within the table's capacity
+    cache_slots: Tensor  # (requests * width,) int64: block * block size + offset
+    mirror: Tensor | None = None  # (requests,) on the host; the caller rewrites it before each replay
+    mirror_offset: int = 0  # lengths = mirror + mirror_offset
+
+    def host_lengths(self) -> list[int]:
+        """`lengths` as they now stand, without asking the device. Call it again for every replay."""
+        if self.mirror is None:
+            raise HalError("This batch has no host lengths: a backend that reads them cannot declare `overlap`.")
+        return [length + self.mirror_offset for length in self.mirror.tolist()]
+
+
+@dataclass(frozen=True)
+class SamplingState:
+    """Every request's sampling options and history, in contiguous tables indexed by slot."""
+
+    IN_PROMPT: ClassVar[int] = 1
+    STOPS: ClassVar[int] = 2
+
+    # (slots,) int64
+    lengths: Tensor  # committed tokens, prompt included
+    prompt_lengths: Tensor
+    min_tokens: Tensor  # tokens flagged STOPS are banned before this many outputs
+    seed_low: Tensor  # the two halves of the noise key, each below 2**32
+    seed_high: Tensor
+    top_k: Tensor  # 0 is off
+    # (slots,) float32
+    temperature: Tensor  # 0 is greedy
+    top_p: Tensor  # 1 is off
+    min_p: Tensor  # 0 is off
+    repetition_penalty: Tensor
+    frequency_penalty: Tensor
+    presence_penalty: Tensor
+    # (slots, target vocabulary)
+    counts: Tensor  # int32: how often each token is among the committed outputs
+    flags: Tensor  # int8: IN_PROMPT | STOPS
+    bias: Tensor  # float32
