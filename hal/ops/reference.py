@@ -34,7 +34,7 @@ class Ops:
         return KVCache(*(torch.zeros(shape, dtype=dtype, device=device) for _ in range(2)))
 
     def linear(self, x: Tensor, layer: Linear, residual: Tensor | None = None) -> Tensor:
-        """(tokens, inputs) -> (tokens, outputs): norm, product, bias, gate, then `residual` added. Takes packed layers."""
+        """(tokens, inputs) -> (tokens, outputs) by a packed layer: norm, product, bias, gate, then `residual`."""
         y = functional.linear(self.rms_norm(x, layer.norm) if layer.norm else x, layer.weight, layer.bias)
         y = self.swiglu(y) if layer.gated else y
         return y if residual is None else y + residual
