@@ -1,0 +1,12 @@
+"""The op and graph cases that every backend must pass. They need torch alone.
+
+for case in select(CASES, "attention float32"):
+    result = case.run(MyBackend)
+"""
+
+from hal.conformance import dense, paged, tokens
+from hal.conformance.case import Case, Result, Status, select
+
+CASES: tuple[Case, ...] = (*dense.CASES, *paged.CASES, *tokens.CASES)
+
+__all__ = ["CASES", "Case", "Result", "Status", "select"]

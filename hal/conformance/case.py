@@ -1,0 +1,72 @@
+"""A case, how it is run, and what can come of it."""
+
+import enum
+import time
+import traceback
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from hal.backend import Backend, Capabilities
+from hal.conformance.rig import Mismatch, Rig, Unsupported, dtype_name
+
+
+class Status(enum.StrEnum):
+    PASSED = "passed"
+    FAILED = "failed"
+    UNSUPPORTED = "unsupported"  # by the backend's own declaration
+    NOT_RUN = "not run"
+
+
+@dataclass(frozen=True)
+class Result:
+    name: str
+    status: Status
+    detail: str = ""
+    trace: str = ""  # of a failure
+    seconds: float = 0
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str  # group/subject/variant
+    check: Callable[[Rig], None]
+    dtype: torch.dtype | None = None  # None takes the most precise that the backend serves
+
+    def run(self, create: Callable[[], Backend]) -> Result:
+        """Check a backend made by `create`, and close it. Whatever the backend raises is a failure."""
+        start = time.perf_counter()
+        status, detail, trace = Status.PASSED, "", ""
+        try:
+            with torch.inference_mode(), ExitStack() as cleanup:
+                self.check(Rig(create, self.dtype, cleanup))
+        except Unsupported as reason:
+            status, detail = Status.UNSUPPORTED, str(reason)
+        except Exception as error:
+            status, trace = Status.FAILED, traceback.format_exc()
+            detail = str(error) if isinstance(error, Mismatch) else f"{type(error).__name__}: {error}"
+        return Result(self.name, status, detail, trace, time.perf_counter() - start)
+
+
+def select(cases: Iterable[Case], words: str) -> list[Case]:
+    """The cases whose names hold every one of `words`. A word with a leading `!` must be absent."""
+    return [
+        case
+        for case in cases
+        if all((word.removeprefix("!") in case.name) != word.startswith("!") for word in words.split())
+    ]
+
+
+def variants(
+    subject: str, check: Callable[..., None], table: Mapping[str, Mapping[str, object]], each_dtype: bool = False
+) -> list[Case]:
+    """A case for each row of `table`, which holds the keywords of `check`."""
+    dtypes = {f"/{dtype_name(dtype)}": dtype for dtype in Capabilities().dtypes} if each_dtype else {"": None}
+    return [
+        Case(f"{subject}/{variant}{suffix}", partial(check, **keywords), dtype)
+        for variant, keywords in table.items()
+        for suffix, dtype in dtypes.items()
+    ]
