@@ -1,0 +1,54 @@
+"""The CPU as a device."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TypeVar
+
+import hal
+from hal.ops.reference import check_kernels
+from hal_cpu.memory import host_memory
+from hal_cpu.recording import CpuRecording
+
+T = TypeVar("T")
+
+
+@dataclass
+class _Cuts:
+    """The ops at which one graph is cut."""
+
+    names: frozenset[str] = frozenset()
+
+
+class CpuBackend(hal.Backend):
+    """`sanitize` checks every replay; `uncapturable` names ops to cut graphs at, as some devices must."""
+
+    def __init__(self, sanitize: bool = False, uncapturable: Sequence[str] = ()) -> None:
+        if not isinstance(sanitize, bool):
+            raise hal.HalError(f"The cpu backend's option sanitize must be true or false, not {sanitize!r}.")
+        if not isinstance(uncapturable, list | tuple | set | frozenset):
+            raise hal.HalError(
+                f"The cpu backend's option uncapturable must be a list of op names, such as ['attention'], "
+                f"not {uncapturable!r}."
+            )
+        self.capabilities = hal.Capabilities(
+            uncapturable=check_kernels(uncapturable), free_reads=True, lazy_capture=True, poison=sanitize
+        )
+
+    @cached_property
+    def ops(self) -> hal.Ops:
+        return hal.Ops()
+
+    def memory(self) -> hal.Memory:
+        return host_memory()
+
+    def record(self, params: hal.GraphParams) -> hal.Recording:
+        return CpuRecording(self.ops, params.record(_Cuts).names)
+
+    def capture(
+        self, fn: Callable[[], T], params: hal.GraphParams | None = None, eager_ops: Iterable[str] = ()
+    ) -> hal.Graph[T]:
+        params = params or hal.GraphParams()
+        cuts = self.capabilities.uncapturable | check_kernels(eager_ops)
+        params.record(_Cuts).names = cuts
+        return super().capture(fn, params, cuts)

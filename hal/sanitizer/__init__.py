@@ -1,0 +1,1 @@
+"""Finding graph bugs without a device, by tracing what a function asks of PyTorch."""
