@@ -34,7 +34,7 @@ class Result:
 class Case:
     name: str  # group/subject/variant
     check: Callable[[Rig], None]
-    dtype: torch.dtype | None = None  # None takes the most precise that the backend serves
+    dtype: torch.dtype | None = None  # None takes float32, or else the most precise that the backend has
 
     def run(self, create: Callable[[], Backend]) -> Result:
         """Check a backend made by `create`, and close it. Whatever the backend raises is a failure."""

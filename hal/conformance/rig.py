@@ -16,8 +16,9 @@ from hal.ops.types import Batch, KVCache
 T = TypeVar("T")
 
 REFERENCE = Ops()
-# An element may be off by this share of its own size plus the tensor's root mean square. Most precise first.
+# An element may be off by this share of its own size plus the tensor's root mean square.
 TOLERANCE = {torch.float64: 1e-9, torch.float32: 5e-5, torch.float16: 2**-7, torch.bfloat16: 2**-4}
+_PREFERRED = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 
 
 class Mismatch(Exception):
@@ -70,7 +71,7 @@ class Rig:
         cleanup.callback(self.backend.close)
         self.ops = self.backend.ops
         declared = self.backend.capabilities.dtypes
-        self.dtype = dtype or next((each for each in TOLERANCE if each in declared), torch.float32)
+        self.dtype = dtype or next((each for each in _PREFERRED if each in declared), torch.float32)
         if self.dtype not in declared:
             raise Unsupported(f"{dtype_name(self.dtype)} is not among the backend's dtypes")
         self.generator = torch.Generator().manual_seed(0)
@@ -99,6 +100,17 @@ class Rig:
             if getattr(settled, limit) < getattr(asked, limit):
                 raise Unsupported(f"the backend limits {limit} to {getattr(settled, limit)}")
         return settled.block_size
+
+    def ordinary_shape(self) -> tuple[int, int, int]:
+        """The (heads, KV heads, head size) of the kit's models. A backend that serves neither cannot be checked."""
+        refusals = []
+        for shape in ((4, 2, 64), (4, 2, 128)):
+            try:
+                self.settle(shape, block_size=16, requests=1, length=128)
+                return shape
+            except Unsupported as refusal:
+                refusals.append(f"{shape}: {refusal}")
+        raise Mismatch(f"The backend serves no model of the kit in {dtype_name(self.dtype)}. {' '.join(refusals)}")
 
     def randn(self, *shape: int, scale: float = 1, mean: float = 0) -> Tensor:
         """Seeded normal values on the host, in the case's dtype."""

@@ -79,7 +79,7 @@ def sample_nan(rig: Rig) -> None:
     logits = rig.randn(REQUESTS, 4, VOCABULARY)
     logits[0], logits[1], logits[2, :, ::3], logits[3], logits[4, :, 5] = (*[torch.nan] * 3, -torch.inf, torch.inf)
     logits[5:, :, ::2] = -torch.inf
-    arguments = random_state(rig, _MIXED), torch.arange(REQUESTS), rig.randint(VOCABULARY, REQUESTS, 3)
+    arguments = random_state(rig, MIXED), torch.arange(REQUESTS), rig.randint(VOCABULARY, REQUESTS, 3)
     actual = rig.result(rig.ops.sample(rig.input(logits), *rig.input(arguments)), torch.int64)
     require(((actual >= 0) & (actual < VOCABULARY)).all(), f"Tokens are out of range: {actual.tolist()}.")
     rig.same("The choice beside NaN rows", actual[5:], REFERENCE.sample(widened(logits), *arguments)[5:])
@@ -94,7 +94,7 @@ def lookup(rig: Rig, lengths: list[int], capacity: int, alphabet: int, count: in
     rig.same("The draft", rig.result(drafts, torch.int64), expected[0])
 
 
-_MIXED: Options = {
+MIXED: Options = {
     "temperature": [0.8, 0, 1.4, 1],
     "top_k": [0, 20, 3],
     "top_p": [0.9, 1, 0.6, 0.8, 1],
@@ -111,7 +111,7 @@ CASES = [
         sample,
         {
             "greedy-ties": {"options": _GREEDY, "tied": True},
-            "every-option": {"options": _MIXED, "lead": 3, "bias": True},
+            "every-option": {"options": MIXED, "lead": 3, "bias": True},
         },
         each_dtype=True,
     ),
@@ -130,9 +130,9 @@ CASES = [
             "presence-penalty": {"options": {**_GREEDY, "presence_penalty": [1.1, -0.7]}, "lead": 4},
             "min-tokens": {"options": {**_GREEDY, "min_tokens": [4, 5, 6]}, "lead": 4},
             "bias": {"options": _GREEDY, "bias": True},
-            "nothing-pending": {"options": _MIXED, "requests": 1, "rows": 1, "pending": 0, "lead": 3},
-            "reduced-vocabulary": {"options": _MIXED, "rows": 1, "pending": 2, "columns": 77, "lead": 3, "bias": True},
-            "large-vocabulary": {"options": _MIXED, "requests": 3, "rows": 2, "pending": 1, "size": 9001},
+            "nothing-pending": {"options": MIXED, "requests": 1, "rows": 1, "pending": 0, "lead": 3},
+            "reduced-vocabulary": {"options": MIXED, "rows": 1, "pending": 2, "columns": 77, "lead": 3, "bias": True},
+            "large-vocabulary": {"options": MIXED, "requests": 3, "rows": 2, "pending": 1, "size": 9001},
         },
     ),
     *variants("ops/sample", sample_nan, {"nan-logits": {}}),
