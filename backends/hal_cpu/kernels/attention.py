@@ -1,0 +1,123 @@
+"""Paged attention over the real lengths, for decode, verify and prefill alike."""
+
+import torch
+from numba import float32
+from torch import Tensor
+
+from hal import Batch, HalError, KVCache
+from hal_cpu.kernels.launch import Float32s, Floats, Int32s, Kernel, expect, jit
+from hal_cpu.kernels.rows import exponentiate
+from hal_cpu.kernels.scalars import read, skip, write
+from hal_cpu.kernels.tile import PANEL, ROWS, multiply
+
+# Query rows that share one reading of a head's keys and values.
+_TASK_ROWS = 8 * ROWS
+
+
+def attention(queries: Tensor, cache: KVCache, batch: Batch, scale: float, window: int | None) -> Tensor:
+    blocks, block_size, kv_heads, size = cache.keys.shape
+    (requests, table_width), width, dtype = batch.block_table.shape, batch.width, cache.keys.dtype
+    group = max(1, queries.shape[1] // kv_heads)
+    expect("queries", queries, (requests * width, kv_heads * group, size))
+    expect("lengths", batch.lengths, (requests,))
+    lengths, capacity = batch.lengths.tolist(), table_width * block_size
+    longest = max(lengths, default=width)
+    if not 0 < width <= min(lengths, default=width) or longest > capacity:
+        raise HalError(f"Lengths {lengths} must be from the width, {width}, to the table's capacity, {capacity}.")
+    if window is not None and window < 1:
+        raise HalError(f"An attention window must be at least 1 token, or None: {window}.")
+    window = min(window or longest, longest)
+
+    step = min(width, max(1, _TASK_ROWS // group))
+    reach = min(longest, window + step) + 2 * block_size + PANEL
+    out = torch.empty(requests * width, kv_heads * group * size, dtype=dtype)
+    tensors = out, queries, cache.keys.data_ptr(), cache.values.data_ptr(), batch.block_table, batch.lengths
+    sizes = width, step, group, kv_heads, size, blocks, block_size, table_width, window, reach
+    tasks, work = requests * kv_heads * -(-width // step), 4 * sum(lengths) * width * out.shape[1]
+    scratch = step * group * (1 + 2 * size + PANEL + reach)
+    if not _attend(dtype, *tensors, scale, *sizes, tasks=tasks, work=work, scratch=scratch):
+        low, high = batch.block_table.aminmax()
+        raise HalError(f"Block ids run from {low} to {high}, but the cache has blocks 0 to {blocks - 1}.")
+    return out
+
+
+@Kernel
+def _attend(
+    task: int,
+    scratch: Float32s,
+    out: Floats,
+    queries: Floats,
+    keys: Floats,
+    values: Floats,
+    tables: Int32s,
+    lengths: Int32s,
+    scale: float,
+    width: int,
+    step: int,
+    group: int,
+    kv_heads: int,
+    size: int,
+    blocks: int,
+    block_size: int,
+    table_width: int,
+    window: int,
+    reach: int,
+) -> bool:
+    """A task is one KV head for `step` tokens of a request. Its rows are each token's `group` query heads.
+
+    A panel that overhangs a page gives sums that mean nothing. They are overwritten, or land in the rows' slack.
+    """
+    steps = (width + step - 1) // step
+    request, head, token = task // steps // kv_heads, task // steps % kv_heads, task % steps * step
+    tokens, index = min(step, width - token), lengths[request] - width + token
+    rows, first = tokens * group, max(0, index + 1 - window) // block_size
+    # From here on, positions count from the start of the first block in the window.
+    table, index = skip(tables, request * table_width + first), index - first * block_size
+    end = index + tokens
+    pages, page, padded = (end + block_size - 1) // block_size, block_size * size, size + PANEL
+    for at in range(pages):
+        if not 0 <= table[at] < blocks:
+            return False
+    keys, values, block = skip(keys, head * page), skip(values, head * page), kv_heads * page
+    totals, x, mixed = scratch, skip(scratch, rows), skip(scratch, rows * (1 + size))
+    scores = skip(mixed, rows * padded)
+    origin, stride = ((request * width + token) * kv_heads + head) * group * size, kv_heads * group * size
+
+    for row in range(rows):
+        start = origin + row // group * stride + row % group * size
+        for at in range(size):
+            x[row * size + at] = read(queries, start + at) * float32(scale)
+
+    for at in range(pages):
+        here = skip(keys, table[at] * block)
+        upcoming = skip(keys, table[at + 1] * block) if at + 1 < pages else skip(values, table[0] * block)
+        for column in range(0, min(block_size, end - at * block_size), PANEL):
+            into, ahead = skip(scores, at * block_size + column), skip(upcoming, column * size)
+            multiply(into, reach, x, size, rows, skip(here, column), block_size, size, ahead, False)
+
+    for row in range(rows):
+        stop = index + row // group + 1
+        totals[row] = _weigh(skip(scores, row * reach), max(0, stop - window), stop, end)
+
+    for at in range(pages):
+        here, upcoming = skip(values, table[at] * block), skip(values, table[min(at + 1, pages - 1)] * block)
+        weights, depth = skip(scores, at * block_size), min(block_size, end - at * block_size)
+        for column in range(0, size, PANEL):
+            into, ahead = skip(mixed, column), skip(upcoming, column * block_size)
+            multiply(into, padded, weights, reach, rows, skip(here, column), size, depth, ahead, at > 0)
+
+    for row in range(rows):
+        start, inverse = origin + row // group * stride + row % group * size, float32(1) / totals[row]
+        for at in range(size):
+            write(out, start + at, mixed[row * padded + at] * inverse)
+    return True
+
+
+@jit
+def _weigh(scores: Float32s, start: int, stop: int, end: int) -> float:
+    """Turn a row's `end` scores into weights that are zero outside [start, stop), and return their sum."""
+    for at in range(start):
+        scores[at] = 0
+    for at in range(stop, end):
+        scores[at] = 0
+    return exponentiate(skip(scores, start), stop - start)

@@ -1,0 +1,116 @@
+"""Projections over weights repacked into panels, with norm, bias, gate and residual fused."""
+
+from dataclasses import dataclass
+
+import torch
+from numba import float32
+from torch import Tensor
+from torch.nn import functional
+
+from hal import Linear, Norm
+from hal_cpu.kernels.launch import Float32s, Floats, Kernel, expect, threads_for
+from hal_cpu.kernels.rows import widen
+from hal_cpu.kernels.scalars import exp, given, read, skip, write
+from hal_cpu.kernels.tile import PANEL, ROWS, multiply
+
+# The most that one task takes, so that its inputs and sums stay in the core's cache.
+_TASK_ROWS, _TASK_PANELS = 16 * ROWS, 32
+# How many elements ahead a product of few rows prefetches.
+_LEAD = 1024
+
+
+@dataclass(frozen=True)
+class Panels(Linear):
+    """`weight` is (panels, halves, inputs, PANEL), padded with zeros. A gated layer's halves are gate and up."""
+
+    outputs: int = 0
+
+
+def pack(layer: Linear) -> Panels:
+    halves = layer.weight.detach().unflatten(0, (2 if layer.gated else 1, -1))
+    outputs, inputs = halves.shape[1:]
+    expect("a bias", layer.bias, layer.weight.shape[:1])
+    if outputs % PANEL:
+        halves = functional.pad(halves, (0, 0, 0, -outputs % PANEL))
+    weight = halves.unflatten(1, (-1, PANEL)).permute(1, 0, 3, 2).contiguous()
+    return Panels(weight, layer.bias, layer.norm, layer.gated, outputs)
+
+
+def linear(x: Tensor, layer: Panels, residual: Tensor | None) -> Tensor:
+    weight, outputs, rows = layer.weight, layer.outputs, x.shape[0]
+    panels, halves, inputs, _ = weight.shape
+    dtype = weight.dtype
+    expect("a linear layer's input", x, (rows, inputs))
+    expect("a residual", residual, (rows, outputs))
+    wide, out = _widened(x, inputs, layer.norm, dtype), torch.empty(rows, outputs, dtype=dtype)
+    work = (rows + ROWS) * outputs * inputs
+    span = min(_TASK_PANELS, -(-panels // (2 * threads_for(work))))
+    tasks = -(-rows // _TASK_ROWS) * -(-panels // span)
+    scratch = min(rows, _TASK_ROWS) * halves * span * PANEL
+    sizes = rows, inputs, outputs, halves, span
+    _product(dtype, out, wide, weight, layer.bias, residual, *sizes, tasks=tasks, work=work, scratch=scratch)
+    return out
+
+
+def rms_norm(x: Tensor, norm: Norm) -> Tensor:
+    return _widened(x, x.shape[-1], norm, x.dtype).to(x.dtype)
+
+
+def _widened(x: Tensor, size: int, norm: Norm | None, dtype: torch.dtype) -> Tensor:
+    weight, eps = (norm.weight, norm.eps) if norm else (None, 0.0)
+    expect("a norm's weight", weight, (size,))
+    wide = torch.empty(x.shape, dtype=torch.float32)
+    _widen(dtype, wide, x, size, weight, eps, tasks=x.numel() // size, work=4 * x.numel())
+    return wide
+
+
+@Kernel
+def _widen(row: int, scratch: Float32s, out: Float32s, x: Floats, size: int, norm: Floats, eps: float) -> bool:
+    widen(skip(out, row * size), skip(x, row * size), size, norm, eps)
+    return True
+
+
+@Kernel
+def _product(
+    task: int,
+    sums: Float32s,
+    out: Floats,
+    x: Float32s,
+    weight: Floats,
+    bias: Floats,
+    residual: Floats,
+    rows: int,
+    inputs: int,
+    outputs: int,
+    halves: int,
+    span: int,
+) -> bool:
+    """A task is `span` panels of up to `_TASK_ROWS` rows. `sums` is (rows, halves, width)."""
+    width, size = span * PANEL, inputs * PANEL
+    across = (outputs + width - 1) // width
+    top, left = task // across * _TASK_ROWS, task % across * width
+    rows, columns = min(rows - top, _TASK_ROWS), min(outputs - left, width)
+    x, panel = skip(x, top * inputs), skip(weight, left * halves * inputs)
+    # Several tiles read each panel, and between them they fetch the next.
+    lead = _LEAD if rows <= ROWS else size
+    for column in range(0, columns, PANEL):
+        for half in range(halves):
+            into = skip(sums, half * width + column)
+            multiply(into, halves * width, x, inputs, rows, panel, PANEL, inputs, skip(panel, lead), False)
+            panel = skip(panel, size)
+
+    for row in range(rows):
+        y, start = skip(sums, row * halves * width), (top + row) * outputs + left
+        if given(bias):
+            for half in range(halves):
+                for at in range(columns):
+                    y[half * width + at] += read(bias, half * outputs + left + at)
+        if halves == 2:
+            for at in range(columns):
+                y[at] = y[at] / (float32(1) + exp(-y[at])) * y[width + at]
+        if given(residual):
+            for at in range(columns):
+                y[at] += read(residual, start + at)
+        for at in range(columns):
+            write(out, start + at, y[at])
+    return True
