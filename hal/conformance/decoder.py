@@ -83,10 +83,11 @@ class Decoder:
         replayed = [self._replay(step, given) for step, given in zip(steps, inputs, strict=True)]
         for step, given, actual in zip(steps, inputs, replayed, strict=True):
             eager = _Inputs(*rig.put(given[:-1]), given.mirror)
-            expected = self._forward(step.graph_type, step.width, eager, self._eager_cache)
+            expected = self._forward(step.graph_type, step.width, eager, graphed=False)
             what = f"The {step.graph_type.value} graph's replay at lengths {list(step.lengths.values())}"
             rig.close_to(what, actual, expected)
         self.check_cache("Replay")
+        self._restore_caches()
 
     def check_cache(self, culprit: str) -> None:
         """Outside scratch, the cache must hold the real rows' writes and nothing else new."""
@@ -99,6 +100,14 @@ class Decoder:
             rig.same(what, pages[spared], getattr(self._initial, name)[spared])
             what = f"The cache of {name} that replays wrote"
             rig.close_to(what, pages[self._written], getattr(eager, name)[self._written])
+
+    def _restore_caches(self) -> None:
+        """Otherwise a stale row would write again what is already there, and go unseen."""
+        initial = self._rig.put(self._initial)
+        for cache in (self._cache, self._eager_cache):
+            cache.keys.copy_(initial.keys)
+            cache.values.copy_(initial.values)
+        self._written.zero_()
 
     def _inputs(self, step: Step) -> _Inputs:
         rig, tokens = self._rig, len(step.lengths) * step.width
@@ -118,15 +127,18 @@ class Decoder:
 
     def _graph_step(self, graph_type: GraphType, requests: int, width: int) -> None:
         views = (buffer.view(requests * width if buffer.spec.per_token else requests) for buffer in self._buffers)
-        result = self._forward(graph_type, width, _Inputs(*views), self._cache)
+        result = self._forward(graph_type, width, _Inputs(*views), graphed=True)
         self._results[graph_type].view(requests * width).copy_(result)
 
-    def _forward(self, graph_type: GraphType, width: int, inputs: _Inputs, cache: KVCache) -> Tensor:
+    def _forward(self, graph_type: GraphType, width: int, inputs: _Inputs, graphed: bool) -> Tensor:
         ops, x = self._rig.ops, inputs.x
-        mirror = inputs.mirror if self._mirrored else None
+        cache = self._cache if graphed else self._eager_cache
         for done in range(0, PASSES[graph_type] * width, width):
             slots = self._slots(inputs.table, inputs.starts + done, width)
-            batch = Batch(width, inputs.table, inputs.starts + (done + width), slots, mirror, done + width)
+            seen = done + width
+            # Eager runs need no offset, so a backend that mishandles it is not wrong both ways alike.
+            mirror, offset = (inputs.mirror, seen) if graphed else (inputs.mirror + seen, 0)
+            batch = Batch(width, inputs.table, inputs.starts + seen, slots, mirror if self._mirrored else None, offset)
             queries = ops.rope_cache(ops.linear(x, self._qkv), inputs.rotary, cache, batch)
             x = ops.linear(ops.attention(queries, cache, batch, self._head_size**-0.5), self._out, x)
         return x

@@ -1,0 +1,10 @@
+"""Running part of the conformance kit from a test."""
+
+from hal.conformance import CASES, Status, select
+
+
+def failures(create, words, cases=CASES):
+    """What each failing case among those selected by `words` says, by its name."""
+    results = [case.run(create) for case in select(cases, words)]
+    assert results, f"no case matches {words!r}"
+    return {result.name: result.detail for result in results if result.status is Status.FAILED}
