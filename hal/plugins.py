@@ -97,7 +97,7 @@ def _named(name: str, offers: list[BackendInfo], faults: list[_Fault]) -> Backen
 
 def _best(offers: list[BackendInfo], faults: list[_Fault]) -> BackendInfo:
     broken = [(fault.entry_point, fault.cause) for fault in faults]
-    absent = []
+    absent: list[tuple[str, str]] = []
     for info in offers:
         reason, raised = _probe(info)
         if reason is None:

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 import hal
 from hal.ops.reference import check_kernels
+from hal.sanitizer import Sanitizer
 from hal_cpu.memory import host_memory
 from hal_cpu.recording import CpuRecording
 
@@ -34,6 +35,7 @@ class CpuBackend(hal.Backend):
         self.capabilities = hal.Capabilities(
             uncapturable=check_kernels(uncapturable), free_reads=True, lazy_capture=True, poison=sanitize
         )
+        self._sanitizer = Sanitizer() if sanitize else None
 
     @cached_property
     def ops(self) -> hal.Ops:
@@ -50,5 +52,7 @@ class CpuBackend(hal.Backend):
     ) -> hal.Graph[T]:
         params = params or hal.GraphParams()
         cuts = self.capabilities.uncapturable | check_kernels(eager_ops)
+        if self._sanitizer:
+            return self._sanitizer.capture(fn, params, self.ops, cuts)
         params.record(_Cuts).names = cuts
         return super().capture(fn, params, cuts)

@@ -60,7 +60,14 @@ class StaticBuffer:
         """On a sanitizing backend, make any use of the entries from `start` on show."""
         if not self._poisons or self.spec.dtype == torch.bool:
             return
-        dim, dtype = self.spec.dim, self.spec.dtype
+        dim = self.spec.dim
         start = min(start, self.spec.shape[dim])
-        tail = self.tensor.narrow(dim, start, self.spec.shape[dim] - start)
-        tail.fill_(torch.nan if dtype.is_floating_point else min(torch.iinfo(dtype).max, 2**30))
+        fill_with_poison(self.tensor.narrow(dim, start, self.spec.shape[dim] - start))
+
+
+def fill_with_poison(x: torch.Tensor) -> None:
+    """Fill `x` with what spoils any sum or index that it reaches."""
+    if x.is_floating_point() or x.is_complex():
+        x.fill_(torch.nan)
+    else:
+        x.fill_(True if x.dtype == torch.bool else min(torch.iinfo(x.dtype).max, 2**30))

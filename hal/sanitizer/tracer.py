@@ -92,7 +92,7 @@ class Tracer:
             self.check()
 
     def _dispatch(self, mode: TorchDispatchMode, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self._paused:
+        if self._paused or op.namespace == "profiler":
             return op(*args, **kwargs)
         composite, problem = _classify(op)
         if composite:  # Inference mode hands these over whole, with any host read hidden inside.
