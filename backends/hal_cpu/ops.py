@@ -6,8 +6,9 @@ from torch import Tensor
 from hal import Batch, KVCache, Linear, Norm, Ops, SamplingState
 from hal_cpu.kernels.attention import attention
 from hal_cpu.kernels.cache import has_layout, new_cache, rope_cache
-from hal_cpu.kernels.linear import Panels, linear, pack, rms_norm
+from hal_cpu.kernels.linear import Panels, linear, pack
 from hal_cpu.kernels.lookup import lookup
+from hal_cpu.kernels.norm import rms_norm
 from hal_cpu.kernels.sampling import sample
 from hal_cpu.kernels.scalars import DTYPES
 

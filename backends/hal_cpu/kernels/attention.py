@@ -6,8 +6,8 @@ from torch import Tensor
 
 from hal import Batch, HalError, KVCache
 from hal_cpu.kernels.launch import Float32s, Floats, Int32s, Kernel, expect, jit
-from hal_cpu.kernels.rows import exponentiate
 from hal_cpu.kernels.scalars import read, skip, write
+from hal_cpu.kernels.softmax import exponentiate
 from hal_cpu.kernels.tile import PANEL, ROWS, multiply
 
 # Query rows that share one reading of a head's keys and values.

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from hal import Batch, HalError, KVCache, Norm
 from hal_cpu.kernels.launch import Float32s, Floats, Int64s, Kernel, expect
-from hal_cpu.kernels.rows import widen
+from hal_cpu.kernels.norm import norm_arguments, widen
 from hal_cpu.kernels.scalars import DTYPES, skip, write
 from hal_cpu.kernels.tile import PANEL
 
@@ -40,9 +40,8 @@ def rope_cache(qkv: Tensor, rotary: Tensor, cache: KVCache, batch: Batch, norms:
     expect("queries, keys and values", qkv, (tokens, (heads + 2 * kv_heads) * size))
     expect("rotary angles", rotary, (tokens, 2 * half))
     expect("cache slots", batch.cache_slots, (tokens,))
-    for norm in norms or ():
-        expect("a norm's weight", norm.weight, (size,))
-    scales = (norms[0].weight, norms[0].eps, norms[1].weight, norms[1].eps) if norms else (None, 0.0, None, 0.0)
+    query_norm, key_norm = norms or (None, None)
+    scales = *norm_arguments(query_norm, size), *norm_arguments(key_norm, size)
     out = torch.empty(tokens, heads, size, dtype=dtype)
     tensors = out, qkv, rotary, cache.keys.data_ptr(), cache.values.data_ptr(), batch.cache_slots
     sizes = tokens, heads, kv_heads, size, half, blocks, block_size

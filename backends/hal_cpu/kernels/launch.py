@@ -7,6 +7,7 @@ import ctypes
 import hashlib
 import inspect
 import struct
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
@@ -14,6 +15,7 @@ from pathlib import Path
 from typing import Annotated, Any, NamedTuple, get_args
 
 import numba
+import numpy as np
 import torch
 from llvmlite import ir
 from numba import types
@@ -32,7 +34,8 @@ Int64s = Annotated[Any, torch.int64]
 
 # Less work than this, in multiply-adds, is over before a second thread has woken.
 _WORTH_THREADS = 2**17
-_SCALARS = {int: types.int64, bool: types.int64, float: types.float64}
+_LINE = 16  # float32s in a cache line
+_SCALARS = {int: types.int64, float: types.float64}
 
 jit = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
 # For sums alone: any order of addition, so that the loop is vectorised.
@@ -44,6 +47,27 @@ class _Compiled(NamedTuple):
     worker: Any
     job: struct.Struct
     pointers: list[tuple[int, torch.dtype]]  # position among the arguments, and element type
+
+
+class _Workspace(threading.local):
+    """A calling thread's job record and scratch memory, kept because allocating them takes as long as a small op."""
+
+    def __init__(self) -> None:
+        self._job = (ctypes.c_int64 * 64)()
+        self._memory = np.empty(0, np.float32)
+        self._address, self._count = 0, 0
+
+    def reserve(self, count: int) -> tuple[Any, int]:
+        """The record, and the aligned address of `count` float32s."""
+        if count > self._count:
+            self._count = 0  # until all three agree again, in case of an interrupt
+            self._memory = np.empty(2 * count + _LINE, np.float32)
+            self._address = -(-self._memory.ctypes.data // (4 * _LINE)) * 4 * _LINE
+            self._count = 2 * count
+        return self._job, self._address
+
+
+_workspace = _Workspace()
 
 
 class Kernel:
@@ -62,18 +86,17 @@ class Kernel:
         values, copies = list(arguments), []
         for at, element in pointers:
             value = values[at]
-            if isinstance(value, Tensor):
+            if value is None:
+                values[at] = 0
+            elif type(value) is not int:
                 if value.dtype is not element or not value.is_contiguous() or not value.is_cpu:
                     value = value.to("cpu", element).contiguous()
                     copies.append(value)
                 values[at] = value.data_ptr()
-            elif value is None:
-                values[at] = 0
         threads = max(1, min(tasks, threads_for(work)))
-        memory = torch.empty(threads * scratch, dtype=torch.float32) if scratch else None
-        base = 0 if memory is None else memory.data_ptr()
-        job = (ctypes.c_int64 * (layout.size // 8))()
-        layout.pack_into(job, 0, 0, 0, 0, tasks, body.address, base, scratch, *values)
+        scratch = -(-scratch // _LINE) * _LINE
+        job, memory = _workspace.reserve(threads * scratch)
+        layout.pack_into(job, 0, 0, 0, 0, tasks, body.address, memory, scratch, *values)
         if threads == 1:
             _plain(worker.address)(job)
         else:
@@ -147,8 +170,7 @@ def _native(function: Any, signature: Any) -> Any:
     # Numba's cache watches only the function's own file. The name of the cache file brings in the others.
     function.__qualname__ = f"{function.__name__}_{_sources_digest()}"
     try:
-        compiler = numba.cfunc(signature, cache=True, error_model="numpy")
-        return compiler(function)
+        return numba.cfunc(signature, cache=True, error_model="numpy")(function)
     except (RuntimeError, OSError):  # nowhere to keep the cache
         return numba.cfunc(signature, error_model="numpy")(function)
 

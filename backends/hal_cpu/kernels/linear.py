@@ -7,9 +7,9 @@ from numba import float32
 from torch import Tensor
 from torch.nn import functional
 
-from hal import Linear, Norm
+from hal import Linear
 from hal_cpu.kernels.launch import Float32s, Floats, Kernel, expect, threads_for
-from hal_cpu.kernels.rows import widen
+from hal_cpu.kernels.norm import norm_arguments, widen
 from hal_cpu.kernels.scalars import exp, given, read, skip, write
 from hal_cpu.kernels.tile import PANEL, ROWS, multiply
 
@@ -28,7 +28,7 @@ class Panels(Linear):
 
 def pack(layer: Linear) -> Panels:
     halves = layer.weight.detach().unflatten(0, (2 if layer.gated else 1, -1))
-    outputs, inputs = halves.shape[1:]
+    outputs = halves.shape[1]
     expect("a bias", layer.bias, layer.weight.shape[:1])
     if outputs % PANEL:
         halves = functional.pad(halves, (0, 0, 0, -outputs % PANEL))
@@ -42,32 +42,14 @@ def linear(x: Tensor, layer: Panels, residual: Tensor | None) -> Tensor:
     dtype = weight.dtype
     expect("a linear layer's input", x, (rows, inputs))
     expect("a residual", residual, (rows, outputs))
-    wide, out = _widened(x, inputs, layer.norm, dtype), torch.empty(rows, outputs, dtype=dtype)
+    out = torch.empty(rows, outputs, dtype=dtype)
     work = (rows + ROWS) * outputs * inputs
     span = min(_TASK_PANELS, -(-panels // (2 * threads_for(work))))
     tasks = -(-rows // _TASK_ROWS) * -(-panels // span)
-    scratch = min(rows, _TASK_ROWS) * halves * span * PANEL
-    sizes = rows, inputs, outputs, halves, span
-    _product(dtype, out, wide, weight, layer.bias, residual, *sizes, tasks=tasks, work=work, scratch=scratch)
+    scratch = min(rows, _TASK_ROWS) * (halves * span * PANEL + inputs)
+    operands = out, x, *norm_arguments(layer.norm, inputs), weight, layer.bias, residual
+    _product(dtype, *operands, rows, inputs, outputs, halves, span, tasks=tasks, work=work, scratch=scratch)
     return out
-
-
-def rms_norm(x: Tensor, norm: Norm) -> Tensor:
-    return _widened(x, x.shape[-1], norm, x.dtype).to(x.dtype)
-
-
-def _widened(x: Tensor, size: int, norm: Norm | None, dtype: torch.dtype) -> Tensor:
-    weight, eps = (norm.weight, norm.eps) if norm else (None, 0.0)
-    expect("a norm's weight", weight, (size,))
-    wide = torch.empty(x.shape, dtype=torch.float32)
-    _widen(dtype, wide, x, size, weight, eps, tasks=x.numel() // size, work=4 * x.numel())
-    return wide
-
-
-@Kernel
-def _widen(row: int, scratch: Float32s, out: Float32s, x: Floats, size: int, norm: Floats, eps: float) -> bool:
-    widen(skip(out, row * size), skip(x, row * size), size, norm, eps)
-    return True
 
 
 @Kernel
@@ -75,7 +57,9 @@ def _product(
     task: int,
     sums: Float32s,
     out: Floats,
-    x: Float32s,
+    source: Floats,
+    norm: Floats,
+    eps: float,
     weight: Floats,
     bias: Floats,
     residual: Floats,
@@ -90,7 +74,10 @@ def _product(
     across = (outputs + width - 1) // width
     top, left = task // across * _TASK_ROWS, task % across * width
     rows, columns = min(rows - top, _TASK_ROWS), min(outputs - left, width)
-    x, panel = skip(x, top * inputs), skip(weight, left * halves * inputs)
+    x, panel = skip(sums, rows * halves * width), skip(weight, left * halves * inputs)
+    for row in range(rows):
+        widen(skip(x, row * inputs), skip(source, (top + row) * inputs), inputs, norm, eps)
+
     # Several tiles read each panel, and between them they fetch the next.
     lead = _LEAD if rows <= ROWS else size
     for column in range(0, columns, PANEL):

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from hal import HalError, SamplingState
 from hal_cpu.kernels.launch import Float32s, Floats, Int8s, Int32s, Int64s, Kernel, expect, jit, jit_sum
-from hal_cpu.kernels.rows import largest
 from hal_cpu.kernels.scalars import exp, given, rank, read, skip, unrank
+from hal_cpu.kernels.softmax import largest
 
 _IN_PROMPT, _STOPS = SamplingState.IN_PROMPT, SamplingState.STOPS
 # The Gumbel noise of a uniform number is under 17, and under 4.7 if that number is at most 0.99.
