@@ -1,0 +1,73 @@
+"""Checks on users' values. Each returns the value in its plain type or raises `SpecdecError` naming it."""
+
+import math
+import numbers
+import reprlib
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from hal.errors import unknown
+from specdec.errors import SpecdecError
+
+_short = reprlib.Repr()
+_short.maxstring = _short.maxother = 60
+_short.maxlevel = 2
+
+
+def refuse(name: str, wanted: str, value: object) -> SpecdecError:
+    return SpecdecError(f"{name} must be {wanted}, not {_short.repr(value)}.")
+
+
+def integer(name: str, value: Any, low: int, high: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not low <= int(value) <= high:
+        raise refuse(name, f"an integer from {low} to {high}", value)
+    return int(value)
+
+
+def number(name: str, value: Any, low: float, high: float, *, above: bool = False) -> float:
+    """`above` leaves `low` itself out."""
+    real = value if isinstance(value, numbers.Real) and not isinstance(value, bool) else math.nan
+    if not low <= real <= high or (above and real == low):
+        raise refuse(name, f"a number {f'above {low:g}, up' if above else f'from {low:g}'} to {high:g}", value)
+    return float(real)
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise refuse(name, "true or false", value)
+    return value
+
+
+def text(name: str, value: Any) -> str:
+    if not isinstance(value, str) or not value:
+        raise refuse(name, "a non-empty string", value)
+    return value
+
+
+def choice(name: str, value: Any, choices: Iterable[str]) -> str:
+    """Any letter case will do."""
+    choices = list(choices)
+    if text(name, value).lower() not in choices:
+        raise SpecdecError(unknown(name, value, choices))
+    return value.lower()
+
+
+def sequence(name: str, value: Any, most: int) -> list[Any]:
+    if hasattr(value, "tolist"):  # an array or a tensor
+        value = value.tolist()
+    if not isinstance(value, list | tuple | range | set | frozenset):
+        raise refuse(name, "a list", value)
+    if len(value) > most:
+        raise SpecdecError(f"{name} has {len(value)} entries; the limit is {most}.")
+    return list(value)
+
+
+def mapping(name: str, value: Any, keys: Iterable[str] | None = None) -> dict[Any, Any]:
+    if not isinstance(value, Mapping):
+        raise refuse(name, "a mapping", value)
+    if keys is not None:
+        known = list(keys)
+        for key in value:
+            if key not in known:
+                raise SpecdecError(unknown(f"{name} key", key, known))
+    return dict(value)

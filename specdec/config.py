@@ -1,0 +1,163 @@
+"""The engine's options. Each is at once an `LLM` argument, a YAML key and a flag."""
+
+import os
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
+from functools import partial
+from pathlib import Path
+from typing import Any, Self
+
+import yaml
+
+import hal
+from specdec import checks
+from specdec.errors import SpecdecError
+from specdec.textfiles import read_text
+
+DTYPES = ("auto", "float64", "float32", "bfloat16", "float16")
+GRAPH_MODES = ("none", "piecewise", "full_decode_only", "full")
+METHODS = ("ngram", "draft_model", "eagle", "eagle3")
+MAX_DRAFT_TOKENS = 64
+MAX_CONFIG_BYTES = 2**20
+MAX_CONFIG_DEPTH = 16
+
+Check = Callable[[str, Any], Any]
+
+
+def _option(default: Any, check: Check) -> Any:
+    return field(default=default, metadata={"check": check})
+
+
+def _between(low: int, high: int) -> Check:
+    return partial(checks.integer, low=low, high=high)
+
+
+def _among(choices: tuple[str, ...]) -> Check:
+    return partial(checks.choice, choices=choices)
+
+
+def _location(name: str, value: Any) -> str:
+    return checks.text(name, os.fspath(value) if isinstance(value, os.PathLike) else value)
+
+
+def _backend(name: str, value: Any) -> str | hal.Backend:
+    return value if isinstance(value, hal.Backend) else checks.text(name, value)
+
+
+def _keywords(name: str, value: Any) -> dict[str, Any]:
+    return {checks.text(f"A key of {name}", key): entry for key, entry in checks.mapping(name, value).items()}
+
+
+def _dtype(name: str, value: Any) -> str:
+    spelt = str(value).removeprefix("torch.")
+    return checks.choice(name, {"half": "float16", "float": "float32"}.get(spelt, spelt), DTYPES)
+
+
+def _sizes(name: str, value: Any) -> tuple[int, ...]:
+    return tuple(checks.integer("A capture size", size, 1, 2**24) for size in checks.sequence(name, value, 4096))
+
+
+class _Options:
+    @classmethod
+    def parse(cls, name: str, given: Any) -> Self:
+        """Check a mapping of options. A None stands for the default."""
+        known = {option.name: option.metadata["check"] for option in fields(cls)}  # type: ignore[arg-type]
+        prefix = "" if name == "config" else f"{name}."
+        given = checks.mapping(name, given, known)
+        return cls(**{key: known[key](prefix + key, value) for key, value in given.items() if value is not None})
+
+
+@dataclass(frozen=True)
+class SpeculativeConfig(_Options):
+    method: str | None = _option(None, _among(METHODS))
+    model: str | None = _option(None, _location)
+    num_speculative_tokens: int | None = _option(None, _between(0, MAX_DRAFT_TOKENS))
+    prompt_lookup_min: int | None = _option(None, _between(1, 32))
+    prompt_lookup_max: int | None = _option(None, _between(1, 32))
+
+
+@dataclass(frozen=True)
+class GraphConfig(_Options):
+    mode: str = _option("full_decode_only", _among(GRAPH_MODES))
+    capture_sizes: tuple[int, ...] | None = _option(None, _sizes)
+    max_capture_size: int | None = _option(None, _between(1, 2**24))
+
+
+@dataclass(frozen=True)
+class EngineConfig(_Options):
+    """As the user gave it: a None is settled at load, from the model and the backend."""
+
+    model: str = _option("", _location)
+    backend: str | hal.Backend = _option("auto", _backend)
+    backend_options: dict[str, Any] | None = _option(None, _keywords)
+    dtype: str = _option("auto", _dtype)
+    load_format: str = _option("auto", _among(("auto", "dummy")))
+    max_model_len: int | None = _option(None, _between(2, 2**24))
+    max_num_seqs: int | None = _option(None, _between(1, 4096))
+    max_num_batched_tokens: int | None = _option(None, _between(1, 2**24))
+    block_size: int | None = _option(None, _between(1, 1024))
+    num_blocks: int | None = _option(None, _between(1, 2**31 - 2))
+    memory_utilization: float = _option(0.9, partial(checks.number, low=0, high=1, above=True))
+    enable_prefix_caching: bool = _option(True, checks.flag)
+    speculative_config: SpeculativeConfig | None = _option(None, SpeculativeConfig.parse)
+    graph_config: GraphConfig = _option(GraphConfig(), GraphConfig.parse)
+    exact: bool = _option(False, checks.flag)
+    tensor_parallel_size: int = _option(1, _between(1, 4096))
+
+    def __post_init__(self) -> None:
+        if not self.model:
+            raise SpecdecError("No model was given. Set `model` to a folder or a hub name.")
+        if self.backend_options and isinstance(self.backend, hal.Backend):
+            raise SpecdecError("backend_options go with a backend's name, not with a backend that already exists.")
+        if self.exact:
+            raise SpecdecError("exact: no backend offers bit-identical 16-bit output. Use dtype float32 instead.")
+        if self.tensor_parallel_size != 1:
+            raise SpecdecError("tensor_parallel_size must be 1: a model runs on one device.")
+
+
+def read_config(path: str | Path, overrides: dict[str, Any] | None = None) -> dict[str, Any]:
+    """A YAML file's options under `overrides`. Mappings merge key by key, and a None overrides nothing."""
+    try:
+        loaded = yaml.load(read_text(path, MAX_CONFIG_BYTES), _ConfigLoader)
+    except (yaml.YAMLError, ValueError) as error:
+        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", error)
+        raise SpecdecError(f"{path}{f', line {mark.line + 1}' if mark else ''}: invalid YAML: {problem}") from error
+    options = checks.mapping(str(path), {} if loaded is None else loaded, (key.name for key in fields(EngineConfig)))
+    for key, value in (overrides or {}).items():
+        if isinstance(value, dict) and isinstance(options.get(key), dict) and _same_drafter(options[key], value):
+            options[key] = options[key] | value
+        elif value is not None:
+            options[key] = value
+    return options
+
+
+def _same_drafter(base: dict[str, Any], override: dict[str, Any]) -> bool:
+    """Naming another method starts afresh, since the file's other keys were for its own."""
+    return override.get("method") in (None, base.get("method"))
+
+
+class _ConfigLoader(yaml.SafeLoader):
+    """Refuses repeated keys, which YAML would drop in silence, and deep nesting. Reads `1e-1` as a number."""
+
+    _depth = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self._depth += 1
+        if self._depth > MAX_CONFIG_DEPTH:
+            raise yaml.MarkedYAMLError(problem=f"nested over {MAX_CONFIG_DEPTH} deep", problem_mark=self.get_mark())
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        return node
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        seen = set()
+        for key, _ in node.value:
+            if not isinstance(key, yaml.ScalarNode) or key.value in seen or key.value == "<<":
+                problem = f"key {key.value!r:.60} is repeated or is no plain name"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+            seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+_ConfigLoader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"^\d+\.?\d*[eE][-+]?\d+$"), "0123456789")

@@ -1,0 +1,1 @@
+"""Ways to guess the next tokens. They change the speed, never the output."""

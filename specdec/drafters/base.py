@@ -1,0 +1,49 @@
+"""What the step loop asks of a drafter."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+import hal
+from specdec.models.decoder import Decoder, Layer
+from specdec.models.weights import Site
+from specdec.state.rows import Rows, Span
+from specdec.state.slots import Slots
+
+
+class Drafter:
+    """Both calls run inside graphs: no host read, and no Python value that varies. This one drafts nothing."""
+
+    layers: Sequence[Layer] = ()  # they get a cache under the same block ids as the target's
+    taps: tuple[int, ...] = ()  # the target's hidden states that `observe` needs
+    lag = 0  # how many of the tokens that the target has read may still be written in this drafter's cache
+    peek = 0  # how many later tokens a cache entry depends on
+    abstains = False  # it often has no draft, and that says nothing about its wiring
+
+    def bind(self, ops: hal.Ops, slots: Slots) -> None:
+        """Called once, before any pass. Tables of the drafter's own, indexed by slot, are made here."""
+        self.ops, self.slots = ops, slots
+
+    def observe(self, span: Span, features: list[Tensor], kept: Tensor, prompt: bool) -> None:
+        """Follows every target pass, after its commit. Each request's first `kept` tokens of `span` are history."""
+
+    def propose(self, rows: Rows, count: int) -> tuple[Tensor, Tensor]:
+        """`count` target token ids for each request, and how many of them are drafts."""
+        return rows.slots.new_zeros(len(rows.slots), count), torch.zeros_like(rows.slots)
+
+    def extend(self, drafts: Tensor, logits: Tensor, rows: Rows, vocabulary: Tensor | None = None) -> Tensor:
+        """`drafts` and one more, sampled with the options and the noise that the target will use at that place."""
+        return torch.cat(
+            [drafts, self.ops.sample(logits[:, None], self.slots.sampling, rows.slots, drafts, vocabulary)], 1
+        )
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """A drafter that has been checked against the target's config but not built."""
+
+    method: str | None = None
+    draft_tokens: int = 0
+    build: Callable[[Site, Decoder], Drafter] = lambda site, target: Drafter()

@@ -1,0 +1,28 @@
+"""Drafting by finding the sequence's last few tokens earlier in it."""
+
+from torch import Tensor
+
+from specdec.config import SpeculativeConfig
+from specdec.drafters.base import Blueprint, Drafter
+from specdec.errors import SpecdecError
+from specdec.state.rows import Rows
+
+SHORTEST, LONGEST = 2, 4
+
+
+class Ngram(Drafter):
+    abstains = True
+
+    def __init__(self, shortest: int, longest: int) -> None:
+        self._matches = shortest, longest
+
+    def propose(self, rows: Rows, count: int) -> tuple[Tensor, Tensor]:
+        return self.ops.lookup(self.slots.tokens, self.slots.lengths, rows.slots, count, *self._matches)
+
+
+def blueprint(config: SpeculativeConfig) -> Blueprint:
+    longest = config.prompt_lookup_max or max(LONGEST, config.prompt_lookup_min or 0)
+    shortest = config.prompt_lookup_min or min(SHORTEST, longest)
+    if shortest > longest:
+        raise SpecdecError(f"prompt_lookup_min ({shortest}) is over prompt_lookup_max ({longest}).")
+    return Blueprint("ngram", 4, lambda site, target: Ngram(shortest, longest))

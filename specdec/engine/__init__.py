@@ -1,0 +1,1 @@
+"""The engine: scheduling on the host, and the step on the device."""

@@ -1,0 +1,175 @@
+"""The engine's loop: schedule, launch, collect."""
+
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from typing import Any
+
+import torch
+
+from specdec.engine.blocks import BlockPool
+from specdec.engine.loading import Loaded
+from specdec.engine.runner import Launch, Scores
+from specdec.engine.scheduler import Policy, Scheduler, Work
+from specdec.engine.stats import Counters
+from specdec.errors import SpecdecError
+from specdec.outputs import Logprob
+from specdec.state.request import Request
+
+
+class Engine:
+    """Any thread may call it. After an error or an interrupt it drops all requests and is ready for new ones."""
+
+    def __init__(self, loaded: Loaded) -> None:
+        self._loaded: Loaded | None = loaded
+        self.settings, drafter, count = loaded.settings, loaded.runner.step.drafter, loaded.settings.draft_tokens
+        self._policy = Policy(
+            max_num_seqs=self.settings.max_num_seqs,
+            token_budget=self.settings.token_budget,
+            block_size=self.settings.block_size,
+            draft_tokens=count,
+            prefix_caching=loaded.config.enable_prefix_caching,
+            lag=drafter.lag,
+            peek=drafter.peek,
+        )
+        self._counters = Counters(drafted_per_position=[0] * count, accepted_per_position=[0] * count)
+        self._watch_acceptance = count > 0 and not drafter.abstains and not loaded.source.dummy
+        self._lock = threading.RLock()
+        self._start_afresh()
+
+    @property
+    def loaded(self) -> Loaded:
+        if self._loaded is None:
+            raise SpecdecError("This LLM is closed.")
+        return self._loaded
+
+    def add(self, requests: Iterable[Request]) -> None:
+        with self._whole():
+            for request in requests:
+                self._live.add(request)
+                self.scheduler.add(request)
+                self._counters.prompt_tokens += request.prompt_length
+
+    def abort(self, requests: Iterable[Request]) -> None:
+        """Free what these requests hold, at once. Finished ones are left as they are."""
+        if unfinished := [request for request in requests if request in self._live]:
+            with self._whole():
+                for request in unfinished:
+                    self.scheduler.remove(request)
+                    self._drop(request)
+
+    def step(self) -> None:
+        """Run one step. Where the device allows, it is only queued, and the step before it is the one read."""
+        with self._whole() as loaded, torch.inference_mode(False):
+            schedule = self.scheduler.schedule()
+            self._counters.preemptions += schedule.preemptions
+            self._counters.prefix_cache_hit_tokens += schedule.cached_tokens
+            launch = loaded.runner.launch(schedule) if schedule.decodes or schedule.prefills else None
+            if launch and schedule.decodes:
+                self._counters.decode_steps += 1
+                self._counters.eager_decode_steps += not launch.passes[0].graphed
+            if loaded.backend.capabilities.overlap:
+                launch, self._in_flight = self._in_flight, launch
+            if launch:
+                self._collect(launch)
+
+    def stats(self) -> dict[str, Any]:
+        with self._lock:
+            loaded, settings = self.loaded, self.settings
+            return {
+                "backend": loaded.backend.name,
+                "dtype": str(settings.dtype).removeprefix("torch."),
+                "drafter": loaded.method,
+                "num_speculative_tokens": settings.draft_tokens,
+                "max_model_len": settings.max_model_len,
+                "max_num_seqs": settings.max_num_seqs,
+                **asdict(self._counters),
+                "graph_replays": loaded.registry.replays,
+                "graphs": {kind: count for kind, count in loaded.registry.counts().items() if count},
+                "capture_sizes": list(settings.plan.sizes),
+                "static_buffer_bytes": loaded.registry.static_buffer_bytes,
+                "estimated_graph_bytes": loaded.estimated_graph_bytes,
+                "graph_bytes": loaded.graph_bytes,
+                "num_blocks": settings.num_blocks,
+                "free_blocks": self.scheduler.pool.free,
+            }
+
+    def close(self) -> None:
+        with self._lock:
+            if self._loaded is None:
+                return
+            self._drop_all()
+            backend, registry, self._loaded = self._loaded.backend, self._loaded.registry, None
+            backend.fence()()
+            registry.close()
+            backend.close()
+
+    def _collect(self, launch: Launch) -> None:
+        launch.wait()
+        for queued in launch.passes:
+            for at, (work, row) in enumerate(zip(queued.works, queued.results.tolist(), strict=True)):
+                if work.request.placement is work.placement:  # else it ended or was preempted meanwhile
+                    self._deliver(work, queued.decoded, row, queued.scores, at)
+        if self._watch_acceptance:
+            self._watch_acceptance = not self._counters.warn_of_low_acceptance(self.loaded.method)
+
+    def _deliver(self, work: Work, decoded: bool, row: list[int], scores: Scores | None, at: int) -> None:
+        request, (committed, drafted, *sampled) = work.request, row
+        before = len(request.tokens)
+        for column, token in enumerate(sampled[:committed]):
+            if scores and request.params.logprobs is not None:
+                request.logprobs.append(self._logprobs(scores, scores.rows[at], column, request.params.logprobs))
+            request.append(token)
+            if request.finish_reason:  # only the host sees stop strings
+                break
+        added = len(request.tokens) - before
+        self._counters.generated_tokens += added
+        if decoded:
+            drafted = min(drafted, request.limit - before - 1)  # drafts past the limit never had a chance
+            request.drafted += drafted
+            request.accepted += added - 1
+            request.decode_steps += 1
+            self._counters.count_draft(drafted, added - 1)
+        self.scheduler.complete(work, decoded)
+        if added:
+            request.on_update(request)
+        if request.finish_reason:
+            self._live.discard(request)
+
+    def _logprobs(self, scores: Scores, row: int, column: int, alternatives: int) -> dict[int, Logprob]:
+        tokens, values = (table[row, column, : 1 + alternatives].tolist() for table in (scores.tokens, scores.values))
+        ranks, tokenizer = [int(scores.ranks[row, column]), *range(1, len(tokens))], self.loaded.source.tokenizer
+        return {
+            token: Logprob(value, rank, tokenizer.spell(token) if tokenizer else "")
+            for token, value, rank in zip(tokens, values, ranks, strict=True)
+        }
+
+    @contextmanager
+    def _whole(self) -> Iterator[Loaded]:
+        """An interrupt can land anywhere, so no bookkeeping is trusted after one, the prefix cache included."""
+        with self._lock:
+            loaded = self.loaded
+            try:
+                yield loaded
+            except BaseException:
+                self._drop_all()
+                raise
+
+    def _drop_all(self) -> None:
+        dropped = self._live
+        self._start_afresh()
+        for request in dropped:
+            self._drop(request)
+
+    def _drop(self, request: Request) -> None:
+        self._live.discard(request)
+        request.placement = None
+        request.finish("abort")
+        request.on_update(request)
+
+    def _start_afresh(self) -> None:
+        pool = BlockPool(self.settings.num_blocks, self.loaded.backend.capabilities.oversubscribed_blocks)
+        self.scheduler = Scheduler(self._policy, pool)
+        self._in_flight: Launch | None = None
+        self._live: set[Request] = set()

@@ -1,0 +1,114 @@
+"""Queuing a schedule on the device: padding to a graph, filling the buffers, and starting the results' copy back."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+import hal
+from hal import GraphType
+from hal.backend import upload
+from specdec.engine import packing
+from specdec.engine.scheduler import Schedule, Work
+from specdec.engine.settings import Settings
+from specdec.engine.step import Step
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Log-probabilities for the rows that asked: the sampled token first, then the likeliest."""
+
+    rows: dict[int, int]  # place in the pass -> place here
+    tokens: Tensor  # (rows, width, 1 + alternatives)
+    values: Tensor
+    ranks: Tensor  # (rows, width), of the sampled token
+
+
+@dataclass(frozen=True)
+class Queued:
+    """One target pass. Its tensors are on the host, and valid once the step's fence has been waited for."""
+
+    works: Sequence[Work]
+    decoded: bool
+    graphed: bool
+    results: Tensor  # as in `Buffers.results`
+    scores: Scores | None
+
+
+@dataclass(frozen=True)
+class Launch:
+    passes: list[Queued]
+    wait: Callable[[], None]
+
+
+class Runner:
+    def __init__(self, backend: hal.Backend, registry: hal.GraphRegistry, step: Step, settings: Settings) -> None:
+        self._backend, self._registry, self._settings = backend, registry, settings
+        self.step = step
+        self._width = width = 1 + settings.draft_tokens
+        self._may_narrow = width > 1 and step.drafter.abstains and backend.capabilities.free_reads
+        shapes = [(size // width, width) for size in settings.plan.sizes]
+        narrow = [(requests, 1) for requests, _ in shapes if self._may_narrow]
+        registry.register(GraphType.TARGET, step.verify, shapes + narrow)
+        if width > 1:
+            registry.register(GraphType.DRAFT, step.draft, shapes)
+        registry.register(GraphType.PREFILL, step.prefill, [(1, bucket) for bucket in settings.prefill_buckets])
+
+    def launch(self, schedule: Schedule) -> Launch:
+        """Queue everything, and wait for nothing."""
+        for slot, request in schedule.admitted:
+            self.step.slots.admit(slot, request)
+        self.step.slots.map_blocks(schedule.new_blocks)
+        passes = [self._decode(schedule.decodes)] if schedule.decodes else []
+        if buckets := self._settings.prefill_buckets:
+            rectangles = packing.bucketed(schedule.prefills, buckets)
+        else:
+            rectangles = packing.grouped(schedule.prefills, self._settings.token_budget)
+        passes += [self._prefill(*rectangle) for rectangle in rectangles]
+        return Launch(passes, self._backend.fence())
+
+    def _decode(self, works: Sequence[Work]) -> Queued:
+        real, width = len(works), self._width
+        padded = (self._settings.plan.padded(real * width) or real * width) // width
+        self._write_rows(works, padded)
+        if width > 1:
+            self._registry.run(GraphType.DRAFT, padded, width, real)
+            if self._may_narrow and not self.step.buffers.draft_lengths.view(real).any():
+                width = 1
+        graphed = self._registry.run(GraphType.TARGET, padded, width, real)
+        return self._fetch(works, width, decoded=True, graphed=graphed)
+
+    def _prefill(self, works: Sequence[Work], width: int) -> Queued:
+        count, buffers = len(works), self.step.buffers
+        self._write_rows(works, count)
+        buffers.chunk_starts.write([work.start for work in works], count)
+        buffers.chunk_lengths.write([work.count for work in works], count)
+        graphed = self._registry.run(GraphType.PREFILL, count, width)
+        return self._fetch(works, 1, decoded=False, graphed=graphed)
+
+    def _write_rows(self, works: Sequence[Work], padded: int) -> None:
+        self.step.buffers.slots.write([work.placement.slot for work in works], padded)
+        if not self._backend.capabilities.overlap:
+            self.step.buffers.mirror.write([work.start for work in works], padded)
+
+    def _fetch(self, works: Sequence[Work], width: int, decoded: bool, graphed: bool) -> Queued:
+        results = self._to_host(self.step.buffers.results.view(len(works)))
+        return Queued(works, decoded, graphed, results, self._scores(works, width))
+
+    def _scores(self, works: Sequence[Work], width: int) -> Scores | None:
+        """Outside the graphs, so that only the requests that ask pay for it."""
+        asked = {at: count for at, work in enumerate(works) if (count := work.request.params.logprobs) is not None}
+        if not asked:
+            return None
+        rows, buffers = upload(self._backend, list(asked)), self.step.buffers
+        logits = buffers.logits.tensor[rows, :width]
+        logprobs = logits.to(torch.promote_types(logits.dtype, torch.float32)).log_softmax(-1)
+        sampled = buffers.results.tensor[rows, 2 : 2 + width, None]
+        tokens = torch.cat([sampled, logprobs.topk(min(max(asked.values()), logits.shape[-1])).indices], -1)
+        values = logprobs.gather(-1, tokens)
+        ranks = (logprobs > values[..., :1]).sum(-1) + 1
+        return Scores({at: place for place, at in enumerate(asked)}, *map(self._to_host, (tokens, values, ranks)))
+
+    def _to_host(self, tensor: Tensor) -> Tensor:
+        return self._backend.pin(torch.empty(tensor.shape, dtype=tensor.dtype)).copy_(tensor, non_blocking=True)

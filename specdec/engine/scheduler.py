@@ -1,0 +1,164 @@
+"""Choosing what each step runs. Integers and lists only: no tensors, no model."""
+
+from collections import OrderedDict
+from dataclasses import dataclass, field
+
+from specdec.engine.blocks import BlockPool, block_hash
+from specdec.state.request import Placement, Request
+
+
+@dataclass(frozen=True)
+class Work:
+    """`count` tokens of one request from `start`, in one pass."""
+
+    request: Request
+    placement: Placement
+    start: int
+    count: int
+
+    @property
+    def ends_prompt(self) -> bool:
+        return self.start + self.count == self.placement.prefill_end
+
+
+@dataclass
+class Schedule:
+    """The scheduler states each request's phase, so nothing infers it from a shape."""
+
+    admitted: list[tuple[int, Request]] = field(default_factory=list)  # by slot
+    new_blocks: list[tuple[int, int, int]] = field(default_factory=list)  # slot, place, block
+    prefills: list[Work] = field(default_factory=list)
+    decodes: list[Work] = field(default_factory=list)
+    preemptions: int = 0
+    cached_tokens: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Policy:
+    max_num_seqs: int
+    token_budget: int  # at least max_num_seqs * (1 + draft_tokens)
+    block_size: int
+    draft_tokens: int = 0
+    prefix_caching: bool = True
+    lag: int = 0  # as on `Drafter`
+    peek: int = 0
+
+
+class Scheduler:
+    """First come, first served; when blocks run out the newest request gives way and is later read again.
+
+    Slots and blocks are reused at once, even with a step in flight: the device runs work in the order queued.
+    """
+
+    def __init__(self, policy: Policy, pool: BlockPool) -> None:
+        self.policy, self.pool = policy, pool
+        self.waiting: OrderedDict[Request, None] = OrderedDict()
+        self.running: dict[Request, Placement] = {}  # oldest first
+        self._slots = list(range(policy.max_num_seqs, 0, -1))
+
+    def add(self, request: Request) -> None:
+        self.waiting[request] = None
+
+    def remove(self, request: Request) -> None:
+        self.waiting.pop(request, None)
+        if placement := self.running.pop(request, None):
+            self.pool.release(reversed(placement.blocks))
+            self._slots.append(placement.slot)
+            request.placement = None
+
+    def schedule(self) -> Schedule:
+        plan, width = Schedule(), 1 + self.policy.draft_tokens
+        for request, placement in list(self.running.items()):
+            # Each pass in flight adds at least one token.
+            unfinished = len(request.tokens) + len(placement.queued) < request.limit
+            decoding = request in self.running and placement.computed >= placement.prefill_end
+            if decoding and unfinished and self._reserve(request, placement, plan):
+                plan.decodes.append(Work(request, placement, len(request.tokens) - 1, width))
+                placement.queued.append(width)
+
+        budget = self.policy.token_budget - width * len(plan.decodes)
+        for request, placement in self.running.items():
+            budget -= self._prefill(request, placement, budget, plan)
+        while budget and not plan.preemptions and (admitted := self._admit(plan)):
+            budget -= self._prefill(*admitted, budget, plan)
+
+        for work in plan.prefills + plan.decodes:
+            held = work.placement
+            plan.new_blocks += [(held.slot, at, held.blocks[at]) for at in range(held.uploaded, len(held.blocks))]
+            held.uploaded = len(held.blocks)
+        return plan
+
+    def complete(self, work: Work, decoded: bool) -> None:
+        """Account for a pass whose tokens have been appended to its request."""
+        request, placement, policy = work.request, work.placement, self.policy
+        if decoded or work.ends_prompt:
+            placement.queued.pop(0)
+        if decoded:
+            placement.computed = len(request.tokens) - 1
+        if policy.prefix_caching:
+            final = min(placement.computed - policy.lag, len(request.tokens) - policy.peek) // policy.block_size
+            for at in range(placement.published, final):
+                self.pool.publish(placement.blocks[at], self._hash(request, at))
+            placement.published = max(placement.published, final)
+        if request.finish_reason:
+            self.remove(request)
+
+    def _prefill(self, request: Request, placement: Placement, budget: int, plan: Schedule) -> int:
+        count = min(budget, placement.prefill_end - placement.computed)
+        if count <= 0:
+            return 0
+        plan.prefills.append(work := Work(request, placement, placement.computed, count))
+        placement.computed += count
+        if work.ends_prompt:
+            placement.queued.append(1)
+        return count
+
+    def _blocks_for(self, request: Request, unread: int) -> int:
+        """Enough for the next decode step, however many of `unread` tokens arrive first."""
+        tokens = min(request.limit, len(request.tokens) + unread + self.policy.draft_tokens)
+        return -(-tokens // self.policy.block_size)
+
+    def _reserve(self, request: Request, placement: Placement, plan: Schedule) -> bool:
+        missing = max(0, self._blocks_for(request, sum(placement.queued)) - len(placement.blocks))
+        while (blocks := self.pool.take(missing)) is None:
+            newest = next(reversed(self.running))
+            self.remove(newest)
+            self.add(newest)
+            self.waiting.move_to_end(newest, last=False)
+            plan.preemptions += 1
+            if newest is request:
+                return False
+        placement.blocks += blocks
+        return True
+
+    def _admit(self, plan: Schedule) -> tuple[Request, Placement] | None:
+        if not (self.waiting and self._slots):
+            return None
+        request = next(iter(self.waiting))
+        shared = self._cached_prefix(request)
+        blocks = self.pool.take(self._blocks_for(request, 1) - len(shared), shared)
+        if blocks is None:
+            return None
+        del self.waiting[request]
+        cached = len(shared) * self.policy.block_size
+        placement = Placement(self._slots.pop(), blocks, len(request.tokens), cached, published=len(shared))
+        self.running[request] = request.placement = placement
+        plan.admitted.append((placement.slot, request))
+        plan.cached_tokens += cached
+        return request, placement
+
+    def _cached_prefix(self, request: Request) -> list[int]:
+        """The last token is always read, because its pass gives the first output."""
+        blocks = []
+        for at in range((len(request.tokens) - 1) // self.policy.block_size if self.policy.prefix_caching else 0):
+            if (block := self.pool.find(self._hash(request, at))) is None:
+                break
+            blocks.append(block)
+        return blocks
+
+    def _hash(self, request: Request, place: int) -> bytes:
+        hashes, size = request.block_hashes, self.policy.block_size
+        for at in range(len(hashes), place + 1):
+            tokens = request.tokens[at * size : (at + 1) * size + self.policy.peek]
+            hashes.append(block_hash(hashes[-1] if hashes else b"", tokens))
+        return hashes[place]

@@ -1,0 +1,163 @@
+"""Settling the user's options against the model and the device, before any weight is read."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+
+import torch
+
+import hal
+from hal.backend import has_graphs
+from specdec.config import EngineConfig, GraphConfig
+from specdec.engine.packing import MOST_PADDING, prefill_buckets
+from specdec.errors import SpecdecError
+from specdec.models.architecture import Architecture
+from specdec.models.decoder import Layer
+
+log = logging.getLogger(__name__)
+
+BLOCK_SIZE = 16
+_SHOWN_AS = {"draft_tokens": "num_speculative_tokens", "graph_sizes": "the number of graph sizes"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    dtype: torch.dtype
+    block_size: int
+    draft_tokens: int
+    max_model_len: int
+    max_num_seqs: int
+    token_budget: int
+    graph_mode: str
+    plan: hal.CapturePlan
+    prefill_buckets: tuple[int, ...]
+    num_blocks: int = 0  # known once the weights are in memory
+
+    @property
+    def capacity(self) -> int:
+        """The furthest into a sequence that any pass reaches."""
+        return self.max_model_len + max(self.draft_tokens + 1, MOST_PADDING)
+
+
+def settle(
+    config: EngineConfig,
+    backend: hal.Backend,
+    draft_tokens: int,
+    target: Sequence[Layer],
+    drafter: Sequence[Layer],
+) -> Settings:
+    """`target` and `drafter` are the layers of a build on the meta device."""
+    shape, capabilities = target[0].shape, backend.capabilities
+    mode = _graph_mode(config.graph_config.mode, backend)
+    max_num_seqs = config.max_num_seqs or capabilities.max_num_seqs
+    max_model_len = _max_model_len(config, shape)
+    token_budget = config.max_num_batched_tokens or max(
+        capabilities.max_num_batched_tokens, max_num_seqs * (1 + draft_tokens)
+    )
+    buckets = _buckets(mode, config.graph_config, min(token_budget, max_model_len))
+    sizes = config.graph_config.capture_sizes or hal.CapturePlan.covering(max_num_seqs).sizes
+    asked = hal.Workload(
+        dtype=shape.dtype if config.dtype == "auto" else getattr(torch, config.dtype),
+        block_size=config.block_size or BLOCK_SIZE,
+        draft_tokens=draft_tokens,
+        max_model_len=max_model_len,
+        max_num_seqs=max_num_seqs,
+        graph_sizes=0 if mode == "none" else len(sizes) + len(buckets),
+        attention_shapes=tuple(
+            {(s.heads, s.kv_heads, s.head_size): None for s in (x.shape for x in [*target, *drafter])}
+        ),
+        graphs_per_size=2 if draft_tokens else 1,
+        attention_calls_per_size=len(target) + len(drafter) * max(1, draft_tokens),
+    )
+    work = backend.settle(asked)
+    _report_changes(backend, config, asked, work)
+    if work.dtype not in capabilities.dtypes:
+        offered = ", ".join(map(_spelt, capabilities.dtypes))
+        raise SpecdecError(f"Backend {backend.name!r} has no {_spelt(work.dtype)}. Set dtype to one of: {offered}.")
+
+    max_num_seqs = _seats(work, token_budget)
+    plan = _plan(mode, config.graph_config, max_num_seqs, 1 + work.draft_tokens)
+    if work.graph_sizes < asked.graph_sizes:
+        plan = plan.thinned(max(min(1, work.graph_sizes), work.graph_sizes - len(buckets)))
+        buckets = buckets[: work.graph_sizes - len(plan.sizes)]
+    return Settings(
+        dtype=work.dtype,
+        block_size=work.block_size,
+        draft_tokens=work.draft_tokens,
+        max_model_len=work.max_model_len,
+        max_num_seqs=max_num_seqs,
+        token_budget=token_budget,
+        graph_mode=mode,
+        plan=plan,
+        prefill_buckets=buckets,
+    )
+
+
+def shortened(settings: Settings, max_model_len: int) -> Settings:
+    """The same settings for a shorter context."""
+    buckets = [width for width in settings.prefill_buckets if width < max_model_len + MOST_PADDING]
+    return replace(settings, max_model_len=max_model_len, prefill_buckets=tuple(buckets))
+
+
+def _max_model_len(config: EngineConfig, shape: Architecture) -> int:
+    if (config.max_model_len or 0) > shape.max_positions:
+        raise SpecdecError(
+            f"max_model_len {config.max_model_len} is over the {shape.max_positions} positions of {config.model}."
+        )
+    return config.max_model_len or shape.max_positions
+
+
+def _graph_mode(mode: str, backend: hal.Backend) -> str:
+    if mode != "none" and not has_graphs(backend):
+        log.info("Backend %r has no graphs, so steps run eagerly.", backend.name)
+        return "none"
+    if mode in ("full", "full_decode_only") and (eager := backend.capabilities.uncapturable):
+        log.info("Backend %r cannot capture %s, so graphs are piecewise.", backend.name, ", ".join(sorted(eager)))
+    return mode
+
+
+def _buckets(mode: str, graphs: GraphConfig, longest: int) -> tuple[int, ...]:
+    return prefill_buckets(min(longest, graphs.max_capture_size or longest)) if mode == "full" else ()
+
+
+def _seats(work: hal.Workload, token_budget: int) -> int:
+    """Every running request must be able to decode in every step, drafts counted."""
+    width = 1 + work.draft_tokens
+    if token_budget < width:
+        raise SpecdecError(
+            f"max_num_batched_tokens ({token_budget}) is under the {width} tokens of one request's step."
+        )
+    if token_budget // width < work.max_num_seqs:
+        log.warning(
+            "%d requests run at once, not %d: each takes %d of the %d tokens of a step (max_num_batched_tokens).",
+            *(token_budget // width, work.max_num_seqs, width, token_budget),
+        )
+    return min(work.max_num_seqs, token_budget // width)
+
+
+def _plan(mode: str, graphs: GraphConfig, max_num_seqs: int, width: int) -> hal.CapturePlan:
+    if mode == "none":
+        return hal.CapturePlan([], width)
+    if graphs.capture_sizes is None:
+        return hal.CapturePlan.covering(max_num_seqs, width, graphs.max_capture_size)
+    sizes = [min(size, max_num_seqs * width) for size in graphs.capture_sizes]
+    plan = hal.CapturePlan(sizes, width, graphs.max_capture_size)
+    if plan.sizes and set(plan.sizes) != set(graphs.capture_sizes):
+        log.info("Capture sizes are %s: whole requests of %d tokens, within the limits.", list(plan.sizes), width)
+    return plan
+
+
+def _report_changes(backend: hal.Backend, config: EngineConfig, asked: hal.Workload, work: hal.Workload) -> None:
+    for name in (field.name for field in fields(asked)):
+        before, after = getattr(asked, name), getattr(work, name)
+        if before != after:
+            defaulted = getattr(config, name, "given") in (None, "auto")
+            log.log(
+                logging.INFO if defaulted else logging.WARNING,
+                "Backend %r changed %s from %s to %s to fit the device.",
+                *(backend.name, _SHOWN_AS.get(name, name), _spelt(before), _spelt(after)),
+            )
+
+
+def _spelt(value: object) -> str:
+    return str(value).removeprefix("torch.")

@@ -1,0 +1,110 @@
+"""The front door."""
+
+import os
+import weakref
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from specdec import checks
+from specdec.config import EngineConfig, read_config
+from specdec.engine.core import Engine
+from specdec.engine.loading import load
+from specdec.errors import SpecdecError
+from specdec.outputs import Delta, RequestOutput
+from specdec.progress import progress
+from specdec.prompts import Intake, Prompt
+from specdec.sampling import SamplingParams
+from specdec.streaming import Stream
+
+Params = SamplingParams | Sequence[SamplingParams] | None
+Conversation = Sequence[Mapping[str, Any]]
+
+
+class LLM:
+    """A model on a device. `options` are the config keys: `backend`, `speculative_config`, `graph_config`, ..."""
+
+    def __init__(self, model: str | os.PathLike[str] | None = None, **options: Any) -> None:
+        config = EngineConfig.parse("config", {"model": model, **options})
+        self._engine = Engine(load(config))
+        self._close = weakref.finalize(self, self._engine.close)
+        self._close.atexit = False
+        self._intake = Intake(self._engine.loaded.source, self._engine.settings.max_model_len)
+
+    @classmethod
+    def from_config(cls, path: str | Path, **overrides: Any) -> Self:
+        """From a YAML file. `overrides` win over its keys."""
+        return cls(**read_config(path, overrides))
+
+    def generate(
+        self, prompts: Prompt | Iterable[Prompt], sampling_params: Params = None, *, use_tqdm: bool = True
+    ) -> list[RequestOutput]:
+        """One output for each prompt, in order. If any prompt is bad, none runs. `use_tqdm` allows a progress bar."""
+        listed = _listed(prompts)
+        deltas = self.stream(listed, sampling_params)
+        outputs = {}
+        try:
+            with progress("Generating", len(listed), use_tqdm and len(listed) > 1) as advance:
+                for delta in deltas:
+                    if delta.output:
+                        outputs[delta.prompt_index] = delta.output
+                        advance(1)
+        finally:
+            deltas.close()
+        return [outputs[index] for index in range(len(listed))]
+
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """The next turn of one conversation, or of each in a list."""
+        given = checks.sequence("messages", messages, 2**31)
+        conversations = given if given and isinstance(given[0], list | tuple) else [given]
+        prompts = [{"messages": each, "chat_template_kwargs": chat_template_kwargs} for each in conversations]
+        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm)
+
+    def stream(
+        self, prompts: Prompt | Iterable[Prompt], sampling_params: Params = None
+    ) -> Generator[Delta, None, None]:
+        """Like `generate`, yielding what each step adds. Closing the iterator aborts what has not finished."""
+        listed = _listed(prompts)
+        given = self.get_default_sampling_params() if sampling_params is None else sampling_params
+        params = list(given) if isinstance(given, list | tuple) else [given] * len(listed)
+        if len(params) != len(listed):
+            raise SpecdecError(f"There are {len(listed)} prompts but {len(params)} SamplingParams.")
+        return self._follow(Stream(self._intake, listed, params))
+
+    def encode(self, prompt: Prompt) -> list[int]:
+        """The token ids that `prompt` would run as, or the error that it would raise."""
+        return self._intake.encode(prompt).tokens
+
+    def get_default_sampling_params(self, **overrides: Any) -> SamplingParams:
+        """The checkpoint's generation defaults, used when a call gives no `SamplingParams`."""
+        return self._intake.default_params(overrides)
+
+    def stats(self) -> dict[str, Any]:
+        """Settings and counters since loading, ready for JSON."""
+        return self._engine.stats()
+
+    def close(self) -> None:
+        """Free the device's memory."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _follow(self, stream: Stream) -> Generator[Delta, None, None]:
+        # A generator of this object's own, so that an open stream keeps the model from being collected.
+        yield from stream.run(self._engine)
+
+
+def _listed(prompts: Any) -> list[Any]:
+    single = isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable)
+    return [prompts] if single else list(prompts)

@@ -1,0 +1,1 @@
+"""Reading checkpoints, and running their models on HAL ops."""

@@ -1,0 +1,71 @@
+"""Finding a model's files, in a folder or on the hub."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+
+from specdec.errors import SpecdecError
+from specdec.textfiles import read_json_object
+
+_SMALL_FILES = ["*.json", "*.jinja", "*.model", "merges.txt"]
+_INDEX = "model.safetensors.index.json"
+
+
+class Checkpoint:
+    """A model's folder. From the hub, weights are downloaded only once they are asked for."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        path = Path(name).expanduser()
+        try:
+            self._on_hub = not path.exists()
+        except (OSError, ValueError) as error:
+            raise SpecdecError(f"Cannot open the model {name!r:.200}: {error.__class__.__name__}.") from error
+        self.folder = self._download(_SMALL_FILES) if self._on_hub else path
+        if not (self.folder / "config.json").is_file():
+            raise SpecdecError(f"{name} is not a model: it is no folder with a config.json in it.")
+        self.config = read_json_object(self.folder / "config.json")
+
+    @cached_property
+    def generation_config(self) -> dict[str, Any]:
+        path = self.folder / "generation_config.json"
+        return read_json_object(path) if path.is_file() else {}
+
+    @property
+    def eos_token_ids(self) -> frozenset[int]:
+        """Those of both config files: chat models often name their end-of-turn token in only one."""
+        given = [config.get("eos_token_id") for config in (self.config, self.generation_config)]
+        listed = [token for ids in given for token in (ids if isinstance(ids, list) else [ids])]
+        return frozenset(token for token in listed if isinstance(token, int))
+
+    def find(self, *names: str) -> list[Path]:
+        """Those of these files that the checkpoint has."""
+        folder = self._download(list(names)) if self._on_hub else self.folder
+        return [folder / name for name in names if (folder / name).is_file()]
+
+    @cached_property
+    def weight_files(self) -> list[Path]:
+        """The safetensors files, if there are any."""
+        if not (self.folder / _INDEX).is_file():
+            return self.find("model.safetensors")
+        where = read_json_object(self.folder / _INDEX).get("weight_map")
+        if not isinstance(where, dict) or not all(isinstance(n, str) and Path(n).name == n for n in where.values()):
+            raise SpecdecError(f"{self.folder / _INDEX} must map each tensor to a file in the same folder.")
+        shards = sorted(set(where.values()))
+        found = self.find(*shards)
+        if missing := sorted(set(shards) - {path.name for path in found}):
+            raise SpecdecError(f"{self.name} lacks the weight file {missing[0]}. Download the model again.")
+        return found
+
+    def _download(self, patterns: list[str]) -> Path:
+        if self.name.startswith((".", "/", "~")) or self.name.count("/") > 1:
+            raise SpecdecError(f"The model folder {self.name} does not exist.")
+        try:
+            return Path(huggingface_hub.snapshot_download(self.name, allow_patterns=patterns))
+        except Exception as error:  # the hub client lets its transport's own errors through
+            cause = next((line for line in str(error).splitlines() if line.strip()), type(error).__name__)
+            raise SpecdecError(
+                f"{self.name} is not a folder, and could not be fetched from the Hugging Face hub: {cause}"
+            ) from error

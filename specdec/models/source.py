@@ -1,0 +1,27 @@
+"""A decoder's checkpoint, understood but not loaded."""
+
+from functools import cached_property
+
+from specdec.models.architecture import Architecture
+from specdec.models.checkpoint import Checkpoint
+from specdec.models.decoder import Decoder
+from specdec.models.tokenizer import Tokenizer
+from specdec.models.weights import Site, Weights, stored_tensors
+
+
+class ModelSource:
+    def __init__(self, checkpoint: Checkpoint, dummy: bool = False) -> None:
+        self.checkpoint = checkpoint
+        self.dummy = dummy
+        self.shape = Architecture.from_config(checkpoint.name, checkpoint.config)
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer | None:
+        return Tokenizer.find(self.checkpoint)
+
+    def weights(self, site: Site) -> Weights:
+        stored = None if self.dummy else stored_tensors(self.checkpoint)
+        return Weights(self.checkpoint.name, stored, site, self.shape.init_std)
+
+    def build(self, site: Site) -> Decoder:
+        return Decoder(self.weights(site), self.shape)

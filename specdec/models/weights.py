@@ -1,0 +1,148 @@
+"""Handing a checkpoint's tensors to a model, checking each name and shape.
+
+A model is built twice. The first build is on the meta device: it finds every missing, unused or misshapen
+tensor and counts the parameters without reading any.
+"""
+
+import math
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+import hal
+from specdec.errors import SpecdecError
+from specdec.models.architecture import Architecture
+from specdec.models.checkpoint import Checkpoint
+
+_DUMMY_PERIOD = 262_139  # a prime, so that no two rows of a real-sized matrix repeat
+_FLOATS = ("F64", "F32", "BF16", "F16")
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where and how models are built."""
+
+    ops: hal.Ops
+    device: torch.device
+    dtype: torch.dtype
+    positions: int  # rows of each rotary table
+    on_take: Callable[[int], None]  # told each tensor's element count
+
+    def rotary_table(self, shape: Architecture) -> Tensor:
+        """(positions, [cos ; sin]) in float32."""
+        if self.device.type == "meta":
+            return torch.empty(0, device=self.device)
+        angles = torch.arange(self.positions, dtype=torch.float32)[:, None] * shape.frequencies
+        return (torch.cat([angles.cos(), angles.sin()], 1) * shape.rotary_scale).to(self.device)
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A tensor in a file, not yet read."""
+
+    shape: tuple[int, ...]
+    dtype: str  # as safetensors spells it
+    read: Callable[[], Tensor]
+
+
+def stored_tensors(checkpoint: Checkpoint) -> dict[str, Stored]:
+    """The contents of a checkpoint's safetensors files, from their headers alone."""
+    if not checkpoint.weight_files:
+        raise SpecdecError(f"{checkpoint.name} has no weights: there is no model.safetensors, nor an index of shards.")
+    tensors = {}
+    for path in checkpoint.weight_files:
+        try:
+            with safe_open(path, "pt") as file:
+                for name in file.keys():  # noqa: SIM118 (the handle is not iterable)
+                    header = file.get_slice(name)
+                    tensors[name] = Stored(tuple(header.get_shape()), header.get_dtype(), partial(_read, path, name))
+        except (SafetensorError, OSError) as error:
+            raise SpecdecError(f"{path} is truncated or damaged ({error}). Download it again.") from error
+    return tensors
+
+
+class Weights:
+    """One model's tensors. With no `stored` tensors they are random, seeded by name and alike on every device."""
+
+    def __init__(self, name: str, stored: Mapping[str, Stored] | None, site: Site, dummy_std: float) -> None:
+        self.site = site
+        self._name = name
+        self._stored = stored
+        self._unused = {key for key in stored or () if not key.endswith("rotary_emb.inv_freq")}
+        self._dummy_std = dummy_std
+
+    def has(self, name: str, dummy: bool = False) -> bool:
+        """Whether an optional tensor is there. `dummy` is the answer for random weights."""
+        return dummy if self._stored is None else name in self._stored
+
+    def take(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        """A tensor on the device. It must hold floats, and gets the site's dtype, unless `dtype` is given."""
+        stored = None if self._stored is None else self._checked(name, shape, floats=dtype is None)
+        self.site.on_take(math.prod(shape))
+        device, dtype = self.site.device, dtype or self.site.dtype
+        if device.type == "meta":
+            return torch.empty(shape, dtype=dtype, device=device)
+        if stored is None:
+            return self._dummy(name, shape, dtype)
+        return stored.read().to(device, dtype, copy=True)
+
+    def norm(self, name: str, size: int, eps: float) -> hal.Norm:
+        return hal.Norm(self.take(f"{name}.weight", size), eps)
+
+    def linear(
+        self,
+        parts: Mapping[str, int],
+        inputs: int,
+        *,
+        bias: bool = False,
+        norm: hal.Norm | None = None,
+        gated: bool = False,
+    ) -> hal.Linear:
+        """One packed projection from `parts`, which maps each module's name to its outputs."""
+        weight = _joined([self.take(f"{name}.weight", outputs, inputs) for name, outputs in parts.items()])
+        offset = _joined([self.take(f"{name}.bias", outputs) for name, outputs in parts.items()]) if bias else None
+        return self.site.ops.pack(hal.Linear(weight, offset, norm, gated))
+
+    def finish(self, ignoring: Sequence[str] = ()) -> None:
+        """A tensor that nothing took means that the model is not the one its config describes."""
+        if unused := sorted(self._unused.difference(ignoring)):
+            more = f" and {len(unused) - 3} more" if len(unused) > 3 else ""
+            raise SpecdecError(
+                f"{self._name} holds tensors that its config does not call for: {', '.join(unused[:3])}{more}."
+            )
+
+    def _checked(self, name: str, shape: tuple[int, ...], floats: bool) -> Stored:
+        if not self._stored or name not in self._stored:
+            raise SpecdecError(f"{self._name} is missing the tensor {name}.")
+        stored = self._stored[name]
+        if floats and stored.dtype not in _FLOATS:
+            raise SpecdecError(f"{name} in {self._name} is {stored.dtype}: quantized weights are not supported.")
+        if stored.shape != shape:
+            raise SpecdecError(f"{name} in {self._name} has shape {stored.shape}, but its config calls for {shape}.")
+        self._unused.discard(name)
+        return stored
+
+    def _dummy(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        count = math.prod(shape)
+        noise = torch.randn(
+            min(count, _DUMMY_PERIOD), generator=torch.Generator().manual_seed(zlib.crc32(name.encode()))
+        )
+        values = noise * self._dummy_std + ("norm" in name)
+        return values.to(self.site.device, dtype).repeat(-(-count // len(values)))[:count].view(shape)
+
+
+def _read(path: Path, name: str) -> Tensor:
+    with safe_open(path, "pt") as file:
+        return file.get_tensor(name)
+
+
+def _joined(parts: list[Tensor]) -> Tensor:
+    if parts[0].is_meta:  # `cat` on this device imports torch's compiler, which takes seconds
+        return parts[0].new_empty(sum(map(len, parts)), *parts[0].shape[1:])
+    return parts[0] if len(parts) == 1 else torch.cat(parts)

@@ -1,0 +1,52 @@
+"""What `LLM` gives back."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Logprob:
+    """A token's log-probability under the model itself, before penalties, temperature and filters."""
+
+    logprob: float
+    rank: int  # 1 is the likeliest
+    decoded_token: str
+
+
+@dataclass
+class CompletionOutput:
+    index: int
+    text: str
+    token_ids: list[int]
+    finish_reason: str | None  # "stop" or "length"
+    stop_reason: int | str | None  # the stop string or stop token id; None for an end-of-sequence token
+    logprobs: list[dict[int, Logprob]] | None
+    cumulative_logprob: float | None
+    drafted_tokens: int
+    accepted_tokens: int
+    decode_steps: int
+
+
+@dataclass
+class RequestOutput:
+    prompt: str | None
+    prompt_token_ids: list[int]
+    outputs: list[CompletionOutput]
+
+    @property
+    def drafted_tokens(self) -> int:
+        return sum(output.drafted_tokens for output in self.outputs)
+
+    @property
+    def accepted_tokens(self) -> int:
+        return sum(output.accepted_tokens for output in self.outputs)
+
+
+@dataclass(frozen=True)
+class Delta:
+    """What one step added to one sample. `text` never splits a character or shows part of a stop string."""
+
+    prompt_index: int
+    sample_index: int
+    text: str
+    token_ids: list[int]
+    output: RequestOutput | None  # set once all of this prompt's samples have finished

@@ -1,0 +1,1 @@
+"""Requests, and the device tables that hold them while they run."""

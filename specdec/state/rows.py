@@ -1,0 +1,45 @@
+"""Where a pass's tokens are: in their sequences, in the cache, and in the host's mirror of the lengths."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+import hal
+
+
+@dataclass(frozen=True)
+class Span:
+    """One pass: the same number of consecutive tokens from each request."""
+
+    slots: Tensor  # (requests,)
+    index: Tensor  # (requests, width): each token's place in its sequence
+    batch: hal.Batch
+
+    def pick(self, per_token: Tensor, column: Tensor) -> Tensor:
+        """From (requests * width, ...), each request's row at its `column`."""
+        requests, width = self.index.shape
+        return per_token[torch.arange(0, requests * width, width, device=column.device) + column]
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The requests of one step. All its passes are offsets from `starts`, so device and host lengths agree."""
+
+    slots: Tensor  # (requests,)
+    starts: Tensor  # (requests,): the first token that the target has not read
+    block_table: Tensor
+    block_size: int
+    mirror: Tensor | None  # `starts`, on the host
+
+    def span(self, offset: int, width: int, counts: Tensor | None = None) -> Span:
+        """The `width` tokens from `starts + offset`. Those past `counts`, or past a request's blocks, go to scratch."""
+        column = torch.arange(offset, offset + width, device=self.starts.device)
+        index = self.starts[:, None] + column
+        blocks = self.block_table.gather(1, index // self.block_size)
+        if counts is not None:
+            blocks = blocks * (column < counts[:, None])
+        cache_slots = torch.add(index % self.block_size, blocks, alpha=self.block_size).flatten()
+        lengths = (self.starts + (offset + width)).to(torch.int32)
+        batch = hal.Batch(width, self.block_table, lengths, cache_slots, self.mirror, offset + width)
+        return Span(self.slots, index, batch)

@@ -1,0 +1,64 @@
+"""Following a batch of requests through the engine, as deltas."""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+from specdec.engine.core import Engine
+from specdec.errors import SpecdecError
+from specdec.outputs import Delta, RequestOutput
+from specdec.prompts import Encoded, Intake, Prompt
+from specdec.sampling import SamplingParams
+from specdec.state.request import Request
+
+
+class Job:
+    """One prompt's samples, and how much of each has been handed out."""
+
+    def __init__(self, index: int, prompt: Encoded) -> None:
+        self.index, self.prompt = index, prompt
+        self.requests: list[Request] = []
+        self._sent: dict[int, tuple[int, int]] = {}  # sample -> tokens, characters
+        self._finished = 0
+
+    def delta(self, request: Request) -> Delta:
+        tokens, characters = self._sent.get(request.sample_index, (request.prompt_length, 0))
+        text = request.text.text[characters : request.text.settled()] if request.text else ""
+        self._sent[request.sample_index] = len(request.tokens), characters + len(text)
+        self._finished += request.finish_reason is not None
+        output = None
+        if self._finished == len(self.requests):
+            output = RequestOutput(self.prompt.text, self.prompt.tokens, [each.output() for each in self.requests])
+        return Delta(self.index, request.sample_index, text, request.tokens[tokens:], output)
+
+
+class Stream:
+    """Checks every prompt when made, and submits them when iterated. Leaving early aborts what is left."""
+
+    def __init__(self, intake: Intake, prompts: Sequence[Prompt], params: Sequence[SamplingParams]) -> None:
+        self._ready: deque[Delta | None] = deque()  # None marks an abort
+        self._jobs: list[Job] = []
+        for index, (prompt, options) in enumerate(zip(prompts, params, strict=True)):
+            try:
+                job = Job(index, intake.encode(prompt))
+                job.requests = intake.requests(job.prompt.tokens, options, partial(self._update, job))
+            except SpecdecError as error:
+                raise SpecdecError(f"prompts[{index}]: {error}" if len(prompts) > 1 else str(error)) from None
+            self._jobs.append(job)
+
+    def run(self, engine: Engine) -> Iterator[Delta]:
+        requests, left = [request for job in self._jobs for request in job.requests], len(self._jobs)
+        try:
+            engine.add(requests)
+            while left:
+                while not self._ready:
+                    engine.step()
+                if (delta := self._ready.popleft()) is None:
+                    raise SpecdecError("These requests were dropped: the LLM was closed, or another call on it failed.")
+                left -= delta.output is not None
+                yield delta
+        finally:
+            engine.abort(requests)
+
+    def _update(self, job: Job, request: Request) -> None:
+        self._ready.append(None if request.finish_reason == "abort" else job.delta(request))
