@@ -1,0 +1,39 @@
+"""The backend for Ascend A2 and A3 NPUs. Nothing imports torch_npu until the backend is probed."""
+
+import importlib
+import importlib.util
+import os
+
+import hal
+from hal_ascend.limits import MAX_GRAPHS
+
+_AUTOLOAD = "TORCH_DEVICE_BACKEND_AUTOLOAD"
+_NOTE = "Has not yet run on Ascend hardware; on a card, `specdec conformance --backend ascend` finds out if it works."
+
+
+@hal.hookimpl
+def hal_backends() -> list[hal.BackendInfo]:
+    return [hal.BackendInfo(name="ascend", api_version=1, priority=50, probe=_probe, create=_create, note=_NOTE)]
+
+
+def _probe() -> str | None:
+    if importlib.util.find_spec("torch_npu") is None:
+        return "torch_npu is not installed; on a machine with CANN, install specdec-hal[ascend]"
+    autoload = os.environ.get(_AUTOLOAD)
+    try:
+        torch_npu = importlib.import_module("torch_npu")
+    except Exception as error:
+        return (
+            f"torch_npu failed to import ({error}); source CANN's set_env.sh, and match torch-npu's version to torch's"
+        )
+    finally:  # A failed import leaves the variable at 0, for child processes to inherit.
+        os.environ.pop(_AUTOLOAD, None)
+        if autoload is not None:
+            os.environ[_AUTOLOAD] = autoload
+    return None if torch_npu.npu.is_available() else "no NPU is visible; check npu-smi and ASCEND_RT_VISIBLE_DEVICES"
+
+
+def _create(max_graphs: int = MAX_GRAPHS) -> hal.Backend:
+    from hal_ascend.backend import AscendBackend
+
+    return AscendBackend(max_graphs)

@@ -1,0 +1,21 @@
+"""The kit's op and graph cases on the emulator, for the real backend and for broken variants of it."""
+
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+
+import hal
+from hal.conformance import CASES, Status, select
+
+create = partial(hal.load_backend, "ascend")
+UNSUPPORTED = ("/float32", "/float64", "/odd-head-size", "/overlapped")
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_the_backend_conforms(npu, case):
+    result = case.run(create)
+    expected = Status.UNSUPPORTED if any(word in case.name for word in UNSUPPORTED) else Status.PASSED
+    assert result.status is expected, result.trace or result.detail
+    assert npu.ai_cpu_ops == []
