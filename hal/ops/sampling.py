@@ -40,7 +40,7 @@ def sample(logits: Tensor, state: SamplingState, slots: Tensor, pending: Tensor,
 def noise_bits(seed_low: Tensor, seed_high: Tensor, index: Tensor, token: Tensor) -> Tensor:
     """23 random bits, a pure function of the broadcast int64 arguments. More bits would round to 1 in float32."""
     first = _mix(seed_low ^ _mix(index))
-    second = _mix(seed_high ^ first)
+    second = _mix(seed_high ^ _mix(first))  # With `first` unmixed, token `seed_high` would always get 0.
     return _mix(_mix(token ^ first) ^ second) // 2**9
 
 

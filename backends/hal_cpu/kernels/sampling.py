@@ -102,7 +102,7 @@ def _sample(
             scores[at] /= heat
         floor = _floor(scores, weights, columns, min_p[slot], top_k[slot], top_p[slot])
         first = _mix(seed_low[slot] ^ _mix(index))
-        column = _draw(scores, columns, floor, vocabulary, first, _mix(seed_high[slot] ^ first))
+        column = _draw(scores, columns, floor, vocabulary, first, _mix(seed_high[slot] ^ _mix(first)))
     out[task] = vocabulary[column] if given(vocabulary) else column
     return True
 
