@@ -39,7 +39,11 @@ class CpuBackend(hal.Backend):
 
     @cached_property
     def ops(self) -> hal.Ops:
-        return hal.Ops()
+        if self._sanitizer:  # It can see inside the reference ops, and not inside compiled ones.
+            return hal.Ops()
+        from hal_cpu.ops import CpuOps
+
+        return CpuOps()
 
     def memory(self) -> hal.Memory:
         return host_memory()

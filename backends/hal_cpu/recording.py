@@ -97,7 +97,7 @@ class CpuRecording(hal.Recording):
         if type(value) in (list, tuple):
             return type(value)(map(self._describe, value))
         if dataclasses.is_dataclass(value) and not isinstance(value, type):
-            names = [field.name for field in dataclasses.fields(value)]
+            names = [*(field.name for field in dataclasses.fields(value)), *getattr(value, "__dict__", ())]
             return Record(type(value), {name: self._describe(getattr(value, name)) for name in names})
         return value
 
