@@ -70,8 +70,8 @@ def load_backend(name: str = "auto", /, **options: Any) -> Backend:
     """Create the backend called `name`, or raise `HalError`. `auto` takes the usable one of highest priority."""
     offers, faults = _discover()
     info = _best(offers, faults) if name == "auto" else _named(name, offers, faults)
-    _check_options(info, options)
     try:
+        _check_options(info, options)
         backend = info.create(**options)
     except HalError:
         raise

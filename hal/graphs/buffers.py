@@ -42,7 +42,10 @@ class StaticBuffer:
     def write(self, values: Sequence[object] | torch.Tensor, size: int) -> None:
         """Queue a copy of `values`, padded to `size`, so that nothing stale is left in a graph's view."""
         spec, view = self.spec, self.view(size)
-        given = torch.as_tensor(values, dtype=spec.dtype)
+        try:
+            given = torch.as_tensor(values, dtype=spec.dtype)
+        except (TypeError, ValueError) as error:
+            raise HalError(f"The values do not fit buffer {spec.name!r}: {error}.") from error
         count = given.shape[spec.dim] if given.ndim == view.ndim else size + 1
         if count > size or given.shape != view.narrow(spec.dim, 0, count).shape:
             raise HalError(

@@ -14,13 +14,7 @@ class CapturePlan:
 
     def __init__(self, sizes: Iterable[int], tokens_per_request: int = 1, max_size: int | None = None) -> None:
         asked = list(sizes)
-        for what, value in [
-            ("tokens_per_request", tokens_per_request),
-            ("max_size", 1 if max_size is None else max_size),
-            *(("A capture size", size) for size in asked),
-        ]:
-            if isinstance(value, bool) or not isinstance(value, int) or value < 1:
-                raise HalError(f"{what} must be a positive integer, not {value!r}.")
+        _check(tokens_per_request, max_size, "A capture size", asked)
         whole = {-(-size // tokens_per_request) * tokens_per_request for size in asked}
         self.tokens_per_request = tokens_per_request
         self.max_size = max_size
@@ -37,6 +31,7 @@ class CapturePlan:
     @classmethod
     def covering(cls, requests: int, tokens_per_request: int = 1, max_size: int | None = None) -> "CapturePlan":
         """A plan for every batch of up to `requests` that fits `max_size`, padding none by more than a third."""
+        _check(tokens_per_request, max_size, "requests", [requests])
         if max_size is not None:
             requests = max(1, min(requests, max_size // tokens_per_request))
         counts, count = [requests], 1
@@ -60,3 +55,13 @@ class CapturePlan:
         return (
             f"CapturePlan({list(self.sizes)}, tokens_per_request={self.tokens_per_request}, max_size={self.max_size})"
         )
+
+
+def _check(tokens_per_request: int, max_size: int | None, name: str, counts: list[int]) -> None:
+    for what, value in [
+        ("tokens_per_request", tokens_per_request),
+        ("max_size", 1 if max_size is None else max_size),
+        *((name, count) for count in counts),
+    ]:
+        if isinstance(value, bool) or not isinstance(value, int) or value < 1:
+            raise HalError(f"{what} must be a positive integer, not {value!r}.")
