@@ -50,8 +50,8 @@ class Workload:
     graph_sizes: int
     # These it can only accept or refuse.
     attention_shapes: tuple[tuple[int, int, int], ...]  # (heads, KV heads, head size) of each model
-    graphs_per_size: int
-    attention_calls_per_size: int
+    graphs_per_size: int  # recordings: each piece of a piecewise graph counts
+    attention_calls_per_size: int  # inside those recordings
 
 
 class Memory(NamedTuple):

@@ -75,7 +75,7 @@ def _load(
         drafter = blueprint.build(site, model)
     settings = budget.fit()
     for layer in (*model.layers, *drafter.layers):
-        layer.allocate(settings.num_blocks + 1, settings.block_size)
+        layer.allocate(settings.num_blocks + settings.spare_blocks, settings.block_size)
     vocabulary = source.shape.vocabulary
     slots = Slots(backend, settings.max_num_seqs, settings.capacity, settings.block_size, vocabulary)
     drafter.bind(backend.ops, slots)

@@ -68,9 +68,9 @@ class MemoryBudget:
         if self._before is None:
             return wanted
         available = min(self._before.free, int(self._before.total * config.memory_utilization))
-        fitting = (available - weights - self._fixed) // self._block - 1  # one block is scratch
+        fitting = (available - weights - self._fixed) // self._block - settings.spare_blocks
         if fitting < least:
-            cache = (least + 1) * self._block
+            cache = (least + settings.spare_blocks) * self._block
             raise SpecdecError(
                 f"Too little memory: {size_text(weights + cache + self._fixed)} needed (weights {size_text(weights)}, "
                 f"KV cache {size_text(cache)}, working memory and graphs {size_text(self._fixed)}) and "

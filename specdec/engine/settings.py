@@ -31,6 +31,7 @@ class Settings:
     graph_mode: str
     plan: hal.CapturePlan
     prefill_buckets: tuple[int, ...]
+    spare_blocks: int  # in the cache besides the usable ones: scratch first
     num_blocks: int = 0  # known once the weights are in memory
 
     @property
@@ -56,6 +57,8 @@ def settle(
     )
     buckets = _buckets(mode, config.graph_config, min(token_budget, max_model_len))
     sizes = config.graph_config.capture_sizes or hal.CapturePlan.covering(max_num_seqs).sizes
+    calls = len(target) + len(drafter) * max(1, draft_tokens)
+    cuts = calls if mode == "piecewise" else 0
     asked = hal.Workload(
         dtype=shape.dtype if config.dtype == "auto" else getattr(torch, config.dtype),
         block_size=config.block_size or BLOCK_SIZE,
@@ -66,8 +69,8 @@ def settle(
         attention_shapes=tuple(
             {(s.heads, s.kv_heads, s.head_size): None for s in (x.shape for x in [*target, *drafter])}
         ),
-        graphs_per_size=2 if draft_tokens else 1,
-        attention_calls_per_size=len(target) + len(drafter) * max(1, draft_tokens),
+        graphs_per_size=(2 if draft_tokens else 1) + cuts,
+        attention_calls_per_size=calls - cuts,
     )
     work = backend.settle(asked)
     _report_changes(backend, config, asked, work)
@@ -90,6 +93,7 @@ def settle(
         graph_mode=mode,
         plan=plan,
         prefill_buckets=buckets,
+        spare_blocks=1 if capabilities.oversubscribed_blocks else 1 + max_num_seqs * _overhang(work),
     )
 
 
@@ -133,6 +137,11 @@ def _seats(work: hal.Workload, token_budget: int) -> int:
             *(token_budget // width, work.max_num_seqs, width, token_budget),
         )
     return min(work.max_num_seqs, token_budget // width)
+
+
+def _overhang(work: hal.Workload) -> int:
+    """The most blocks by which padding or drafts take one row's length past the blocks that it holds."""
+    return -(-max(work.draft_tokens + 2, MOST_PADDING) // work.block_size)
 
 
 def _plan(mode: str, graphs: GraphConfig, max_num_seqs: int, width: int) -> hal.CapturePlan:
