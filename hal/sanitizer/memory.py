@@ -1,6 +1,6 @@
 """A tensor as a graph sees it: a block of memory, and a layout within it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +18,8 @@ class Layout(NamedTuple):
 
     @classmethod
     def of(cls, x: Tensor) -> "Layout":
-        return cls(x.dtype, x.shape, x.stride(), int(x.storage_offset()), x.is_conj(), x.is_neg())
+        # Every operand of every traced op comes through here, and this skips a call to `cls.__new__`.
+        return tuple.__new__(cls, (x.dtype, x.shape, x.stride(), x.storage_offset(), x.is_conj(), x.is_neg()))
 
     def over(self, storage: torch.UntypedStorage) -> Tensor:
         """A new tensor object on `storage`, which nothing done to other tensor objects can move."""
@@ -28,9 +29,8 @@ class Layout(NamedTuple):
         return x
 
 
-def address(x: Tensor) -> int:
-    """Identifies the storage of `x`. No other storage gets this number while a `StorageWeakRef` to it lives."""
-    return torch._C._storage_address(x)  # type: ignore[attr-defined]
+# Identifies a tensor's storage. No other storage gets the number while a `StorageWeakRef` to that one lives.
+address: Callable[[Tensor], int] = torch._C._storage_address  # type: ignore[attr-defined]
 
 
 def revive(weak: StorageWeakRef) -> torch.UntypedStorage | None:
@@ -43,9 +43,8 @@ def is_dense(value: Any) -> bool:
     return isinstance(value, Tensor) and value.layout is torch.strided
 
 
-def outputs(result: Any) -> Iterator[tuple[int | None, Tensor]]:
+def outputs(result: Any) -> list[tuple[int | None, Tensor]]:
     """The tensors that an op returned, each with its place in the tuple or list, if it is in one."""
-    if isinstance(result, tuple | list):
-        yield from ((at, value) for at, value in enumerate(result) if is_dense(value))
-    elif is_dense(result):
-        yield None, result
+    if is_dense(result):
+        return [(None, result)]
+    return [(at, item) for at, item in enumerate(result) if is_dense(item)] if isinstance(result, tuple | list) else []

@@ -54,7 +54,7 @@ class _Run(ABC):
         self._trace = trace
         self._tracer = Tracer(self._aten)
         self._numbers: dict[int, int] = {}  # of the blocks made in this run, by address
-        self._blocks: list[tuple[StorageWeakRef, Layout]] = []
+        self._blocks: list[tuple[StorageWeakRef, torch.dtype]] = []
 
     def run(self, fn: Callable[[], T], ops: Ops, eager_ops: frozenset[str]) -> T:
         try:
@@ -69,9 +69,12 @@ class _Run(ABC):
         return result
 
     def survivors(self) -> dict[int, Tensor]:
-        """The blocks made in this run that something still holds, by number."""
-        storages = ((number, revive(weak), layout) for number, (weak, layout) in enumerate(self._blocks, 1))
-        return {number: layout.over(storage) for number, storage, layout in storages if storage is not None}
+        """The blocks made in this run that something still holds, each as a flat tensor, by number."""
+        return {
+            number: torch.empty(0, dtype=dtype, device=storage.device).set_(storage)
+            for number, (weak, dtype) in enumerate(self._blocks, 1)
+            if (storage := revive(weak)) is not None
+        }
 
     @abstractmethod
     def _step(self, op: object, operands: list[Any], line: Line | None = None) -> None:
@@ -85,8 +88,8 @@ class _Run(ABC):
         if op is aten.lift_fresh.default:  # torch.tensor(...): its values come from Python
             self._step(op, [repr(args[0].tolist()), args[0].dtype])
             return self._place(args[0].clone())
-        self._step(op, flatten((*args, kwargs), self._memory, []))
-        result = self._call(op, args, kwargs)
+        self._step(op, flatten((*args, kwargs) if kwargs else args, self._memory, []))
+        result = self._call(op.op, args, kwargs)
         if op.overloadpacket in _UNINITIALISED:
             fill_with_poison(result)
         return self._place(result)
@@ -115,14 +118,15 @@ class _Run(ABC):
         moved = {}
         numbers: dict[int, int] = {}  # Two outputs may share a block.
         for at, x in outputs(result):
-            if address(x) not in numbers and (address(x) in self._numbers or address(x) in self._trace.inputs):
+            block = address(x)
+            if block not in numbers and (block in self._numbers or block in self._trace.inputs):
                 continue
-            number, layout = numbers.setdefault(address(x), len(self._blocks) + 1), Layout.of(x)
+            number = numbers.setdefault(block, len(self._blocks) + 1)
             if number in self._trace.kept:
-                x = moved[at] = layout.over(self._trace.kept[number].untyped_storage()).copy_(x)
+                x = moved[at] = Layout.of(x).over(self._trace.kept[number].untyped_storage()).copy_(x)
             if number > len(self._blocks):
                 self._numbers[address(x)] = number
-                self._blocks.append((StorageWeakRef(x.untyped_storage()), layout))
+                self._blocks.append((StorageWeakRef(x.untyped_storage()), x.dtype))
         if not moved or None in moved:
             return moved.get(None, result)
         return type(result)([moved.get(at, item) for at, item in enumerate(result)])
