@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -31,7 +32,8 @@ class CpuRecording(hal.Recording):
 
     def begin(self) -> None:
         overridden = {name for name in KERNELS if getattr(type(self._ops), name) is not getattr(hal.Ops, name)}
-        self._tracing.enter_context(intercept(self._ops, overridden - self._cuts, self._kernel))
+        for name in overridden - self._cuts:
+            self._tracing.enter_context(intercept(self._ops, [name], partial(self._kernel, name)))
         self._tracing.callback(self._tracer.stop)
         self._tracer.start()
 
@@ -64,7 +66,9 @@ class CpuRecording(hal.Recording):
             return result
         return self._add(op.op, args, kwargs, required=not op.is_view)
 
-    def _kernel(self, kernel: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _kernel(self, op: str, kernel: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self._program is not None:  # In ops.linear(ops.attention(...)), a cut comes after `linear` is looked up.
+            return getattr(self._ops, op)(*args, **kwargs)
         with self._tracer.paused() as nested:
             if nested:
                 return kernel(*args, **kwargs)
