@@ -1,13 +1,11 @@
-"""The kit's op and graph cases on the emulator, for the real backend and for broken variants of it."""
+"""The kit's op and graph cases on the emulator."""
 
-from dataclasses import replace
 from functools import partial
 
 import pytest
-import torch
 
 import hal
-from hal.conformance import CASES, Status, select
+from hal.conformance import CASES, Status
 
 create = partial(hal.load_backend, "ascend")
 UNSUPPORTED = ("/float32", "/float64", "/odd-head-size", "/overlapped")

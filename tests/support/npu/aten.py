@@ -83,6 +83,7 @@ class Placement(TorchFunctionMode):
     def _to(self, source: Tensor, *args, copy=False, **kwargs) -> Tensor:
         if args and isinstance(args[0], Tensor):
             args = (NPU if on_device(args[0]) else args[0].device, args[0].dtype, *args[1:])
+        args = tuple(NPU if isinstance(each, str) and _is_npu(each) else each for each in args)
         target, dtype, non_blocking, _ = torch._C._nn._parse_to(*args, **kwargs)
         arrives = on_device(source) if target is None else _is_npu(target)
         dtype = dtype or source.dtype

@@ -127,16 +127,16 @@ class Device:
         last, awaited = (queue, [queue]) if queue else (self.default, self.queues)
         done = done or (lambda: not any(each.tasks for each in awaited))
         others = [each for each in self.queues if each is not last]
-        with torch._C.DisableTorchFunction(), torch.inference_mode():
-            while not done():
-                if not (any(other.tasks and other.step() for other in others) or last.step()):
-                    self._hang(what)
-
-    def _hang(self, what: str) -> None:
-        stuck = sorted({queue.tasks[0].what for queue in self.queues if queue.tasks})
-        for queue in self.queues:
-            queue.tasks.clear()
-        raise Hang(f"The device hangs in {what}: it waits for {' and '.join(stuck)}.")
+        try:
+            with torch._C.DisableTorchFunction(), torch.inference_mode():
+                while not done():
+                    if not (any(other.tasks and other.step() for other in others) or last.step()):
+                        stuck = sorted({each.tasks[0].what for each in self.queues if each.tasks})
+                        raise Hang(f"The device hangs in {what}: it waits for {' and '.join(stuck)}.")
+        except Exception:
+            for each in self.queues:  # so that a fault is reported once, and cleanup can wait
+                each.tasks.clear()
+            raise
 
     def _freeze(self, value: Any, tensors: list[Tensor]) -> Any:
         if isinstance(value, list | tuple):
