@@ -13,8 +13,8 @@ def read_text(path: str | Path, most_bytes: int) -> str:
     try:
         with open(Path(path).expanduser(), "rb") as file:
             data = file.read(most_bytes + 1)
-    except (OSError, ValueError) as error:
-        raise SpecdecError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from error
+    except (OSError, ValueError, RuntimeError) as error:
+        raise unreadable(path, error) from error
     if len(data) > most_bytes:
         raise SpecdecError(f"{path} is over the limit of {most_bytes // 2**20} MiB.")
     encoding = json.detect_encoding(data)  # goes by the BOM or the zero bytes, so it suits any text
@@ -24,6 +24,10 @@ def read_text(path: str | Path, most_bytes: int) -> str:
         line = data[: error.start].count(b"\n") + 1
         raise SpecdecError(f"{path}, line {line}: the text is not UTF-8 or UTF-16. Save the file as UTF-8.") from error
     return decoded.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def unreadable(path: str | Path, error: Exception) -> SpecdecError:
+    return SpecdecError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.")
 
 
 def read_json_object(path: Path) -> dict[str, Any]:

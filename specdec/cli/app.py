@@ -1,0 +1,65 @@
+"""The list of commands, and how each of them ends."""
+
+from collections.abc import Sequence
+from importlib import metadata
+from typing import Annotated
+
+import typer
+
+from specdec.cli import terminal
+from specdec.cli.backends import backends
+from specdec.cli.chat import chat
+from specdec.cli.conformance import conformance
+from specdec.cli.generate import generate
+from specdec.errors import SpecdecError
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(generate)
+app.command()(chat)
+app.command()(backends)
+app.command()(conformance)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        terminal.result(f"specdec {metadata.version('specdec-hal')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Speculative decoding on CUDA, Ascend, the CPU and vendors' plugins."""
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Returns the exit status: 2 for a user's mistake, 130 after Ctrl-C."""
+    terminal.prepare()
+    try:
+        app(arguments, prog_name="specdec")
+    except SystemExit as end:
+        if isinstance(end.code, str):
+            raise
+        return end.code or 0
+    except Exception as error:
+        if not _is_mistake(error):
+            raise
+        terminal.error(str(error))
+        return terminal.MISTAKE
+    return 0
+
+
+def _is_mistake(error: Exception) -> bool:
+    if isinstance(error, SpecdecError):
+        return True
+    from hal import HalError
+
+    return isinstance(error, HalError)

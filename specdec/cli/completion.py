@@ -1,0 +1,114 @@
+"""Running the prompts of `specdec generate`, and printing their results in order."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import asdict
+from itertools import chain, islice
+
+from specdec.cli import terminal
+from specdec.cli.options import Options
+from specdec.cli.tally import Tally
+from specdec.errors import SpecdecError
+from specdec.llm import LLM
+from specdec.outputs import RequestOutput
+from specdec.preflight import Preflight
+from specdec.progress import progress
+from specdec.promptfiles import PromptLine, as_chat, read_prompts
+from specdec.prompts import Prompt
+
+# A file is run in parts, so that memory does not grow with it. The batch drains only at the end of each.
+_BATCHES_A_PART = 32
+
+Outcome = RequestOutput | str  # or why the line could not run
+
+
+class Completion:
+    def __init__(self, engine: Options, sampling: Options, chat: bool, as_json: bool) -> None:
+        self._engine, self._chat, self._as_json = engine, chat, as_json
+        self._preflight = Preflight(engine)
+        self._params = self._preflight.sampling_params({"max_tokens": None} | sampling)
+
+    def of_prompt(self, text: str) -> None:
+        prompt, streamed = self._wrapped(text), self._params.n == 1 and not self._as_json
+        self._preflight.encode(prompt)
+        with LLM(**self._engine) as llm, closing(llm.stream(prompt, self._params)) as deltas:
+            tally = Tally()
+            for delta in deltas:
+                tally.count(delta)
+                if streamed:
+                    terminal.result(delta.text, end="\n" if delta.output else "")
+                elif delta.output:
+                    self._print(delta.output)
+            terminal.note(str(tally))
+
+    def of_file(self, path: str) -> bool:
+        """Returns whether every line ran."""
+        lines, total = _opened(path)
+        failed = 0
+        with LLM(**self._engine) as llm:
+            tally, size = Tally(), max(1, _BATCHES_A_PART * llm.stats()["max_num_seqs"] // self._params.n)
+            with progress("Generating", total) as advance:
+                while part := list(islice(lines, size)):
+                    for entry, outcome in zip(part, self._outcomes(llm, part, tally), strict=True):
+                        failed += isinstance(outcome, str)
+                        self._print_line(path, entry.line, outcome)
+                        advance(1)
+            terminal.note(str(tally) + (f"; {failed} line{'s' * (failed > 1)} failed" if failed else ""))
+        return not failed
+
+    def _outcomes(self, llm: LLM, part: list[PromptLine], tally: Tally) -> Iterator[Outcome]:
+        """In order, each as soon as those before it are known."""
+        checked = [self._checked(llm, entry) for entry in part]
+        prompts = [{"prompt_token_ids": tokens} for tokens in checked if not isinstance(tokens, str)]
+        finished: dict[int, RequestOutput] = {}
+        index = 0
+        with closing(llm.stream(prompts, self._params)) as deltas:
+            for tokens in checked:
+                if isinstance(tokens, str):
+                    yield tokens
+                    continue
+                while index not in finished:
+                    tally.count(delta := next(deltas))
+                    if delta.output:
+                        finished[delta.prompt_index] = delta.output
+                yield finished.pop(index)
+                index += 1
+
+    def _checked(self, llm: LLM, entry: PromptLine) -> list[int] | str:
+        if entry.prompt is None:
+            return str(entry.error)
+        try:
+            return llm.encode(self._wrapped(entry.prompt))
+        except SpecdecError as error:
+            return str(error)
+
+    def _wrapped(self, prompt: Prompt) -> Prompt:
+        return as_chat(prompt) if self._chat and isinstance(prompt, str) else prompt
+
+    def _print_line(self, path: str, line: int, outcome: Outcome) -> None:
+        if isinstance(outcome, RequestOutput):
+            self._print(outcome, line=line)
+            return
+        terminal.error(f"{path}, line {line}: {outcome}")
+        if self._as_json:
+            terminal.result(json.dumps({"line": line, "error": outcome}))
+
+    def _print(self, output: RequestOutput, **place: int) -> None:
+        several = len(output.outputs) > 1
+        if self._as_json:
+            samples = [{k: v for k, v in asdict(each).items() if k != "index"} for each in output.outputs]
+            record = place | samples[0] | {"prompt_token_ids": output.prompt_token_ids}
+            terminal.result(json.dumps(record | {"outputs": samples} if several else record))
+            return
+        for sample in output.outputs:
+            label = place | {"sample": sample.index + 1} if several else place
+            terminal.result(f"[{', '.join(f'{name} {number}' for name, number in label.items())}]\n{sample.text}")
+
+
+def _opened(path: str) -> tuple[Iterator[PromptLine], int]:
+    """The file's lines and their count, which is 0 for a pipe: that can be read only once."""
+    lines = read_prompts(path)
+    lines = chain([next(lines)], lines)
+    return lines, sum(1 for _ in read_prompts(path)) if os.path.isfile(os.path.expanduser(path)) else 0

@@ -1,0 +1,69 @@
+"""Results on standard output and everything else on standard error, with no text able to steer a terminal."""
+
+import io
+import logging
+import re
+import sys
+from collections.abc import Iterable, Sequence
+
+from rich import box
+from rich.console import Console
+from rich.measure import Measurement
+from rich.table import Table
+from rich.text import Text
+
+MISTAKE = 2  # the exit status
+
+# C0 but for tab and line feed, C1, and the marks that reorder a line.
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_WIDEST = 10_000
+
+
+def printable(text: str) -> str:
+    """`text` with each control character spelt out, as in `\\x1b`."""
+    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def result(text: str, end: str = "\n") -> None:
+    """A pipe or a file gets `text` exactly."""
+    sys.stdout.write((printable(text) if sys.stdout.isatty() else text) + end)
+    sys.stdout.flush()
+
+
+def note(text: str) -> None:
+    sys.stderr.write(printable(text) + "\n")
+
+
+def error(text: str) -> None:
+    note(f"Error: {text}")
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[str]], numbers_from: int | None = None) -> None:
+    """Columns from `numbers_from` on are set to the right. Only a terminal's tables are wrapped."""
+    grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for at, heading in enumerate(headings):
+        numeric = numbers_from is not None and at >= numbers_from
+        grid.add_column(Text(heading), justify="right" if numeric else "left", overflow="fold")
+    for row in rows:
+        grid.add_row(*(Text(printable(entry)) for entry in row))
+    console = Console()
+    if not console.is_terminal:
+        console.width = Measurement.get(console, console.options.update_width(_WIDEST), grid).maximum
+    console.print(grid)
+
+
+class _LogHandler(logging.Handler):
+    """Finds standard error anew for each record, since a progress bar stands in for it."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        note(f"{record.levelname.title()}: " * (record.levelno > logging.INFO) + self.format(record))
+
+
+def prepare() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    for name in ("hal", "specdec"):
+        logger = logging.getLogger(name)
+        logger.handlers = [_LogHandler()]
+        logger.setLevel(logging.INFO)
+        logger.propagate = False
