@@ -19,6 +19,7 @@ DTYPES = ("auto", "float64", "float32", "bfloat16", "float16")
 GRAPH_MODES = ("none", "piecewise", "full_decode_only", "full")
 METHODS = ("ngram", "draft_model", "eagle", "eagle3")
 MAX_DRAFT_TOKENS = 64
+MAX_TAPS = 64
 MAX_CONFIG_BYTES = 2**20
 MAX_CONFIG_DEPTH = 16
 
@@ -58,6 +59,12 @@ def _sizes(name: str, value: Any) -> tuple[int, ...]:
     return tuple(checks.integer("A capture size", size, 1, 2**24) for size in checks.sequence(name, value, 4096))
 
 
+def _layers(name: str, value: Any) -> tuple[int, ...]:
+    if not (layers := checks.sequence(name, value, MAX_TAPS)):
+        raise checks.refuse(name, "a list of at least one layer", value)
+    return tuple(checks.integer(f"An entry of {name}", layer, 0, 2**24) for layer in layers)
+
+
 class _Options:
     @classmethod
     def parse(cls, name: str, given: Any) -> Self:
@@ -75,6 +82,9 @@ class SpeculativeConfig(_Options):
     num_speculative_tokens: int | None = _option(None, _between(0, MAX_DRAFT_TOKENS))
     prompt_lookup_min: int | None = _option(None, _between(1, 32))
     prompt_lookup_max: int | None = _option(None, _between(1, 32))
+    rope_theta: float | None = _option(None, partial(checks.number, low=1, high=1e15))
+    norm_output: bool | None = _option(None, checks.flag)
+    feature_layers: tuple[int, ...] | None = _option(None, _layers)
 
 
 @dataclass(frozen=True)

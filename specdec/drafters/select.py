@@ -3,11 +3,20 @@
 from dataclasses import replace
 
 from specdec.config import SpeculativeConfig
-from specdec.drafters import draft_model, ngram
+from specdec.drafters import draft_model, eagle, ngram
 from specdec.drafters.base import Blueprint
+from specdec.drafters.eagle.source import HeadSource
 from specdec.errors import SpecdecError
 from specdec.models.checkpoint import Checkpoint
 from specdec.models.source import ModelSource
+
+_METHODS_OF_KEY = {
+    "prompt_lookup_min": ("ngram",),
+    "prompt_lookup_max": ("ngram",),
+    "rope_theta": ("eagle", "eagle3"),
+    "norm_output": ("eagle3",),
+    "feature_layers": ("eagle3",),
+}
 
 
 def select_drafter(config: SpeculativeConfig | None, target: ModelSource) -> Blueprint:
@@ -22,9 +31,26 @@ def _blueprint(config: SpeculativeConfig, target: ModelSource) -> Blueprint:
     if config.method == "ngram":
         if config.model:
             raise SpecdecError("speculative_config: the ngram method takes no model.")
+        _check_keys(config, "ngram")
         return ngram.blueprint(config)
     if not config.model:
         raise SpecdecError("speculative_config needs a drafter's `model`, or `method: ngram`.")
-    if config.prompt_lookup_min or config.prompt_lookup_max:
-        raise SpecdecError("speculative_config: prompt_lookup_min and prompt_lookup_max are for the ngram method.")
-    return draft_model.blueprint(ModelSource(Checkpoint(config.model), target.dummy), target)
+    checkpoint = Checkpoint(config.model)
+    head = HeadSource(checkpoint, target.dummy)
+    found = head.recognise()
+    if found and config.method not in (None, found):
+        raise SpecdecError(
+            f"speculative_config: method is {config.method}, but {checkpoint.name} is a checkpoint for {found}. "
+            f"Set method to {found}, or leave it out."
+        )
+    method = found or config.method or "draft_model"
+    _check_keys(config, method)
+    if method == "draft_model":
+        return draft_model.blueprint(ModelSource(checkpoint, target.dummy), target)
+    return eagle.blueprint(method, head, target.shape, config)
+
+
+def _check_keys(config: SpeculativeConfig, method: str) -> None:
+    for key, methods in _METHODS_OF_KEY.items():
+        if getattr(config, key) is not None and method not in methods:
+            raise SpecdecError(f"speculative_config: {key} is for the {' or '.join(methods)} method, not for {method}.")

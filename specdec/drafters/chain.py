@@ -1,0 +1,63 @@
+"""Drafting with a head that reads the target's hidden states, and then its own."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+import hal
+from specdec.drafters.base import Drafter
+from specdec.models.decoder import Layer
+from specdec.state.rows import Rows, Span
+from specdec.state.slots import Slots
+
+
+class Head(ABC):
+    """The arithmetic of such a head. Its row i takes a hidden state at i and token i + 1, and predicts token i + 2."""
+
+    layers: Sequence[Layer]
+    taps: tuple[int, ...]
+    embedding: Tensor  # a state is as wide as one of its rows, and of the same type
+    vocabulary: Tensor | None = None  # the target's id for each logit, if they are not all there
+
+    @abstractmethod
+    def merge(self, features: list[Tensor]) -> Tensor:
+        """One hidden state a token, from the target's at `taps`."""
+
+    @abstractmethod
+    def advance(self, embedded: Tensor, hidden: Tensor, span: Span) -> Tensor:
+        """Write the cache at `span`, and return each row's state."""
+
+    @abstractmethod
+    def predict(self, state: Tensor) -> tuple[Tensor, Tensor]:
+        """A state's logits, and the hidden state that stands in for the target's in the next row."""
+
+
+class Chain(Drafter):
+    """Cache rows written from the head's own states are guesses: `observe` rewrites them, even for accepted drafts."""
+
+    peek = 1
+
+    def __init__(self, head: Head) -> None:
+        self._head = head
+        self.layers, self.taps = head.layers, head.taps
+
+    def bind(self, ops: hal.Ops, slots: Slots) -> None:
+        super().bind(ops, slots)
+        embedding = self._head.embedding
+        self._states = embedding.new_zeros(len(slots.lengths), embedding.shape[1])  # of each slot's newest row
+
+    def observe(self, span: Span, features: list[Tensor], kept: Tensor, prompt: bool) -> None:
+        following = self.slots.read(span.slots, span.index + 1).flatten()
+        states = self._head.advance(self._head.embedding[following], self._head.merge(features), span)
+        self._states[span.slots] = span.pick(states, (kept - 1).clamp(min=0))
+
+    def propose(self, rows: Rows, count: int) -> tuple[Tensor, Tensor]:
+        head = self._head
+        logits, hidden = head.predict(self._states[rows.slots])
+        drafts = self.extend(rows.slots.new_empty(len(rows.slots), 0), logits, rows, head.vocabulary)
+        for step in range(count - 1):
+            logits, hidden = head.predict(head.advance(head.embedding[drafts[:, -1]], hidden, rows.span(step, 1)))
+            drafts = self.extend(drafts, logits, rows, head.vocabulary)
+        return drafts, torch.full_like(rows.slots, count)

@@ -1,0 +1,115 @@
+"""The arithmetic of the two generations of EAGLE."""
+
+import torch
+from torch import Tensor
+
+import hal
+from specdec.drafters.chain import Head
+from specdec.drafters.eagle.wiring import Eagle1Wiring, Eagle3Wiring
+from specdec.models.architecture import Architecture
+from specdec.models.decoder import Decoder, Layer
+from specdec.models.weights import Weights
+from specdec.state.rows import Span
+
+
+class _Eagle(Head):
+    """What both have: an embedding and an output head that are the target's unless the file has its own, and layers."""
+
+    def __init__(
+        self,
+        weights: Weights,
+        shape: Architecture,
+        target: Decoder,
+        prefixes: tuple[str, ...],
+        bare_inputs: int | None,
+        vocabulary: Tensor | None = None,
+    ) -> None:
+        site, can_share = weights.site, shape.hidden == target.shape.hidden
+        self._ops, self._rotary = site.ops, site.rotary_table(shape)
+        self.vocabulary = None if vocabulary is None else vocabulary.to(site.device)
+        self.embedding, self._head, self._columns = target.embedding, target.head, self.vocabulary
+        if weights.has("embed_tokens.weight") or not can_share:
+            self.embedding = weights.take("embed_tokens.weight", shape.vocabulary, shape.hidden)
+        if weights.has("lm_head.weight", dummy=vocabulary is not None) or not can_share:
+            outputs = shape.vocabulary if vocabulary is None else len(vocabulary)
+            self._head, self._columns = weights.linear({"lm_head": outputs}, shape.hidden), None
+        self.layers = [
+            Layer(weights, prefix, shape, window, None if at else bare_inputs)
+            for at, (prefix, window) in enumerate(zip(prefixes, shape.windows, strict=True))
+        ]
+
+    def _run_layers(self, x: Tensor, span: Span, residual: Tensor | None = None) -> Tensor:
+        rotary = self._rotary[span.index.flatten()]
+        for layer in self.layers:
+            x, residual = layer(x, rotary, span.batch, residual), None
+        return x
+
+    def _logits(self, x: Tensor) -> Tensor:
+        logits = self._ops.linear(x, self._head)
+        return logits if self._columns is None else logits.index_select(1, self._columns)
+
+    def _normed(self, x: Tensor, norm: hal.Norm | None) -> Tensor:
+        return self._ops.rms_norm(x, norm) if norm else x
+
+
+class Eagle1(_Eagle):
+    """Predicts the target's next final hidden state. EAGLE-2 has the same weights."""
+
+    def __init__(self, weights: Weights, wiring: Eagle1Wiring, target: Decoder) -> None:
+        shape = wiring.shape
+        super().__init__(weights, shape, target, wiring.prefixes, None if wiring.norms else shape.hidden)
+        self.taps = (len(target.layers),)
+        self._fc = weights.linear({wiring.fc: shape.hidden}, 2 * shape.hidden, bias=wiring.fc_bias)
+        self._embedding_norm, self._norm = (
+            weights.norm(name, shape.hidden, shape.eps) if wiring.norms else None
+            for name in ("embedding_layernorm", "pre_lm_head_layernorm")
+        )
+        weights.finish()
+
+    def merge(self, features: list[Tensor]) -> Tensor:
+        return features[0]
+
+    def advance(self, embedded: Tensor, hidden: Tensor, span: Span) -> Tensor:
+        both = torch.cat([self._normed(embedded, self._embedding_norm), hidden], 1)
+        return self._run_layers(self._ops.linear(both, self._fc), span)
+
+    def predict(self, state: Tensor) -> tuple[Tensor, Tensor]:
+        hidden = self._normed(state, self._norm)
+        return self._logits(hidden), hidden
+
+
+class Eagle3(_Eagle):
+    """Reads several of the target's layers. The embedding feeds attention, and never joins the residual stream."""
+
+    def __init__(self, weights: Weights, wiring: Eagle3Wiring, target: Decoder) -> None:
+        shape, first, tapped = wiring.shape, wiring.prefixes[0], target.shape.hidden
+        super().__init__(weights, shape, target, wiring.prefixes, 2 * shape.hidden, wiring.vocabulary)
+        self._wiring = wiring
+        self._embedding_norm, self._hidden_norm, self._norm = (
+            weights.norm(name, shape.hidden, shape.eps)
+            for name in (f"{first}.input_layernorm", f"{first}.hidden_norm", "norm")
+        )
+        self.taps = wiring.taps or (len(target.layers),)
+        self._fc: hal.Linear | None = None
+        if wiring.taps:
+            count = len(wiring.taps)
+            self._tap_norms = [
+                weights.norm(f"fc_norm.{at}", tapped, shape.eps) if wiring.fc_norm else None for at in range(count)
+            ]
+            norm = weights.norm("input_norm", count * tapped, shape.eps) if wiring.norm_before_fc else None
+            self._fc = weights.linear({"fc": shape.hidden}, count * tapped, bias=weights.has("fc.bias"), norm=norm)
+        weights.finish(ignoring=("d2t", "t2d", "fc.weight"))
+
+    def merge(self, features: list[Tensor]) -> Tensor:
+        if self._fc is None:
+            return features[0]
+        return self._ops.linear(torch.cat(list(map(self._normed, features, self._tap_norms)), 1), self._fc)
+
+    def advance(self, embedded: Tensor, hidden: Tensor, span: Span) -> Tensor:
+        normed = self._ops.rms_norm(hidden, self._hidden_norm)
+        both = torch.cat([self._ops.rms_norm(embedded, self._embedding_norm), normed], 1)
+        return self._run_layers(both, span, normed if self._wiring.norm_before_residual else hidden)
+
+    def predict(self, state: Tensor) -> tuple[Tensor, Tensor]:
+        normed = self._ops.rms_norm(state, self._norm)
+        return self._logits(normed), normed if self._wiring.norm_output else state

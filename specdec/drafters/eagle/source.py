@@ -1,0 +1,100 @@
+"""A drafter's checkpoint: which kind it is, and its tensors. No code in it is ever run."""
+
+import zipfile
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+
+import torch
+
+from specdec.errors import SpecdecError
+from specdec.models.checkpoint import Checkpoint
+from specdec.models.weights import Site, Stored, Weights, stored_tensors
+
+_PICKLE = "pytorch_model.bin"
+_DUMMY_STD = 0.02
+_SPELLINGS = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.bfloat16: "BF16",
+    torch.float16: "F16",
+    torch.int64: "I64",
+    torch.int32: "I32",
+}
+_ARCHITECTURES = {
+    "LlamaForCausalLMEagle3": "eagle3",
+    "Eagle3LlamaForCausalLM": "eagle3",
+    "Eagle3Qwen3ForCausalLM": "eagle3",
+    "Eagle3Qwen2_5vlForCausalLM": "eagle3",
+    "Eagle3Qwen3vlForCausalLM": "eagle3",
+    "LlamaForCausalLMEagle": "eagle",
+    "EagleLlamaForCausalLM": "eagle",
+}
+
+
+class HeadSource:
+    def __init__(self, checkpoint: Checkpoint, dummy: bool) -> None:
+        self._checkpoint, self._dummy = checkpoint, dummy
+        self.name, self.config = checkpoint.name, checkpoint.config
+        self.speculators = "speculators_model_type" in self.config
+        classes = self.config.get("architectures")
+        self.architecture = str(classes[0] if isinstance(classes, list) and classes else classes or "")
+
+    def recognise(self) -> str | None:
+        """The method that the checkpoint is for, or None if it does not show."""
+        if self.speculators:
+            kind = self.config["speculators_model_type"]
+            if kind not in ("eagle", "eagle3"):
+                raise self._unknown_dialect("speculators_model_type", kind, "eagle, eagle3")
+            return kind
+        if self.architecture in _ARCHITECTURES:
+            return _ARCHITECTURES[self.architecture]
+        if any(mark in self.architecture.lower() for mark in ("eagle", "draft", "speculator", "medusa")):
+            raise self._unknown_dialect("architecture", self.architecture, ", ".join(_ARCHITECTURES))
+        return _method_of(self.tensors or {}) or ("eagle3" if self.config.get("draft_vocab_size") else None)
+
+    @cached_property
+    def tensors(self) -> Mapping[str, Stored] | None:
+        """None where the weights are random."""
+        if self._dummy:
+            return None
+        if not self._checkpoint.weight_files and (pickles := self._checkpoint.find(_PICKLE)):
+            return _pickled_tensors(pickles[0])
+        return stored_tensors(self._checkpoint)
+
+    def weights(self, site: Site) -> Weights:
+        return Weights(self.name, self.tensors, site, _DUMMY_STD)
+
+    def _unknown_dialect(self, key: str, value: object, known: str) -> SpecdecError:
+        return SpecdecError(f"The drafter {self.name} is of an unknown dialect: {key} {value!r:.80}. Known: {known}.")
+
+
+def _method_of(tensors: Mapping[str, Stored]) -> str | None:
+    """Each kind has several marks, so that a head which lacks one tensor is refused for that."""
+    if "model.layers.0.self_attn.q_proj.weight" in tensors:
+        return "draft_model"
+    if "layers.0.hidden_norm.weight" in tensors or any(name.startswith("midlayer.") for name in tensors):
+        return "eagle3"
+    queries, norm = (
+        tensors.get(f"layers.0.{name}.weight") for name in ("self_attn.q_proj", "post_attention_layernorm")
+    )
+    if queries and norm and queries.shape[1:] == tuple(2 * size for size in norm.shape):
+        return "eagle3"
+    return "eagle" if "fc.weight" in tensors or (queries and "norm.weight" not in tensors) else None
+
+
+def _pickled_tensors(path: Path) -> dict[str, Stored]:
+    try:
+        # Only the zip format can be mapped; files from before torch 1.6 are read whole.
+        loaded = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except Exception as error:  # torch's own message advises turning the safeguard off
+        raise SpecdecError(
+            f"{path} is damaged, or holds objects other than tensors, which are never loaded "
+            f"({type(error).__name__}). Download it again, or use a safetensors copy."
+        ) from error
+    if not isinstance(loaded, dict) or not all(isinstance(n, str) and torch.is_tensor(t) for n, t in loaded.items()):
+        raise SpecdecError(f"{path} is not a mapping from names to tensors. Save the head's state_dict alone.")
+    return {
+        name: Stored(tuple(tensor.shape), _SPELLINGS.get(tensor.dtype, str(tensor.dtype)), tensor.detach().contiguous)
+        for name, tensor in loaded.items()
+    }
