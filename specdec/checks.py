@@ -26,7 +26,7 @@ def integer(name: str, value: Any, low: int, high: int) -> int:
 
 def number(name: str, value: Any, low: float, high: float, *, above: bool = False) -> float:
     """`above` leaves `low` itself out."""
-    real = value if isinstance(value, numbers.Real) and not isinstance(value, bool) else math.nan
+    real: Any = value if isinstance(value, numbers.Real) and not isinstance(value, bool) else math.nan
     if not low <= real <= high or (above and real == low):
         raise refuse(name, f"a number {f'above {low:g}, up' if above else f'from {low:g}'} to {high:g}", value)
     return float(real)

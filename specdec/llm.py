@@ -73,7 +73,7 @@ class LLM:
         """Like `generate`, yielding what each step adds. Closing the iterator aborts what has not finished."""
         listed = _listed(prompts)
         given = self.get_default_sampling_params() if sampling_params is None else sampling_params
-        params = list(given) if isinstance(given, list | tuple) else [given] * len(listed)
+        params: list[Any] = list(given) if isinstance(given, list | tuple) else [given] * len(listed)
         if len(params) != len(listed):
             raise SpecdecError(f"There are {len(listed)} prompts but {len(params)} SamplingParams.")
         return self._follow(Stream(self._intake, listed, params))

@@ -21,6 +21,9 @@ from specdec.state.request import Request
 class Engine:
     """Any thread may call it. After an error or an interrupt it drops all requests and is ready for new ones."""
 
+    _in_flight: Launch | None
+    _live: set[Request]
+
     def __init__(self, loaded: Loaded) -> None:
         self._loaded: Loaded | None = loaded
         self.settings, drafter, count = loaded.settings, loaded.runner.step.drafter, loaded.settings.draft_tokens
@@ -77,6 +80,7 @@ class Engine:
     def stats(self) -> dict[str, Any]:
         with self._lock:
             loaded, settings = self.loaded, self.settings
+            reads = loaded.runner.step.model.reads() + loaded.runner.step.drafter.reads(settings.draft_tokens)
             return {
                 "backend": loaded.backend.name,
                 "dtype": str(settings.dtype).removeprefix("torch."),
@@ -85,6 +89,7 @@ class Engine:
                 "max_model_len": settings.max_model_len,
                 "max_num_seqs": settings.max_num_seqs,
                 **asdict(self._counters),
+                "step_bytes": reads.in_bytes(settings.dtype.itemsize),
                 "graph_replays": loaded.registry.replays,
                 "graphs": {kind: count for kind, count in loaded.registry.counts().items() if count},
                 "capture_sizes": list(settings.plan.sizes),
@@ -171,5 +176,4 @@ class Engine:
     def _start_afresh(self) -> None:
         pool = BlockPool(self.settings.num_blocks, self.loaded.backend.capabilities.oversubscribed_blocks)
         self.scheduler = Scheduler(self._policy, pool)
-        self._in_flight: Launch | None = None
-        self._live: set[Request] = set()
+        self._in_flight, self._live = None, set()

@@ -1,0 +1,169 @@
+"""The scheduler and block pool against a pretend device whose cache entries name the text they were made from."""
+
+import random
+from collections import Counter
+
+import pytest
+
+from specdec import SamplingParams
+from specdec.engine import packing
+from specdec.engine.blocks import BlockPool
+from specdec.engine.scheduler import Policy, Scheduler, Work
+from specdec.state.request import Request
+
+STOP = 3
+
+
+def following(tokens):
+    """The pretend model. It has few tokens, so that prefixes are often shared."""
+    mixed = hash(tuple(tokens)) % 41
+    return STOP if mixed == 0 else mixed % 3
+
+
+def solo(request):
+    tokens = request.tokens[: request.prompt_length]
+    while len(tokens) < request.limit and tokens[-1] != STOP:
+        tokens.append(following(tokens))
+    return tokens
+
+
+class Device:
+    def __init__(self, policy, rng):
+        self.policy, self.rng = policy, rng
+        self.cache, self.tokens, self.limits, self.tables = {}, {}, {}, {}
+
+    def run(self, plan):
+        for slot, request in plan.admitted:
+            self.tokens[slot], self.limits[slot], self.tables[slot] = list(request.tokens), request.limit, {}
+        for slot, place, block in plan.new_blocks:
+            self.tables[slot][place] = block
+        return [(work, True, self.decode(work.placement.slot)) for work in plan.decodes] + [
+            (work, False, self.prefill(work)) for work in plan.prefills
+        ]
+
+    def prefill(self, work):
+        slot = work.placement.slot
+        self.check(slot, work.start)
+        added = self.commit(slot, int(work.start + work.count == len(self.tokens[slot])))
+        self.write(slot, range(work.start, work.start + work.count), work.start + work.count)
+        return added
+
+    def decode(self, slot):
+        start, k = len(self.tokens[slot]) - 1, self.policy.draft_tokens
+        self.check(slot, start - self.policy.lag)
+        added = self.commit(slot, self.rng.randint(1, 1 + k))
+        self.write(slot, range(start - self.policy.lag, start + 1 + k), start + len(added) - self.policy.lag)
+        return added
+
+    def commit(self, slot, count):
+        tokens, before = self.tokens[slot], len(self.tokens[slot])
+        while len(tokens) < min(before + count, self.limits[slot]) and tokens[-1] != STOP:
+            tokens.append(following(tokens))
+        return tokens[before:]
+
+    def cell(self, slot, at):
+        return self.tables[slot].get(at // self.policy.block_size, 0), at % self.policy.block_size
+
+    def write(self, slot, places, valid):
+        for at in places:
+            self.cache[self.cell(slot, at)] = self.tokens[slot][: at + 1 + self.policy.peek] if at < valid else "junk"
+
+    def check(self, slot, end):
+        for at in range(end):
+            assert self.cell(slot, at)[0] != 0
+            assert self.cache[self.cell(slot, at)] == self.tokens[slot][: at + 1 + self.policy.peek]
+
+
+def check_books(scheduler):
+    pool, placements = scheduler.pool, scheduler.running.values()
+    held = Counter(block for placement in placements for block in placement.blocks)
+    assert held == pool.holders
+    assert sorted([*held, *pool._blank, *pool._idle]) == list(range(1, pool.size + 1))
+    assert pool._oversubscribe or held.total() <= pool.size
+    assert len({placement.slot for placement in placements}) == len(placements)
+    for placement in placements:
+        assert all(held[block] == 1 for block in placement.blocks[placement.published :])
+
+
+def simulate(seed):
+    rng = random.Random(seed)
+    k, size, seats = rng.choice([0, 1, 3]), rng.choice([1, 2, 4]), rng.randint(1, 5)
+    lag, peek = rng.choice([(0, 0), (1, 0), (0, 1)])
+    policy = Policy(
+        max_num_seqs=seats,
+        token_budget=seats * (1 + k) + rng.randint(0, 9),
+        block_size=size,
+        draft_tokens=k,
+        prefix_caching=rng.random() < 0.8,
+        lag=lag,
+        peek=peek,
+    )
+    scheduler = Scheduler(policy, BlockPool(32 // size + rng.randint(0, 6), rng.random() < 0.7))
+    device, overlap, in_flight = Device(policy, rng), rng.random() < 0.5, []
+    requests, totals = [], Counter()
+    for step in range(3000):
+        if step < 60 and rng.random() < 0.4:
+            base = rng.choice(requests).tokens if requests and rng.random() < 0.7 else []
+            prompt = [t for t in base[: rng.randint(0, 20)] if t != STOP] + rng.choices(range(3), k=rng.randint(1, 6))
+            requests.append(Request(prompt, SamplingParams(), rng.randint(len(prompt) + 1, 32), frozenset({STOP})))
+            scheduler.add(requests[-1])
+        if (live := [request for request in requests if not request.finish_reason]) and rng.random() < 0.04:
+            scheduler.remove(victim := rng.choice(live))
+            victim.finish("abort")
+        if step >= 60 and not live:
+            break
+        plan = scheduler.schedule()
+        assert sum(work.count for work in plan.prefills + plan.decodes) <= policy.token_budget
+        totals.update(preemptions=plan.preemptions, cached=plan.cached_tokens)
+        results = device.run(plan)
+        if overlap:
+            results, in_flight = in_flight, results
+        for work, decoded, tokens in results:
+            if work.request.placement is work.placement:
+                for token in tokens:
+                    work.request.append(token)
+                scheduler.complete(work, decoded)
+        check_books(scheduler)
+
+    assert scheduler.pool.free == scheduler.pool.size
+    for request in requests:
+        assert request.finish_reason
+        assert request.tokens == solo(request)[: len(request.tokens) if request.finish_reason == "abort" else None]
+    return totals
+
+
+@pytest.mark.parametrize("first", range(0, 400, 100))
+def test_no_block_is_lost_or_shared_wrongly(first):
+    totals = sum((simulate(seed) for seed in range(first, first + 100)), Counter())
+    assert totals["preemptions"] > 20
+    assert totals["cached"] > 200
+
+
+def test_the_simulation_notices_a_hash_that_ignores_the_following_token(monkeypatch):
+    monkeypatch.setattr(Scheduler, "_hash", lambda self, r, at: repr(r.tokens[: (at + 1) * self.policy.block_size]))
+    with pytest.raises(AssertionError):
+        [simulate(seed) for seed in range(100)]
+
+
+def test_drafts_count_against_the_token_budget():
+    scheduler = Scheduler(Policy(max_num_seqs=8, token_budget=32, block_size=16, draft_tokens=3), BlockPool(64))
+    for _ in range(6):
+        scheduler.add(Request([1], SamplingParams(), 99))
+    scheduler.schedule()
+    scheduler.add(Request([1] * 200, SamplingParams(), 256))
+    plan = scheduler.schedule()
+    assert (len(plan.decodes), [work.count for work in plan.prefills]) == (6, [8])
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_packing_covers_every_token_once_with_bounded_padding(seed):
+    rng = random.Random(seed)
+    chunks = [Work(at, None, rng.randint(0, 50), rng.randint(1, rng.choice([20, 3000]))) for at in range(12)]
+    wanted = sorted((chunk.request, at) for chunk in chunks for at in range(chunk.start, chunk.start + chunk.count))
+    for passes in (packing.grouped(chunks, 3000), packing.bucketed(chunks, packing.prefill_buckets(2500))):
+        covered = []
+        for works, width in passes:
+            assert len(works) * width <= 3000
+            assert all(0 <= width - work.count <= packing.MOST_PADDING for work in works)
+            covered += [(work.request, at) for work in works for at in range(work.start, work.start + work.count)]
+        assert sorted(covered) == wanted

@@ -1,0 +1,67 @@
+"""Handles for steering an engine in tests."""
+
+from dataclasses import replace
+
+import torch
+
+import hal
+from specdec import SamplingParams
+from specdec.drafters.base import Blueprint, Drafter
+from specdec.engine import loading
+from tests.support.models import VOCABULARY
+
+
+def greedy(max_tokens=12, **options):
+    return SamplingParams(temperature=0, max_tokens=max_tokens, **options)
+
+
+def step_of(llm):
+    return llm._engine.loaded.runner.step
+
+
+def backend_with(name, **capabilities):
+    """On the CPU, `overlap=True` makes the host lag the device by a step, as it does on a GPU."""
+    backend = hal.load_backend(name)
+    backend.capabilities = replace(backend.capabilities, **capabilities)
+    return backend
+
+
+class Scripted(Drafter):
+    """Knows each request's future, by its first token.
+
+    `script(request, length)` gives (drafts, of which right) for a request that has `length` tokens.
+    """
+
+    def __init__(self, sequences, script, device):
+        longest = max(map(len, sequences)) + 32
+        futures, plans = torch.zeros(VOCABULARY, longest).long(), torch.zeros(VOCABULARY, longest, 2).long()
+        assert len({sequence[0] for sequence in sequences}) == len(sequences)
+        for at, sequence in enumerate(sequences):
+            futures[sequence[0], : len(sequence)] = torch.tensor(sequence)
+            plans[sequence[0]] = torch.tensor([script(at, length) for length in range(longest)])
+        self.futures, self.plans = futures.to(device), plans.to(device)
+
+    def propose(self, rows, count):
+        who, lengths = self.slots.tokens[rows.slots, 0], rows.starts + 1
+        column, plan = torch.arange(count, device=who.device), self.plans[who, lengths]
+        future = self.futures[who[:, None], lengths[:, None] + column]
+        return (future + (column >= plan[:, 1:])) % VOCABULARY, plan[:, 0]
+
+
+def use_script(monkeypatch, outputs, k, script=None):
+    """The next engines draft from `outputs` of a plain run. By default every draft is right."""
+    sequences = [output.prompt_token_ids + output.outputs[0].token_ids for output in outputs]
+
+    def build(site, target):
+        return (
+            Drafter() if site.device.type == "meta" else Scripted(sequences, script or (lambda *_: (k, k)), site.device)
+        )
+
+    monkeypatch.setattr(loading, "select_drafter", lambda config, target: Blueprint("scripted", k, build))
+
+
+def cache_of(llm):
+    """A copy of every layer's keys and values, the drafter's too, as (tensor, cache slot, channels)."""
+    step = step_of(llm)
+    caches = [layer.cache for layer in (*step.model.layers, *step.drafter.layers)]
+    return torch.stack([pages.flatten(0, 1).flatten(1) for c in caches for pages in (c.keys, c.values)]).cpu()
