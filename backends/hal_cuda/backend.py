@@ -1,0 +1,44 @@
+"""The CUDA device: its limits, memory, fences and graphs."""
+
+from collections.abc import Callable
+
+import torch
+
+import hal
+from hal_cuda.graphs import Pool
+from hal_cuda.kernels.card import Card
+from hal_cuda.ops import CudaOps
+
+_LARGE_CARD_BYTES = 40 * 10**9
+
+
+class CudaBackend(hal.Backend):
+    """The GPU that is current when the backend is made."""
+
+    def __init__(self) -> None:
+        self.device = torch.device("cuda", torch.cuda.current_device())
+        large = torch.cuda.get_device_properties(self.device).total_memory >= _LARGE_CARD_BYTES
+        self.capabilities = hal.Capabilities(
+            overlap=True, max_num_seqs=256 if large else 64, max_num_batched_tokens=8192 if large else 2048
+        )
+        self.ops = CudaOps(Card.of(self.device))
+        self._pool: Pool | None = None
+
+    def memory(self) -> hal.Memory:
+        free, total = torch.cuda.mem_get_info(self.device)
+        cached = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
+        return hal.Memory(free + cached, total)
+
+    def pin(self, host: torch.Tensor) -> torch.Tensor:
+        return host.pin_memory()
+
+    def fence(self) -> Callable[[], None]:
+        return torch.cuda.current_stream(self.device).record_event().synchronize
+
+    def record(self, params: hal.GraphParams) -> hal.Recording:
+        self._pool = self._pool or Pool(self.device)
+        return self._pool.record()
+
+    def close(self) -> None:
+        self._pool = None
+        torch.cuda.empty_cache()

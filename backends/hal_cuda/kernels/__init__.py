@@ -1,0 +1,1 @@
+"""Triton kernels, each behind a launcher that takes tensors."""

@@ -1,0 +1,153 @@
+"""Paged attention for prefill, decode and verify.
+
+A program's rows are (token, query head) pairs of one request and KV head, so keys are read once for all of them.
+When that makes too few programs to fill the card, each also takes only a split of the keys, and a second kernel
+merges the splits. The grid is fixed; the splits' bounds follow the lengths on the device.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from hal import Batch, KVCache
+from hal_cuda.kernels.card import Card, take_turn
+from hal_cuda.kernels.rope import page_offsets
+
+MAX_HEAD_SIZE = 256
+_MAX_SPLITS = 32
+_PROGRAMS_PER_PROCESSOR = 2
+
+
+class Tile(NamedTuple):
+    rows: int
+    keys: int
+    stages: int
+    warps: int = 4
+
+
+def choose_tile(card: Card, rows: int, channels: int, dtype: torch.dtype) -> Tile:
+    if dtype == torch.float32:
+        return Tile(16, 32 if channels <= 128 else 16, 2)
+    # The block table is read ahead of the keys, so five stages hold only two or three tiles of them.
+    keys, stages = 64 if channels <= 128 else 32, 5 if card.shared_bytes > 160 * 1024 else 3
+    if rows <= 32:
+        return Tile(16 if rows <= 16 else 32, keys, stages)
+    return Tile(128, keys, stages, 8) if rows > 256 and stages == 5 and channels <= 128 else Tile(64, keys, 3)
+
+
+def attention(card: Card, queries: Tensor, cache: KVCache, batch: Batch, scale: float, window: int | None) -> Tensor:
+    tokens, heads, size = queries.shape
+    _, block_size, kv_heads, _ = cache.keys.shape
+    requests, blocks = batch.block_table.shape
+    group, capacity, channels = heads // kv_heads, blocks * block_size, max(16, triton.next_power_of_2(size))
+    tile = choose_tile(card, batch.width * group, channels, queries.dtype)
+    tiles = triton.cdiv(batch.width * group, tile.rows)
+    window = capacity if window is None else min(window, capacity)
+    spare = _PROGRAMS_PER_PROCESSOR * card.processors // (tiles * kv_heads * requests)
+    splits = max(1, min(spare, _MAX_SPLITS, window // tile.keys))
+
+    out = queries.new_empty(tokens, heads * size)
+    parts, masses = out, None
+    if splits > 1:
+        parts = queries.new_empty(tokens * heads, splits, size, dtype=torch.float32)
+        masses = parts.new_empty(tokens * heads, splits)
+    card.launch(
+        _attend,
+        (tiles * splits, kv_heads, requests),
+        queries.contiguous(),
+        cache.keys,
+        cache.values,
+        cache.keys.stride(),
+        cache.values.stride(),
+        batch.block_table.contiguous(),
+        batch.lengths.contiguous(),
+        parts,
+        masses,
+        scale * math.log2(math.e),
+        batch.width,
+        group,
+        blocks,
+        window,
+        splits,
+        BLOCK_SIZE=block_size,
+        SIZE=size,
+        CHANNELS=channels,
+        ROWS=tile.rows,
+        KEYS=tile.keys,
+        num_stages=tile.stages,
+        num_warps=tile.warps,
+    )
+    if splits > 1:
+        card.launch(_merge, (len(parts),), parts, masses, out, splits, SIZE=size, CHANNELS=channels, SPLITS=_MAX_SPLITS)
+    return out
+
+
+@triton.jit(do_not_specialize=["table", "lengths", "width", "group", "blocks", "window", "splits"])
+def _attend(
+    queries, keys, values, key_strides, value_strides, table, lengths, out, masses,
+    scale, width, group, blocks, window, splits,
+    BLOCK_SIZE: tl.constexpr, SIZE: tl.constexpr, CHANNELS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
+    CHAINED: tl.constexpr,
+):  # fmt: skip
+    program = tl.num_programs(0) - 1 - tl.program_id(0)  # Late tokens see the most keys, so they start first.
+    first_row, split = program // splits * ROWS, program % splits
+    kv_head, request = tl.program_id(1), tl.program_id(2).to(tl.int64)
+    row, channel = first_row + tl.arange(0, ROWS), tl.arange(0, CHANNELS)[None, :]
+    token = row // group
+    head = ((request * width + token) * tl.num_programs(1) + kv_head) * group + row % group
+    live = (token < width)[:, None] & (channel < SIZE)
+
+    take_turn(CHAINED)
+    past = tl.load(lengths + request) - width
+    query = tl.load(queries + head[:, None] * SIZE + channel, live, 0.0)
+    first, last = past + first_row // group, past + tl.minimum((first_row + ROWS - 1) // group, width - 1)
+    low, high = tl.maximum(first - window + 1, 0), last + 1
+    span = tl.cdiv(high - low, splits * KEYS) * KEYS
+    low += split * span
+    high = tl.minimum(high, low + span)
+    part = head * splits + split
+    if masses is not None:  # noqa: SIM102 (Triton settles this test when it compiles, and the next when it runs)
+        if low >= high:
+            tl.store(masses + part, -float("inf"), token < width)
+            return
+
+    # A finite start keeps rows that see no key of this split free of NaN.
+    top = tl.full((ROWS,), -1e30, tl.float32)
+    mass = tl.zeros((ROWS,), tl.float32)
+    mixed = tl.zeros((ROWS, CHANNELS), tl.float32)
+    for start in range(low, high, KEYS):
+        at = start + tl.arange(0, KEYS)
+        block = tl.load(table + request * blocks + at // BLOCK_SIZE, at < high, 0)[:, None]
+        offset, stored = (at % BLOCK_SIZE)[:, None], (at < high)[:, None] & (channel < SIZE)
+        key = tl.load(keys + page_offsets(key_strides, block, offset, kv_head, channel), stored, 0.0)
+        value = tl.load(values + page_offsets(value_strides, block, offset, kv_head, channel), stored, 0.0)
+        scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
+        if (start + KEYS - 1 > first) | (start <= last - window):  # Some row cannot see some key.
+            distance = (past + token)[:, None] - at[None, :]
+            scores = tl.where((distance >= 0) & (distance < window), scores, -float("inf"))
+        new_top = tl.maximum(top, tl.max(scores, 1))
+        weights, fade = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
+        mixed = tl.dot(weights.to(value.dtype), value, mixed * fade[:, None], input_precision="ieee")
+        mass, top = mass * fade + tl.sum(weights, 1), new_top
+
+    mass = tl.maximum(mass, 1e-30)
+    tl.store(out + part[:, None] * SIZE + channel, mixed / mass[:, None], live)
+    if masses is not None:
+        tl.store(masses + part, top + tl.log2(mass), token < width)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def _merge(
+    parts, masses, out, splits, SIZE: tl.constexpr, CHANNELS: tl.constexpr, SPLITS: tl.constexpr, CHAINED: tl.constexpr
+):
+    take_turn(CHAINED)
+    head, split, channel = tl.program_id(0).to(tl.int64), tl.arange(0, SPLITS)[:, None], tl.arange(0, CHANNELS)
+    log_mass = tl.load(masses + head * splits + split, split < splits, -float("inf"))
+    part = tl.load(parts + (head * splits + split) * SIZE + channel[None, :], (split < splits) & (channel < SIZE))
+    weight = tl.exp2(log_mass - tl.max(log_mass))
+    mixed = tl.sum(tl.where(weight == 0, 0.0, part) * weight, 0)  # An empty split has no weight, and wrote no part.
+    tl.store(out + head * SIZE + channel, mixed / tl.sum(weight), channel < SIZE)

@@ -1,0 +1,35 @@
+"""What launchers need to know of the GPU, and how every kernel is launched."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+
+@dataclass(frozen=True)
+class Card:
+    index: int  # -1 for none, as in Triton's interpreter
+    processors: int
+    shared_bytes: int  # the most shared memory that one program can have
+    chains: bool  # programmatic dependent launch: a kernel may start while the one before it still runs
+
+    @classmethod
+    def of(cls, device: torch.device) -> "Card":
+        card: Any = torch.cuda.get_device_properties(device)
+        return cls(device.index, card.multi_processor_count, card.shared_memory_per_block_optin, card.major >= 9)
+
+    def launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
+        """Queue `kernel`, which may touch no memory before `take_turn` or its own `gdc_wait`."""
+        with torch.cuda.device(self.index):
+            kernel[grid](*args, CHAINED=self.chains, launch_pdl=self.chains, **options)
+
+
+@triton.jit
+def take_turn(CHAINED: tl.constexpr):
+    """Let the next kernel start up, and wait until the one before has finished."""
+    if CHAINED:
+        gdc_launch_dependents()
+        gdc_wait()

@@ -1,0 +1,164 @@
+"""A projection of few tokens: one pass over the weights, with the norm, bias, gate and residual fused in."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from hal import Linear, Norm
+from hal_cuda.kernels.card import Card
+from hal_cuda.kernels.rowwise import gated, rms_norm
+
+_MAX_TOKENS = 32  # Past this, cuBLAS is within a few percent.
+_MAX_NORMED_TOKENS = 16  # Past this, a norm of its own costs less than every program summing the squares.
+_MAX_HOLDING_TOKENS = 4  # Up to this, tiles are small: a next kernel let in early would pile up unevenly.
+
+
+class Folded(Linear):
+    """A layer whose norm has a gain of one, so that the norm is only a scale on each token's outputs."""
+
+
+class Tile(NamedTuple):
+    """One program's share. Each step multiplies (rows * slices, depth) weights by (depth, tokens * slices) inputs."""
+
+    rows: int  # of the weight
+    tokens: int
+    slices: int
+    depth: int
+    stages: int
+
+
+def fold(layer: Linear) -> Linear:
+    """`layer` with its norm's gain moved into a copy of the weight. A layer with no norm is returned as it is."""
+    if layer.norm is None:
+        return layer
+    gain = layer.norm.weight
+    return Folded(layer.weight * gain, layer.bias, Norm(torch.ones_like(gain), layer.norm.eps), layer.gated)
+
+
+def choose_tile(card: Card, tokens: int, layer: Linear) -> Tile | None:
+    """The tile for this product, or None to leave it to cuBLAS."""
+    if layer.weight.dtype == torch.float32 and tokens <= 16:
+        return Tile(32, 16, 1, 32, 3)
+    if layer.weight.itemsize != 2 or tokens > _MAX_TOKENS:
+        return None
+    tile = _fastest_tile(card.processors, tokens, *layer.weight.shape)
+    copies = 2 if _fused_norm(layer, tile) else 1
+    stage_bytes = (tile.rows + copies * tile.tokens) * tile.slices * tile.depth * 2
+    return tile._replace(stages=min(tile.stages, card.shared_bytes // stage_bytes))
+
+
+def _fastest_tile(processors: int, tokens: int, rows: int, inputs: int) -> Tile:
+    """Tuned on whole passes on Hopper. A program that has a processor to itself needs more loads in flight."""
+    wide = rows >= 12288
+    if tokens <= 16 and rows >= 65536:
+        return Tile(64, 16, 1, 128, 4)
+    if tokens <= 4:
+        if wide:
+            return Tile(32, 4, 2, 64, 4)
+        return Tile(16, 4, 4, 128, 7) if rows <= 16 * processors else Tile(16, 4, 4, 64, 6)
+    if tokens <= 16:
+        if wide:
+            return Tile(128, 16, 1, 128, 4)
+        return Tile(32, 16, 2, 128, 6) if rows <= 32 * processors else Tile(32, 16, 2, 64, 5)
+    if wide:
+        return Tile(64, 32, 1, 128, 4) if inputs > 2048 else Tile(64, 32, 1, 64, 5)
+    return Tile(32, 32, 2, 64, 8 if rows <= 32 * processors else 5)
+
+
+def _fused_norm(layer: Linear, tile: Tile) -> Norm | None:
+    return layer.norm if isinstance(layer, Folded) and tile.tokens <= _MAX_NORMED_TOKENS else None
+
+
+def linear(card: Card, tile: Tile, x: Tensor, layer: Linear, residual: Tensor | None) -> Tensor:
+    rows, inputs = layer.weight.shape
+    fused = _fused_norm(layer, tile)
+    x = rms_norm(card, x, layer.norm) if layer.norm and not fused else x.contiguous()
+    y = x.new_empty(len(x), rows // 2 if layer.gated else rows)
+    card.launch(
+        _linear,
+        (triton.cdiv(rows, tile.rows),),
+        x,
+        layer.weight.contiguous(),
+        layer.bias,
+        None if residual is None else residual.contiguous(),
+        y,
+        len(x),
+        y.shape[1],
+        inputs,
+        fused.eps if fused else None,
+        GATED=layer.gated,
+        ROWS=tile.rows,
+        TOKENS=tile.tokens,
+        SLICES=tile.slices,
+        DEPTH=tile.depth,
+        STAGES=tile.stages,
+        HOLD=tile.tokens <= _MAX_HOLDING_TOKENS,
+    )
+    return y
+
+
+@triton.jit
+def _weight_rows(index, outputs, GATED: tl.constexpr, ROWS: tl.constexpr):
+    """The weight row at each index of this program's tile: gate and up alternate, and the last repeats at the edge."""
+    index += tl.program_id(0) * ROWS
+    HALVES: tl.constexpr = 2 if GATED else 1
+    return (tl.minimum(index // HALVES, outputs - 1) + index % HALVES * outputs).to(tl.int64)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _linear(
+    x, weight, bias, residual, y, tokens, outputs, inputs, eps,
+    GATED: tl.constexpr, ROWS: tl.constexpr, TOKENS: tl.constexpr, SLICES: tl.constexpr, DEPTH: tl.constexpr,
+    STAGES: tl.constexpr, HOLD: tl.constexpr, CHAINED: tl.constexpr,
+):  # fmt: skip
+    # Tensor cores want 64 rows a program, which would leave most processors idle on a narrow layer. So each weight
+    # row and each token is cut into slices that count as rows and columns, and matching slices are summed at the end.
+    row, column, k = tl.arange(0, ROWS * SLICES), tl.arange(0, TOKENS * SLICES), tl.arange(0, DEPTH)
+    weight_k = (row % SLICES * DEPTH)[:, None] + k[None, :]
+    x_k = (column % SLICES * DEPTH)[None, :] + k[:, None]
+    weights = weight + _weight_rows(row // SLICES, outputs, GATED, ROWS)[:, None] * inputs + weight_k
+    xs = x + (column // SLICES * inputs)[None, :] + x_k
+    if CHAINED:
+        gdc_wait()
+        if not HOLD:
+            gdc_launch_dependents()
+
+    token = tl.arange(0, TOKENS)[:, None]
+    WIDTH: tl.constexpr = ROWS // 2 if GATED else ROWS
+    output = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)[None, :]
+    at, live = token * outputs + output, (token < tokens) & (output < outputs)
+    if residual is not None:  # read first, so that the loop hides the wait
+        carried = tl.load(residual + at, live)
+
+    sums = tl.zeros((ROWS * SLICES, TOKENS * SLICES), tl.float32)
+    squares = tl.zeros((TOKENS, SLICES * DEPTH), tl.float32)
+    for start in tl.range(0, inputs, SLICES * DEPTH, num_stages=STAGES):
+        some_weights = tl.load(weights + start, weight_k < inputs - start, 0.0, eviction_policy="evict_first")
+        some_x = tl.load(xs + start, (column // SLICES < tokens)[None, :] & (x_k < inputs - start), 0.0)
+        sums = tl.dot(some_weights, some_x, sums, input_precision="ieee")
+        if eps is not None:
+            # Loaded again: given a second reader, Triton 3.6 refills `some_x` while the product still runs on it.
+            channel = start + tl.arange(0, SLICES * DEPTH)[None, :]
+            plain = tl.load(x + token * inputs + channel, (token < tokens) & (channel < inputs), 0.0).to(tl.float32)
+            squares += plain * plain
+    if CHAINED and HOLD:
+        gdc_launch_dependents()
+
+    if SLICES > 1:
+        sums = tl.where((row % SLICES)[:, None] == (column % SLICES)[None, :], sums, 0.0)
+        sums = tl.sum(tl.sum(tl.reshape(sums, (ROWS, SLICES, TOKENS, SLICES)), 3), 1)
+    result = tl.trans(sums)
+    if eps is not None:
+        result *= tl.rsqrt(tl.sum(squares, 1) / inputs + eps)[:, None]
+    if bias is not None:
+        result += tl.load(bias + _weight_rows(tl.arange(0, ROWS), outputs, GATED, ROWS)).to(tl.float32)[None, :]
+    if GATED:
+        gate, up = tl.split(tl.reshape(result, (TOKENS, WIDTH, 2)))
+        result = gated(gate, up)
+    if residual is not None:
+        result += carried.to(tl.float32)
+    tl.store(y + at, result, live)

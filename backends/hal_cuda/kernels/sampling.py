@@ -1,0 +1,261 @@
+"""The sampler, without a sort.
+
+`_score` spreads each row over the card: it processes the logits, adds the noise and finds each part's winner.
+`_choose` takes the best of those, which settles a row that has no filter. Otherwise it tests that one token against
+the filters. Whatever drops a token drops every lower score too, so the next to try is the best of the higher ones.
+"""
+
+from collections import namedtuple
+from functools import partial
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from hal import SamplingState
+from hal_cuda.kernels.card import Card, take_turn
+
+_MAX_PARTS = 128
+_SCORE_BLOCK = 1024
+_CHOOSE_BLOCK, _CHOOSE_WARPS = 4096, 16
+
+_IN_PROMPT = tl.constexpr(SamplingState.IN_PROMPT)
+_STOPS = tl.constexpr(SamplingState.STOPS)
+_INF = tl.constexpr(float("inf"))
+_INT_MAX = tl.constexpr(2**31 - 1)
+
+# Kernels take named tuples of tensors, but no dataclasses.
+_State = namedtuple("_State", SamplingState.__match_args__)  # type: ignore[misc]
+
+
+class _Scratch(NamedTuple):
+    # (rows, columns), written for filtered rows only
+    scores: Tensor
+    noisy: Tensor
+    # (rows, parts)
+    top_score: Tensor
+    top_noisy: Tensor
+    winner: Tensor
+
+
+def sample(
+    card: Card, logits: Tensor, state: SamplingState, slots: Tensor, pending: Tensor, vocabulary: Tensor | None
+) -> Tensor:
+    requests, width, columns = logits.shape
+    rows, span = requests * width, triton.cdiv(columns, _MAX_PARTS * _SCORE_BLOCK) * _SCORE_BLOCK
+    parts = triton.cdiv(columns, span)
+    empty = partial(logits.new_empty, dtype=torch.float32)
+    scratch = _Scratch(
+        empty(rows, columns),
+        empty(rows, columns),
+        empty(rows, parts),
+        empty(rows, parts),
+        empty(rows, parts, dtype=torch.int32),
+    )
+    tokens = logits.new_empty(requests, width, dtype=torch.int64)
+    shared = _State(**vars(state)), slots.contiguous(), vocabulary, scratch
+    card.launch(
+        _score,
+        (rows, parts),
+        *shared,
+        logits.contiguous(),
+        pending.contiguous(),
+        pending.shape[1],
+        width,
+        columns,
+        state.bias.shape[1],
+        span,
+        BLOCK=_SCORE_BLOCK,
+        enable_fp_fusion=False,  # Scores that tie in the reference must tie here.
+    )
+    card.launch(
+        _choose,
+        (rows,),
+        *shared,
+        tokens,
+        width,
+        columns,
+        parts,
+        PARTS=_MAX_PARTS,
+        BLOCK=_CHOOSE_BLOCK,
+        num_warps=_CHOOSE_WARPS,
+    )
+    return tokens
+
+
+@triton.jit
+def _mix(x):
+    x = (x ^ (x >> 16)) * 0x21F0AAAD
+    x = (x ^ (x >> 15)) * 0x735A2D97
+    return x ^ (x >> 15)
+
+
+@triton.jit
+def noise_bits(seed_low, seed_high, index, token):
+    """The same 23 bits as the reference sampler's function of this name."""
+    first = _mix(seed_low.to(tl.uint32) ^ _mix(index.to(tl.uint32)))
+    second = _mix(seed_high.to(tl.uint32) ^ _mix(first))
+    return _mix(_mix(token.to(tl.uint32) ^ first) ^ second) >> 9
+
+
+@triton.jit
+def _is_filtered(state, slot):
+    limited = (tl.load(state.top_k + slot) > 0) | (tl.load(state.top_p + slot) < 1) | (tl.load(state.min_p + slot) > 0)
+    return limited & (tl.load(state.temperature + slot) != 0)
+
+
+@triton.jit
+def _keep_best(best, best_column, value, column):
+    return tl.where(value > best, value, best), tl.where(value > best, column, best_column)
+
+
+@triton.jit
+def _first_best(best, best_column):
+    top = tl.max(best)
+    return top, tl.min(tl.where(best == top, best_column, _INT_MAX))
+
+
+@triton.jit(do_not_specialize=["slots", "pending", "pending_count", "width"])
+def _score(
+    state, slots, vocabulary, scratch, logits, pending, pending_count, width, columns, table_size, span,
+    BLOCK: tl.constexpr, CHAINED: tl.constexpr,
+):  # fmt: skip
+    take_turn(CHAINED)
+    row, part = tl.program_id(0), tl.program_id(1)
+    request, origin = row // width, row.to(tl.int64) * columns
+    slot = tl.load(slots + request).to(tl.int64)
+    ahead = pending_count - width + 1 + row % width  # the pending tokens that this row follows
+    index = tl.load(state.lengths + slot) - tl.load(state.prompt_lengths + slot) + ahead
+    too_early = index < tl.load(state.min_tokens + slot)
+    temperature, filtered = tl.load(state.temperature + slot), _is_filtered(state, slot)
+    repetition = tl.load(state.repetition_penalty + slot)
+    frequency, presence = tl.load(state.frequency_penalty + slot), tl.load(state.presence_penalty + slot)
+
+    top = tl.full((BLOCK,), -_INF, tl.float32)
+    best, best_column = top, tl.zeros((BLOCK,), tl.int32)
+    for start in range(part * span, tl.minimum((part + 1) * span, columns), BLOCK):
+        column = start + tl.arange(0, BLOCK)
+        live = column < columns
+        token = column if vocabulary is None else tl.load(vocabulary + column, live, 0)
+        entry = slot * table_size + token
+        score = tl.load(logits + origin + column, live, 0.0).to(tl.float32) + tl.load(state.bias + entry, live, 0.0)
+        counts, flags = tl.load(state.counts + entry, live, 0), tl.load(state.flags + entry, live, 0)
+        if (repetition != 1) | (frequency != 0) | (presence != 0):
+            for at in range(ahead):
+                counts += (tl.load(pending + request * pending_count + at) == token).to(tl.int32)
+            punished = tl.where(score > 0, tl.div_rn(score, repetition), score * repetition)
+            score = tl.where((counts > 0) | (flags & _IN_PROMPT != 0), punished, score)
+            score = score - frequency * counts - tl.where(counts > 0, presence, 0.0)
+        banned = too_early & (flags & _STOPS != 0)
+        score = tl.where(live & ~banned & (score == score), score, -_INF)
+        noisy = score
+        if temperature != 0:
+            score = tl.div_rn(score, temperature)
+            bits = noise_bits(tl.load(state.seed_low + slot), tl.load(state.seed_high + slot), index, token)
+            noisy = score - tl.log(-tl.log((bits.to(tl.float32) + 0.5) * 2.0**-23))
+            tl.store(scratch.scores + origin + column, score, live & filtered)
+            tl.store(scratch.noisy + origin + column, noisy, live & filtered)
+        top = tl.maximum(top, score)
+        best, best_column = _keep_best(best, best_column, noisy, column)
+
+    result = row * tl.num_programs(1) + part
+    top_noisy, winner = _first_best(best, best_column)
+    tl.store(scratch.top_noisy + result, top_noisy)
+    tl.store(scratch.winner + result, winner)
+    if filtered:
+        tl.store(scratch.top_score + result, tl.max(top))
+
+
+@triton.jit
+def _flip(bits):
+    """Turns a float's bits into an integer of the same order, and back."""
+    return bits ^ ((bits >> 31) & _INT_MAX)
+
+
+@triton.jit
+def _key(score):
+    return _flip(score.to(tl.int32, bitcast=True))
+
+
+@triton.jit
+def _kth_score(scores, columns, k, part_tops, BLOCK: tl.constexpr):
+    """The k-th highest score, by a bisection whose bounds jump to scores that occur."""
+    # The k-th highest of the parts' tops is a lower bound, and for small k a close one.
+    rank = tl.sum((part_tops[None, :] >= part_tops[:, None]).to(tl.int32), 1)
+    low, high = _key(tl.max(tl.where(rank >= k, part_tops, -_INF))), _key(tl.max(part_tops))
+    while low < high:
+        middle = (low >> 1) + (high >> 1) + ((low | high) & 1)
+        counts = tl.zeros((BLOCK,), tl.int32)
+        above, below = counts + high, counts + low
+        for start in tl.range(0, columns, BLOCK, num_stages=3):
+            column = start + tl.arange(0, BLOCK)
+            key = _key(tl.where(column < columns, tl.load(scores + column, column < columns, 0.0), -_INF))
+            counts += (key >= middle).to(tl.int32)
+            above = tl.where(key >= middle, tl.minimum(above, key), above)
+            below = tl.where(key >= middle, below, tl.maximum(below, key))
+        count = tl.sum(counts)
+        if count >= k:
+            low = tl.min(above)
+            high = tl.where(count == k, low, high)
+        else:
+            high = tl.max(below)
+    return _flip(low).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _share_above(scores, columns, top, floor, tried, BLOCK: tl.constexpr):
+    """Of the probability mass from `floor` up, the share that lies above `tried`."""
+    total, higher = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
+    for start in tl.range(0, columns, BLOCK, num_stages=3):
+        column = start + tl.arange(0, BLOCK)
+        score = tl.load(scores + column, column < columns, 0.0)
+        mass = tl.where((column < columns) & (score >= floor), tl.exp(score - top), 0.0)
+        total += mass
+        higher += tl.where(score > tried, mass, 0.0)
+    return tl.sum(higher) / tl.sum(total)
+
+
+@triton.jit
+def _rival(scores, noisy, columns, floor, tried, BLOCK: tl.constexpr):
+    """The winning column among the scores from `floor` up that lie above `tried`, or -1 for none."""
+    best, best_column = tl.full((BLOCK,), -_INF, tl.float32), tl.full((BLOCK,), -1, tl.int32)
+    for start in tl.range(0, columns, BLOCK, num_stages=3):
+        column = start + tl.arange(0, BLOCK)
+        score, value = tl.load(scores + column, column < columns, 0.0), tl.load(noisy + column, column < columns, 0.0)
+        allowed = (column < columns) & (score >= floor) & (score > tried)
+        best, best_column = _keep_best(best, best_column, tl.where(allowed, value, -_INF), column)
+    return _first_best(best, best_column)[1]
+
+
+@triton.jit(do_not_specialize=["slots", "width", "parts"])
+def _choose(
+    state, slots, vocabulary, scratch, tokens, width, columns, parts,
+    PARTS: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
+):  # fmt: skip
+    take_turn(CHAINED)
+    row, part = tl.program_id(0), tl.arange(0, PARTS)
+    slot = tl.load(slots + row // width)
+    result, live = row * parts + part, part < parts
+    _, column = _first_best(tl.load(scratch.top_noisy + result, live, -_INF), tl.load(scratch.winner + result, live, 0))
+
+    if _is_filtered(state, slot):
+        scores, noisy = scratch.scores + row.to(tl.int64) * columns, scratch.noisy + row.to(tl.int64) * columns
+        top_k, top_p = tl.load(state.top_k + slot), tl.load(state.top_p + slot)
+        part_tops = tl.load(scratch.top_score + result, live, -_INF)
+        top = tl.max(part_tops)
+        floor = top + tl.log(tl.load(state.min_p + slot))
+        if (top_k > 0) & (top_k < columns):
+            floor = tl.maximum(floor, _kth_score(scores, columns, top_k, part_tops, BLOCK))
+        candidate = column
+        while candidate >= 0:
+            column, tried = candidate, tl.load(scores + candidate)
+            dropped = tried < floor
+            if (top_p < 1) & (tried >= floor) & (tried < top):
+                dropped = _share_above(scores, columns, top, floor, tried, BLOCK) >= top_p
+            candidate = tl.full((), -1, tl.int32)
+            if dropped:
+                candidate = _rival(scores, noisy, columns, floor, tried, BLOCK)
+
+    tl.store(tokens + row, column if vocabulary is None else tl.load(vocabulary + column))

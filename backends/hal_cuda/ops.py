@@ -1,0 +1,61 @@
+"""Which calls go to the Triton kernels, and which stay with the reference ops."""
+
+import torch
+from torch import Tensor
+
+from hal import Batch, KVCache, Linear, Norm, Ops, SamplingState
+from hal_cuda.kernels import attention, linear, lookup, rope, rowwise, sampling
+from hal_cuda.kernels.card import Card
+
+
+class CudaOps(Ops):
+    """The kernels accumulate in float32, so float64 is left to the reference."""
+
+    def __init__(self, card: Card) -> None:
+        self._card = card
+
+    def pack(self, layer: Linear) -> Linear:
+        # float16 lacks the range: a small gain would push weights into its subnormals.
+        return linear.fold(layer) if layer.weight.dtype in (torch.bfloat16, torch.float32) else layer
+
+    def linear(self, x: Tensor, layer: Linear, residual: Tensor | None = None) -> Tensor:
+        tile = linear.choose_tile(self._card, len(x), layer)
+        if tile is None:
+            return super().linear(x, layer, residual)  # cuBLAS between this class's norm and gate
+        return linear.linear(self._card, tile, x, layer, residual)
+
+    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
+        if x.dtype == torch.float64:
+            return super().rms_norm(x, norm)
+        return rowwise.rms_norm(self._card, x, norm)
+
+    def swiglu(self, x: Tensor) -> Tensor:
+        if x.dtype == torch.float64:
+            return super().swiglu(x)
+        return rowwise.swiglu(self._card, x)
+
+    def rope_cache(
+        self, qkv: Tensor, rotary: Tensor, cache: KVCache, batch: Batch, norms: tuple[Norm, Norm] | None = None
+    ) -> Tensor:
+        if qkv.dtype == torch.float64:
+            return super().rope_cache(qkv, rotary, cache, batch, norms)
+        return rope.rope_cache(self._card, qkv, rotary, cache, batch, norms)
+
+    def attention(
+        self, queries: Tensor, cache: KVCache, batch: Batch, scale: float, window: int | None = None
+    ) -> Tensor:
+        if queries.dtype == torch.float64 or queries.shape[2] > attention.MAX_HEAD_SIZE:
+            return super().attention(queries, cache, batch, scale, window)
+        return attention.attention(self._card, queries, cache, batch, scale, window)
+
+    def sample(
+        self, logits: Tensor, state: SamplingState, slots: Tensor, pending: Tensor, vocabulary: Tensor | None = None
+    ) -> Tensor:
+        if logits.dtype == torch.float64:
+            return super().sample(logits, state, slots, pending, vocabulary)
+        return sampling.sample(self._card, logits, state, slots, pending, vocabulary)
+
+    def lookup(
+        self, tokens: Tensor, lengths: Tensor, slots: Tensor, count: int, shortest: int, longest: int
+    ) -> tuple[Tensor, Tensor]:
+        return lookup.lookup(self._card, tokens, lengths, slots, count, shortest, longest)

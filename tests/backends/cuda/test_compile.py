@@ -1,0 +1,78 @@
+"""The kernels compile for real cards and fit their shared memory. It takes a process with no interpreter."""
+
+import os
+import subprocess
+import sys
+from importlib.util import find_spec
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import hal
+
+SHARED_BYTES = {90: 227 * 1024, 86: 99 * 1024}
+
+
+@pytest.mark.skipif(find_spec("triton") is None, reason="Triton is not installed")
+@pytest.mark.parametrize("architecture", SHARED_BYTES)
+def test_kernels_compile(architecture):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    done = subprocess.run(
+        [sys.executable, __file__, str(architecture)], env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    layer = {"_linear", "_attend"}
+    rest = {"_merge", "_rms_norm", "_swiglu", "_rope_cache", "_score", "_choose", "_lookup"}
+    assert set(done.stdout.split()) >= (layer | rest if architecture == 90 else layer)
+
+
+def compiling_ops(architecture):
+    """Ops that compile each kernel and print its name instead of launching it."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    from hal_cuda.kernels.card import Card
+    from hal_cuda.ops import CudaOps
+
+    target = GPUTarget("cuda", architecture, 32)
+    triton.runtime.driver.set_active(
+        SimpleNamespace(get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target)
+    )
+
+    class Compiler(Card):
+        def launch(self, kernel, grid, *args, **options):
+            built = kernel.warmup(*args, grid=grid, CHAINED=self.chains, **options).metadata
+            assert built.shared <= self.shared_bytes, (built.name, built.shared, options)
+            print(built.name)
+
+    return CudaOps(Compiler(-1, 132, SHARED_BYTES[architecture], chains=architecture >= 90))
+
+
+def main(architecture):
+    ops = compiling_ops(architecture)
+
+    def empty(*shape, dtype=torch.bfloat16):
+        return torch.empty(shape, dtype=dtype)
+
+    norm = hal.Norm(empty(2048), 1e-5)
+    layer = ops.pack(hal.Linear(empty(2048, 2048), empty(2048), norm, gated=True))
+    cache = ops.new_cache((4, 16, 8, 128), torch.bfloat16, "cpu")
+    table, lengths = empty(1, 64, dtype=torch.int32), empty(1, dtype=torch.int32)
+    for width in (32, 16, 4):
+        batch = hal.Batch(width, table, lengths, empty(width, dtype=torch.int64))
+        ops.linear(empty(width, 2048), layer, empty(width, 1024))
+        ops.attention(empty(width, 32, 128), cache, batch, 0.1)
+    if architecture != 90:  # The other kernels are the same on every card.
+        return
+    ops.swiglu(ops.rms_norm(empty(4, 2048), norm))
+    ops.rope_cache(empty(4, 6144), empty(4, 128, dtype=torch.float32), cache, batch, (norm, norm))
+    slots, history = empty(1, dtype=torch.int64), empty(1, 3, dtype=torch.int64)
+    tables = (empty(1, 4096, dtype=dtype) for dtype in (torch.int32, torch.int8, torch.float32))
+    state = hal.SamplingState(*[slots] * 6, *[empty(1, dtype=torch.float32)] * 6, *tables)
+    ops.sample(empty(1, 4, 4096), state, slots, history)
+    ops.lookup(history, slots, slots, 3, 1, 3)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))
