@@ -155,6 +155,7 @@ CASES = [
             "verify-padded": {**GROUPED, "lengths": _edges(4), "width": 4, "padding": 2},
             "shared-blocks": {**GROUPED, "lengths": _past_one_block, "width": 4, "shared": True},
             "window": {**GROUPED, "lengths": lambda block: [4, 7, 2 * block + 3], "width": 4, "window": 5},
+            "decode-window": {**GROUPED, "lengths": lambda block: [1, 6, block + 2], "width": 1, "window": 5},
             "prompt": {"shape": (3, 1, 128), "block_size": 32, "lengths": lambda block: [37, block + 45], "width": 37},
             "prompt-window": {
                 "shape": (2, 2, 64),
