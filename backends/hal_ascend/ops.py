@@ -46,7 +46,8 @@ class AscendOps(hal.Ops):
             keys = torch_npu.npu_rms_norm(keys, norms[1].weight, norms[1].eps)[0]
         cos, sin = (torch.cat([half, half], -1)[None, :, None] for half in rotary.to(qkv.dtype).chunk(2, -1))
         # The kernel forbids repeated slots, which only the scratch block has, and skips negative ones.
-        slots = batch.cache_slots.masked_fill(batch.cache_slots < BLOCK_SIZE, -1)
+        # `masked_fill` on int64 would run on the AI CPU.
+        slots = torch.where(batch.cache_slots < BLOCK_SIZE, -1, batch.cache_slots)
         keys = _rotate(keys, cos, sin)
         torch_npu.npu_scatter_pa_kv_cache(keys, values, cache.keys, cache.values, slots, cache_mode="Norm")
         return _rotate(queries, cos, sin)

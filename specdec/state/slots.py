@@ -79,7 +79,7 @@ class Slots:
 
     def read(self, slots: Tensor, index: Tensor) -> Tensor:
         """The tokens at `index` (requests, width)."""
-        return self.tokens[slots[:, None], index]
+        return self.tokens[_cells(slots, index)]
 
     def commit(self, slots: Tensor, sampled: Tensor, counts: Tensor) -> Tensor:
         """Append up to `counts` of `sampled` (requests, width), cut at the first stop token or the limit.
@@ -94,8 +94,18 @@ class Slots:
         stops = state.flags.view(-1)[cells] >= state.STOPS
         ends = torch.minimum(limits, torch.where(stops, index + 1, limits[:, None]).amin(1))
         reached = torch.minimum(lengths + counts, ends)
-        self.tokens[slots[:, None], index] = sampled  # what lies past the new length is never read as history
+        _store(self.tokens, _cells(slots, index), sampled)  # what lies past the new length is never read as history
         state.counts.view(-1).scatter_add_(0, cells.flatten(), (index < reached[:, None]).flatten().to(torch.int32))
-        self.limits[slots] = torch.where(reached == ends, ends, limits)
-        self.lengths[slots] = reached
+        _store(self.limits, slots, torch.where(reached == ends, ends, limits))
+        _store(self.lengths, slots, reached)
         return reached - lengths
+
+
+def _cells(slots: Tensor, index: Tensor) -> tuple[Tensor, Tensor]:
+    """Some devices index slowly with tensors that have to be broadcast."""
+    return slots[:, None].expand_as(index), index
+
+
+def _store(table: Tensor, where: Tensor | tuple[Tensor, Tensor], values: Tensor) -> None:
+    """`table[where] = values` for int64, moved as pairs of int32, which more devices scatter fast."""
+    table[..., None].view(torch.int32)[where] = values[..., None].view(torch.int32)

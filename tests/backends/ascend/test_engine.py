@@ -126,6 +126,12 @@ def test_every_attention_call_gets_exact_lengths_for_one_wait_a_step(npu, start,
     assert npu.ai_cpu_ops == []
 
 
+def test_a_large_batch_stays_off_the_ai_cpu(npu, start):
+    llm = start("ngram", 1, max_num_seqs=101, graph_config={"capture_sizes": [202]})
+    assert len(llm.generate(PROMPTS[0], PARAMS[2])[0].outputs[0].token_ids) == PARAMS[2].max_tokens
+    assert npu.ai_cpu_ops == []
+
+
 def test_limits_are_adjusted_and_reported(plain, start, caplog):
     llm = start("ngram", 20, dtype="float32", block_size=16)
     for change in ("dtype from float32 to bfloat16", "block_size from 16 to 128", "tokens from 20 to 15"):

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from tests.support.npu.ai_cpu import on_ai_cpu
 from tests.support.npu.device import Device
 from tests.support.npu.errors import require
 from tests.support.npu.memory import block_of, on_device, span
@@ -23,7 +24,6 @@ _READS = {Tensor.tolist, Tensor.__repr__, Tensor.__format__}
 _ATTRIBUTES = {Tensor.device.__get__: NPU, Tensor.is_cpu.__get__: False}
 _INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
 _UNWRITTEN = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
-_SHIFTS = ("__lshift__", "__rshift__", "__ilshift__", "__irshift__", "bitwise_left_shift", "bitwise_right_shift")
 
 
 class Placement(TorchFunctionMode):
@@ -126,7 +126,8 @@ class _Launcher(TorchDispatchMode):
         if _reads_back(op, args, kwargs):
             device.wait(f"the read-back in {op}", device.current)
             return _map(self._moved, op(*args, **kwargs))
-        name, kernel = _name(op, args, kwargs), device.faulty.get(op, op)
+        name = f"{op} on the AI CPU" if on_ai_cpu(op, args, kwargs) else str(op)
+        kernel = device.faulty.get(op, op)
         if traits.written:
             device.launch(name, partial(_run, kernel), args, kwargs, [])
             written = [args[at] if at < len(args) else kwargs[key] for at, key in traits.written]
@@ -197,14 +198,6 @@ def _reads_back(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         return any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in args[1])
     hidden = op.overloadpacket in (aten.index_fill, aten.index_fill_, aten.multinomial)
     return hidden or (_traits(op).data_dependent and kwargs.get("output_size") is None)
-
-
-def _name(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
-    family = op.overloadpacket.__name__
-    slow = family.startswith((*_SHIFTS, "cumprod"))
-    if family.startswith(("cumsum", "sort")) and not args[0].is_floating_point():
-        slow = family == "sort" or (kwargs.get("dtype") or torch.int64) == torch.int64
-    return f"{op} on the AI CPU" if slow else str(op)
 
 
 def _run(kernel: Any, args: list[Any], kwargs: dict[str, Any], outputs: list[Tensor]) -> None:
