@@ -1,0 +1,47 @@
+"""`specdec train`."""
+
+import json
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from specdec.cli import terminal
+from specdec.cli.options import AsJson, Options, with_engine_flags
+
+
+@with_engine_flags
+def train(
+    engine: Options,
+    output: Annotated[str, typer.Option(metavar="DIR", help="A new or empty folder, or that of a run to resume.")],
+    method: Annotated[str, typer.Option(metavar="NAME", help="The kind of drafter: eagle3.")] = "eagle3",
+    data: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Prompts to answer. Without it, the target writes its own.")
+    ] = None,
+    chat: Annotated[bool, typer.Option("--chat", help="Put each text prompt in the model's chat template.")] = False,
+    minutes: Annotated[float, typer.Option(metavar="X", help="The time for everything, over all attempts.")] = 30,
+    max_tokens: Annotated[int, typer.Option(metavar="N", help="Most tokens in an answer.")] = 128,
+    max_disk: Annotated[float, typer.Option(metavar="GIB", help="Stop answering once the data is this large.")] = 32,
+    as_json: AsJson = False,
+) -> None:
+    """Train a drafter for a model, within a time budget. The same command resumes after an interruption."""
+    started = time.monotonic()
+    from specdec import checks
+    from specdec.train import run
+
+    checks.choice("--method", method, ["eagle3"])
+    job = run.Job(
+        engine=engine,
+        output=Path(checks.text("--output", output)).expanduser(),
+        minutes=minutes,
+        data=None if data is None else Path(checks.text("--data", data)).expanduser(),
+        chat=chat,
+        max_tokens=max_tokens,
+        max_disk=max_disk,
+    )
+    report = run.train(job, started)
+    if as_json:
+        terminal.result(json.dumps(report))
+    else:
+        terminal.result(f"Saved a head in {output}: {report['held_out']['tokens_per_step']:.2f} tokens per step.")

@@ -1,0 +1,64 @@
+"""The first phase of a run: answering prompts for a share of the budget."""
+
+import logging
+import shutil
+from collections.abc import Callable
+from contextlib import closing
+
+from specdec.engine.memory import size_text
+from specdec.train.answering import Answerer
+from specdec.train.budget import Budget
+from specdec.train.folder import Folder
+from specdec.train.questions import Questions
+from specdec.train.shards import SHARD_BYTES, Shards
+
+log = logging.getLogger(__name__)
+
+ANSWERING_SHARE = 0.55
+_FLUSH_EVERY = _LOG_EVERY = 60  # seconds
+
+
+class Collecting:
+    def __init__(self, folder: Folder, shards: Shards, budget: Budget, most_bytes: int) -> None:
+        self._run, self._shards, self._budget = folder.run, shards, budget
+        self._most_bytes = min(most_bytes, (shutil.disk_usage(folder.path).free + folder.run.shard_bytes) // 2)
+        self._other_seconds = folder.run.seconds - folder.run.answering_seconds
+        self._logged = self._flushed = folder.run.seconds
+
+    def collect(self, questions: Questions, load: Callable[[], Answerer]) -> None:
+        """The engine is loaded only if there is something for it to do."""
+        run = self._run
+        if run.exhausted or not self._wants_more():
+            return
+        with closing(load()) as answerer:
+            unasked = set(run.unanswered)  # those of an earlier attempt that this one has not come to yet
+
+            def flush() -> None:
+                run.unanswered = sorted({*answerer.unanswered, *(n for n in unasked if n > answerer.last_asked)})
+                run.asked, run.exhausted = max(run.asked, answerer.last_asked), answerer.exhausted
+                self._flush()
+
+            for sample in answerer.answers(questions.remaining(run.asked, run.unanswered), self._wants_more):
+                self._shards.add(sample)
+                if self._shards.waiting_bytes >= SHARD_BYTES or run.seconds - self._flushed > _FLUSH_EVERY:
+                    flush()
+            flush()
+        self._log()
+
+    def _wants_more(self) -> bool:
+        if self._budget.spent() >= self._budget.total:
+            return False
+        in_time = self._run.seconds - self._other_seconds < ANSWERING_SHARE * self._budget.total
+        has_room = self._run.shard_bytes + self._shards.waiting_bytes < self._most_bytes
+        return (in_time and has_room) or not self._shards.usable
+
+    def _flush(self) -> None:
+        self._flushed = self._budget.spent()
+        self._run.answering_seconds = self._flushed - self._other_seconds
+        self._shards.flush()
+        if self._flushed - self._logged > _LOG_EVERY:
+            self._log()
+
+    def _log(self) -> None:
+        run, self._logged = self._run, self._run.seconds
+        log.info("%s %d answers, %d tokens, %s.", self._budget, run.answers, run.tokens, size_text(run.shard_bytes))

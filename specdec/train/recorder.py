@@ -1,0 +1,33 @@
+"""Keeping the hidden states that the target computes anyway while the engine generates."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+import hal
+from hal.backend import upload
+from specdec.drafters.base import Drafter
+from specdec.models.weights import Site
+from specdec.state.rows import Span
+from specdec.state.slots import Slots
+
+
+class Recorder(Drafter):
+    """Its table is indexed like the KV cache, so a block shared through the prefix cache brings its states along."""
+
+    def __init__(self, site: Site, taps: tuple[int, ...], hidden: int) -> None:
+        self.taps, self._site, self._hidden = taps, site, hidden
+
+    def bind(self, ops: hal.Ops, slots: Slots) -> None:
+        super().bind(ops, slots)
+        shape = slots.block_table.numel() * slots.block_size, len(self.taps), self._hidden
+        self._table = torch.empty(shape, dtype=self._site.dtype, device=self._site.device)
+
+    def observe(self, span: Span, features: list[Tensor], kept: Tensor, prompt: bool) -> None:
+        self._table[span.batch.cache_slots] = torch.stack(features, 1)
+
+    def read(self, backend: hal.Backend, blocks: Sequence[int], count: int) -> Tensor:
+        """The first `count` states in `blocks`, on the host. Call it before a later step can reuse the blocks."""
+        paged = self._table.unflatten(0, (-1, self.slots.block_size))
+        return paged[upload(backend, blocks)].flatten(0, 1)[:count].cpu()

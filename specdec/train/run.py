@@ -1,0 +1,145 @@
+"""From a target to a head: the checks, then answering, then training."""
+
+import gc
+import hashlib
+import json
+import logging
+import time
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+
+import hal
+from specdec import checks
+from specdec.config import EngineConfig
+from specdec.errors import SpecdecError
+from specdec.models.checkpoint import Checkpoint
+from specdec.models.source import ModelSource
+from specdec.models.weights import Site, stored_tensors
+from specdec.progress import progress
+from specdec.train.answering import Answerer
+from specdec.train.budget import Budget
+from specdec.train.collecting import Collecting
+from specdec.train.fitting import Fitting
+from specdec.train.folder import CONFIG, WEIGHTS, Folder, Run, open_folder
+from specdec.train.head import HeadShape
+from specdec.train.questions import Questions
+from specdec.train.shards import Shards
+from specdec.train.student import TargetTables
+
+log = logging.getLogger(__name__)
+
+_CONTEXT, _LEAST_CONTEXT = 1024, 16
+_LEAST_SEATS = 48  # answering wants throughput, whatever the device's default
+_MEMORY_UTILIZATION, _RECORDER_SHARE = 0.7, 0.15
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """The command's flags. `engine` holds `LLM` options."""
+
+    engine: dict[str, Any]
+    output: Path
+    minutes: float
+    data: Path | None
+    chat: bool
+    max_tokens: int
+    max_disk: float  # GiB
+
+
+def train(job: Job, started: float | None = None) -> dict[str, Any]:
+    """Returns a JSON-ready report. The budget runs from `started`, a reading of `time.monotonic`."""
+    started = started or time.monotonic()
+    checks.number("--minutes", job.minutes, 0, 10**6, above=True)
+    checks.number("--max-disk", job.max_disk, 0, 10**6, above=True)
+    checks.integer("--max-tokens", job.max_tokens, 4, 2**24)
+    config = EngineConfig.parse("config", {"memory_utilization": _MEMORY_UTILIZATION} | job.engine)
+    if config.speculative_config:
+        raise SpecdecError("Training takes no speculative_config: the target answers on its own.")
+    source = ModelSource(Checkpoint(config.model), config.load_format == "dummy")
+    context = checks.integer("max_model_len", config.max_model_len or _context(source), _LEAST_CONTEXT, 2**24)
+    job = replace(job, max_tokens=min(job.max_tokens, context // 2))
+    questions = Questions(source, job.data, job.chat, context - job.max_tokens)
+    backend = config.backend
+    if not isinstance(backend, hal.Backend):
+        backend = hal.load_backend(backend, **(config.backend_options or {}))
+    config = replace(config, backend=backend, backend_options=None, max_model_len=context)
+    fresh = Run(config.model, _fingerprint(source), questions.fingerprint, [*HeadShape.for_target(source.shape).taps])
+
+    with open_folder(job.output, fresh) as folder:
+        report = folder.run.report
+        if report and report["minutes"] >= job.minutes and all((job.output / x).exists() for x in (CONFIG, WEIGHTS)):
+            log.info("This run is finished. A larger --minutes continues it.")
+            return report
+        with progress("Training", 60 * job.minutes) as advance, torch.inference_mode(False):
+            budget = Budget(folder.run, 60 * job.minutes, started, advance)
+            try:
+                return _work(job, folder, budget, source, questions, config, backend)
+            except (torch.OutOfMemoryError, MemoryError) as error:
+                raise SpecdecError(f"Memory ran out. Lower --max-model-len or --max-num-seqs. {error}") from error
+
+
+def _work(
+    job: Job,
+    folder: Folder,
+    budget: Budget,
+    source: ModelSource,
+    questions: Questions,
+    config: EngineConfig,
+    backend: hal.Backend,
+) -> dict[str, Any]:
+    run, shards = folder.run, Shards(folder)
+    if run.answers:
+        log.info("%s Resuming with %d answers.", budget, run.answers)
+    config = replace(config, max_num_seqs=config.max_num_seqs or _seats(backend, source, config, len(run.taps)))
+    Collecting(folder, shards, budget, int(job.max_disk * 2**30)).collect(
+        questions, lambda: Answerer(config, tuple(run.taps), questions, job.max_tokens)
+    )
+    if not shards.usable:
+        cause = "Give more prompts in --data" if run.exhausted else "Run again with a larger --minutes"
+        raise SpecdecError(f"Training needs at least 2 answers of 2 tokens or more, and has {run.answers}. {cause}.")
+    gc.collect()  # the engine's cycles hold the target's weights
+
+    tables = TargetTables.read(source, Site(hal.Ops(), backend.device, source.shape.dtype, 0, lambda count: None))
+    fitting = Fitting(folder, shards, budget, source, tables)
+    acceptance = fitting.train()
+    run.report = {
+        "minutes": job.minutes,
+        "seconds": round(budget.spent(), 1),
+        "backend": backend.name,
+        "answers": run.answers,
+        "tokens": run.tokens,
+        "training_steps": fitting.tally.steps,
+        "passes": round(fitting.tally.tokens / run.tokens, 2),
+        "held_out": asdict(acceptance) | {"tokens_per_step": acceptance.tokens_per_step},
+    }
+    folder.save_run()
+    return run.report
+
+
+def _context(source: ModelSource) -> int:
+    return min(_CONTEXT, source.shape.max_positions)
+
+
+def _seats(backend: hal.Backend, source: ModelSource, config: EngineConfig, taps: int) -> int:
+    """As many as keep the recorded states within a share of the memory."""
+    wanted, memory = max(_LEAST_SEATS, backend.capabilities.max_num_seqs), backend.memory()
+    seat = (config.max_model_len or _CONTEXT) * (taps + 1) * source.shape.hidden * 4
+    return wanted if memory is None else max(1, min(wanted, int(memory.free * _RECORDER_SHARE) // seat))
+
+
+def _fingerprint(source: ModelSource) -> str:
+    """Of each tensor's first row, so that it tells fine-tunes apart and survives a move or a new sharding."""
+    if source.dummy:
+        return hashlib.sha256(json.dumps(source.checkpoint.config, sort_keys=True).encode()).hexdigest()
+    stored_tensors(source.checkpoint)  # refuses missing and damaged files
+    rows = {}
+    for path in source.checkpoint.weight_files:
+        with safe_open(path, "pt") as file:
+            for name in file.keys():  # noqa: SIM118 (the handle is not iterable)
+                part = file.get_slice(name)
+                rows[name] = (part[:1] if part.get_shape() else part[...]).double().numpy().tobytes()
+    return hashlib.sha256(b"".join(name.encode() + rows[name] for name in sorted(rows))).hexdigest()
