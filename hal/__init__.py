@@ -7,7 +7,7 @@ from hal.graphs.params import GraphParams, GraphType
 from hal.graphs.plan import CapturePlan
 from hal.graphs.registry import GraphRegistry
 from hal.ops.reference import Ops
-from hal.ops.types import Batch, KVCache, Linear, Norm, SamplingState
+from hal.ops.types import Batch, Conv, DeltaRule, Experts, KVCache, Linear, Norm, Router, SamplingState, StateSpace
 from hal.plugins import BackendInfo, hookimpl, list_backends, load_backend
 
 __all__ = [
@@ -17,6 +17,9 @@ __all__ = [
     "Capabilities",
     "CaptureError",
     "CapturePlan",
+    "Conv",
+    "DeltaRule",
+    "Experts",
     "Graph",
     "GraphParams",
     "GraphRegistry",
@@ -28,7 +31,9 @@ __all__ = [
     "Norm",
     "Ops",
     "Recording",
+    "Router",
     "SamplingState",
+    "StateSpace",
     "Workload",
     "hookimpl",
     "list_backends",

@@ -10,11 +10,25 @@ from torch import Tensor
 from torch.nn import functional
 
 from hal.errors import HalError, unknown
-from hal.ops import sampling
-from hal.ops.types import Batch, KVCache, Linear, Norm, SamplingState
+from hal.ops import experts, recurrent, sampling
+from hal.ops.arithmetic import normalise, wide
+from hal.ops.types import Batch, Conv, DeltaRule, Experts, KVCache, Linear, Norm, Router, SamplingState, StateSpace
 
 # The ops that run in a step, as opposed to at load.
-KERNELS = ("linear", "rms_norm", "swiglu", "rope_cache", "attention", "sample", "lookup")
+KERNELS = (
+    "linear",
+    "rms_norm",
+    "swiglu",
+    "rope_cache",
+    "attention",
+    "sample",
+    "lookup",
+    "conv",
+    "selective_scan",
+    "gated_delta",
+    "route",
+    "experts",
+)
 
 _SCORES_AT_ONCE = 2**25
 
@@ -29,6 +43,10 @@ class Ops:
         """At load: `layer` in the form that this backend's `linear` wants. The given tensors may be shared."""
         return layer
 
+    def pack_experts(self, layer: Experts) -> Experts:
+        """At load: `layer` in the form that this backend's `experts` wants. The given tensors may be shared."""
+        return layer
+
     def new_cache(self, shape: tuple[int, int, int, int], dtype: torch.dtype, device: torch.device) -> KVCache:
         """At load: one layer's zeroed cache of (blocks, block size, KV heads, head size), in any memory layout."""
         return KVCache(*(torch.zeros(shape, dtype=dtype, device=device) for _ in range(2)))
@@ -41,7 +59,7 @@ class Ops:
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
         """(tokens, size) -> the same."""
-        return _normalise(x, norm)
+        return normalise(x, norm)
 
     def swiglu(self, x: Tensor) -> Tensor:
         """(tokens, [gate ; up]) -> silu(gate) * up."""
@@ -60,7 +78,7 @@ class Ops:
         heads = qkv.unflatten(1, (-1, size))
         queries, keys, values = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
         if norms:
-            queries, keys = _normalise(queries, norms[0]), _normalise(keys, norms[1])
+            queries, keys = normalise(queries, norms[0]), normalise(keys, norms[1])
         where = batch.cache_slots // block_size, batch.cache_slots % block_size
         cache.keys[where] = _rotate(keys, rotary)
         cache.values[where] = values
@@ -74,11 +92,11 @@ class Ops:
         The token at index i sees keys j with i - window < j <= i. Entries from a request's length on may be NaN.
         """
         device, width = queries.device, batch.width
-        keys, values = (_wide(pages[batch.block_table].flatten(1, 2)) for pages in (cache.keys, cache.values))
+        keys, values = (wide(pages[batch.block_table].flatten(1, 2)) for pages in (cache.keys, cache.values))
         requests, capacity, kv_heads, size = keys.shape
         at = torch.arange(capacity, device=device)
         values = values.masked_fill((at >= batch.lengths[:, None])[..., None, None], 0)
-        grouped = _wide(queries).view(requests, width, kv_heads, -1, size)
+        grouped = wide(queries).view(requests, width, kv_heads, -1, size)
         index = batch.lengths[:, None] - width + torch.arange(width, device=device)
         step = max(1, _SCORES_AT_ONCE // (requests * queries.shape[1] * capacity))
         parts = []
@@ -88,6 +106,56 @@ class Ops:
             weights = scores.masked_fill(hidden[:, None, None], -torch.inf).softmax(-1)
             parts.append(torch.einsum("bhgqk,bkhd->bqhgd", weights, values))
         return torch.cat(parts, 1).reshape(requests * width, -1).to(queries.dtype)
+
+    def conv(self, x: Tensor, layer: Conv, state: Tensor, slots: Tensor, kept: Tensor | None) -> Tensor:
+        """(tokens, channels) -> SiLU of their convolution. `state` is (slots, taps - 1, channels): the last inputs.
+
+        This holds for the two scans too. Tokens are a rectangle, equally many for each of the int64 `slots`, and
+        their rows may be any distance apart. With no `kept`, `state` stays as it is. With int64 (requests,) counts,
+        each request's state advances by exactly its first `kept` tokens, and its later outputs are merely finite.
+        Only slot 0 repeats. It is scratch: its state and outputs need only stay finite.
+        """
+        return recurrent.conv(x, layer, state, slots, kept)
+
+    def selective_scan(
+        self,
+        x: Tensor,
+        gate: Tensor,
+        selection: Tensor,
+        layer: StateSpace,
+        state: Tensor,
+        slots: Tensor,
+        kept: Tensor | None,
+    ) -> Tensor:
+        """Mamba's scan of (tokens, channels), times SiLU of `gate`. `state` is wide (slots, channels, state size).
+
+        `selection` is (tokens, [low-rank step ; B ; C]), before their norms. See `conv` for `slots` and `kept`.
+        """
+        return recurrent.selective_scan(x, gate, selection, layer, state, slots, kept)
+
+    def gated_delta(
+        self, qkv: Tensor, gates: Tensor, layer: DeltaRule, state: Tensor, slots: Tensor, kept: Tensor | None
+    ) -> Tensor:
+        """The gated delta rule, normed and gated -> (tokens, heads * value size).
+
+        `state` is wide (slots, heads, key size, value size). `qkv` is (tokens, [queries ; keys ; values]), where
+        neighbouring heads may share a query and a key. `gates` is (tokens, [output gate ; each head's strength ;
+        each head's step]), before their SiLU, sigmoid and softplus. See `conv` for `slots` and `kept`.
+        """
+        return recurrent.gated_delta(qkv, gates, layer, state, slots, kept)
+
+    def route(self, x: Tensor, router: Router) -> tuple[Tensor, Tensor]:
+        """(tokens, hidden) -> each token's int32 experts and their wide shares, both (tokens, count), best first.
+
+        A token's experts are distinct and in range, even for NaN. Equal scores may go either way.
+        """
+        return experts.route(x, router)
+
+    def experts(
+        self, x: Tensor, layer: Experts, chosen: Tensor, shares: Tensor, residual: Tensor | None = None
+    ) -> Tensor:
+        """(tokens, hidden) -> the outputs of each token's `chosen` experts, summed by `shares`, plus `residual`."""
+        return experts.experts(x, layer, chosen, shares, residual)
 
     def sample(
         self, logits: Tensor, state: SamplingState, slots: Tensor, pending: Tensor, vocabulary: Tensor | None = None
@@ -147,17 +215,8 @@ def check_kernels(names: Iterable[str]) -> frozenset[str]:
     return frozenset(names)
 
 
-def _wide(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
-
-
-def _normalise(x: Tensor, norm: Norm) -> Tensor:
-    wide = _wide(x)
-    return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + norm.eps)).to(x.dtype) * norm.weight
-
-
 def _rotate(heads: Tensor, rotary: Tensor) -> Tensor:
     cos, sin = rotary[:, None].chunk(2, -1)
     half = cos.shape[-1]
-    first, second, still = _wide(heads).split([half, half, heads.shape[-1] - 2 * half], -1)
+    first, second, still = wide(heads).split([half, half, heads.shape[-1] - 2 * half], -1)
     return torch.cat([first * cos - second * sin, second * cos + first * sin, still], -1).to(heads.dtype)

@@ -1,4 +1,7 @@
-"""The records that ops take. Their tensors are on the backend's device unless a field says otherwise."""
+"""The records that ops take. Their tensors are on the backend's device unless a field says otherwise.
+
+A "wide" tensor is float32, or float64 in a float64 model.
+"""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -24,6 +27,59 @@ class Linear:
     bias: Tensor | None = None
     norm: Norm | None = None  # applied to the input
     gated: bool = False  # the outputs are [gate ; up], and the result is silu(gate) * up
+
+
+@dataclass(frozen=True)
+class Router:
+    """Chooses experts by softmax or, given a `bias`, by sigmoid."""
+
+    EPS: ClassVar[float] = 1e-20  # added to the sum that renormalises
+
+    weight: Tensor  # (experts, hidden)
+    count: int  # experts a token
+    renormalise: bool = False  # a token's shares sum to one, before `scale`
+    bias: Tensor | None = None  # (experts,), wide: counts in the choice, and not in the shares
+    groups: int = 1  # runs of experts, ranked by the sum of their best two
+    kept_groups: int = 1  # the choice is among this many of them
+    scale: float = 1.0
+
+
+@dataclass(frozen=True)
+class Experts:
+    """Gated MLPs of one shape. After `Ops.pack_experts` only that backend knows the layout."""
+
+    gate_up: Tensor  # (experts, [gate ; up], hidden)
+    down: Tensor  # (experts, hidden, intermediate)
+
+
+@dataclass(frozen=True)
+class Conv:
+    """A causal depthwise convolution."""
+
+    weight: Tensor  # (taps, channels), two taps or more; the last meets the current token
+    bias: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class StateSpace:
+    """The parameters of Mamba's scan."""
+
+    norms: tuple[Norm, Norm, Norm]  # of the low-rank step, B and C
+    step_weight: Tensor  # (channels, rank)
+    step_bias: Tensor  # (channels,), wide
+    rates: Tensor  # A: (channels, state size), wide and negative
+    skip: Tensor  # D: (channels,), wide
+
+
+@dataclass(frozen=True)
+class DeltaRule:
+    """The parameters of the gated delta rule."""
+
+    EPS: ClassVar[float] = 1e-6  # added to the squared length of each query and key
+
+    step_bias: Tensor  # (heads,), wide
+    rates: Tensor  # (heads,), wide and negative
+    norm: Norm  # of each head's output
 
 
 @dataclass(frozen=True)
