@@ -31,9 +31,7 @@ class Encoded:
 class Intake:
     def __init__(self, source: ModelSource, max_model_len: int) -> None:
         self._source, self._max_model_len = source, max_model_len
-        self._vocabulary, tokenizer = source.shape.vocabulary, source.tokenizer
-        ends = {*source.checkpoint.eos_token_ids, tokenizer.eos_token_id if tokenizer else None}
-        self._eos = frozenset(token for token in ends if token is not None and 0 <= token < self._vocabulary)
+        self._vocabulary, self._eos = source.shape.vocabulary, source.eos_token_ids
 
     def default_params(self, overrides: Mapping[str, Any]) -> SamplingParams:
         """The checkpoint's generation defaults, under `overrides`."""

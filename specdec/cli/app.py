@@ -8,21 +8,26 @@ import typer
 
 from specdec.cli import terminal
 from specdec.cli.backends import backends
+from specdec.cli.bench import bench
 from specdec.cli.chat import chat
 from specdec.cli.conformance import conformance
 from specdec.cli.generate import generate
+from specdec.cli.train import train
 from specdec.errors import SpecdecError
 
 app = typer.Typer(
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # rich's tables cut long flags short
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(generate)
 app.command()(chat)
 app.command()(backends)
+app.command()(bench)
 app.command()(conformance)
+app.command()(train)
 
 
 def _show_version(asked: bool) -> None:

@@ -99,15 +99,15 @@ def _with_flags(command: Command, group: str, flags: dict[str, _Flag], finish: C
         command(**arguments, **{group: finish(given | parsed)})
 
     own = [parameter for parameter in inspect.signature(command).parameters.values() if parameter.name != group]
-    parameters = own + [_parameter(name, flag, group.title()) for name, flag in flags.items()]
+    parameters = own + [_parameter(name, flag) for name, flag in flags.items()]
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return run
 
 
-def _parameter(name: str, flag: _Flag, panel: str) -> inspect.Parameter:
+def _parameter(name: str, flag: _Flag) -> inspect.Parameter:
     spelling = f"{_spelt(name)}/{_spelt(f'no_{name}')}" if flag.kind is bool else _spelt(name)
-    option = typer.Option(spelling, metavar=flag.metavar, help=flag.help, rich_help_panel=panel, show_default=False)
+    option = typer.Option(spelling, metavar=flag.metavar, help=flag.help, show_default=False)
     annotation = Annotated[flag.kind | None, option]  # type: ignore[name-defined]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 import hal
 from specdec.models.decoder import Decoder, Layer
+from specdec.models.reads import Reads
 from specdec.models.weights import Site
 from specdec.state.rows import Rows, Span
 from specdec.state.slots import Slots
@@ -32,6 +33,10 @@ class Drafter:
     def propose(self, rows: Rows, count: int) -> tuple[Tensor, Tensor]:
         """`count` target token ids for each request, and how many of them are drafts."""
         return rows.slots.new_zeros(len(rows.slots), count), torch.zeros_like(rows.slots)
+
+    def reads(self, count: int) -> Reads:
+        """What `observe` and `propose` must read in a decode step that drafts `count` tokens."""
+        return Reads()
 
     def extend(self, drafts: Tensor, logits: Tensor, rows: Rows, vocabulary: Tensor | None = None) -> Tensor:
         """`drafts` and one more, sampled with the options and the noise that the target will use at that place."""

@@ -9,6 +9,7 @@ from torch import Tensor
 import hal
 from specdec.drafters.base import Drafter
 from specdec.models.decoder import Layer
+from specdec.models.reads import Reads
 from specdec.state.rows import Rows, Span
 from specdec.state.slots import Slots
 
@@ -33,6 +34,10 @@ class Head(ABC):
     def predict(self, state: Tensor) -> tuple[Tensor, Tensor]:
         """A state's logits, and the hidden state that stands in for the target's in the next row."""
 
+    def reads(self, count: int) -> Reads:
+        """What one `merge`, and `count` each of `advance` and `predict`, must read. Add what is not in `layers`."""
+        return sum((layer.reads for layer in self.layers), Reads()) * count
+
 
 class Chain(Drafter):
     """Cache rows written from the head's own states are guesses: `observe` rewrites them, even for accepted drafts."""
@@ -47,6 +52,9 @@ class Chain(Drafter):
         super().bind(ops, slots)
         embedding = self._head.embedding
         self._states = embedding.new_zeros(len(slots.lengths), embedding.shape[1])  # of each slot's newest row
+
+    def reads(self, count: int) -> Reads:
+        return self._head.reads(count)
 
     def observe(self, span: Span, features: list[Tensor], kept: Tensor, prompt: bool) -> None:
         following = self.slots.read(span.slots, span.index + 1).flatten()

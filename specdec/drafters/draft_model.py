@@ -6,6 +6,7 @@ from torch import Tensor
 from specdec.drafters.base import Blueprint, Drafter
 from specdec.errors import SpecdecError
 from specdec.models.decoder import Decoder
+from specdec.models.reads import Reads
 from specdec.models.source import ModelSource
 from specdec.state.rows import Rows, Span
 
@@ -36,6 +37,9 @@ class DraftModel(Drafter):
             logits = self._model.logits(hidden)[:, : self._target_vocabulary].contiguous()
             drafts = self.extend(drafts, logits, rows)
         return drafts, torch.full_like(rows.slots, count)
+
+    def reads(self, count: int) -> Reads:
+        return self._model.reads() * count
 
     def _run(self, tokens: Tensor, span: Span) -> Tensor:
         own = self._model.shape.vocabulary

@@ -121,6 +121,8 @@ class Engine:
 
     def _deliver(self, work: Work, decoded: bool, row: list[int], scores: Scores | None, at: int) -> None:
         request, (committed, drafted, *sampled) = work.request, row
+        if decoded and not committed:  # It would never finish, and the loop would never end.
+            raise RuntimeError(f"Backend {self.loaded.backend.name!r} is faulty: a decode step committed no token.")
         before = len(request.tokens)
         for column, token in enumerate(sampled[:committed]):
             if scores and request.params.logprobs is not None:

@@ -1,11 +1,13 @@
 """The Llama-shaped decoder, which also serves Mistral, Qwen2 and Qwen3."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 from torch import Tensor
 
 import hal
 from specdec.models.architecture import Architecture
+from specdec.models.reads import Reads
 from specdec.models.weights import Weights
 from specdec.state.rows import Span
 
@@ -42,6 +44,9 @@ class Layer:
             gated=True,
         )
         self._down = weights.linear({f"{mlp}.down_proj": hidden}, shape.intermediate, bias=shape.mlp_bias)
+        qkv = sum(heads.values()) * size * (bare_inputs or hidden)
+        products = qkv + (shape.heads * size + 3 * shape.intermediate) * hidden
+        self.reads = Reads(products, Counter({window: 2 * shape.kv_heads * size}))
 
     def allocate(self, blocks: int, block_size: int) -> None:
         site, shape = self._site, self.shape
@@ -86,3 +91,7 @@ class Decoder:
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._ops.linear(hidden, self.head)
+
+    def reads(self) -> Reads:
+        """What one pass and its logits must read."""
+        return sum((layer.reads for layer in self.layers), Reads(self.shape.vocabulary * self.shape.hidden))

@@ -19,6 +19,11 @@ class ModelSource:
     def tokenizer(self) -> Tokenizer | None:
         return Tokenizer.find(self.checkpoint)
 
+    @property
+    def eos_token_ids(self) -> frozenset[int]:
+        ends = {*self.checkpoint.eos_token_ids, self.tokenizer.eos_token_id if self.tokenizer else None}
+        return frozenset(token for token in ends if token is not None and 0 <= token < self.shape.vocabulary)
+
     def weights(self, site: Site) -> Weights:
         stored = None if self.dummy else stored_tensors(self.checkpoint)
         return Weights(self.checkpoint.name, stored, site, self.shape.init_std)

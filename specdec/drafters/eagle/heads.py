@@ -8,6 +8,7 @@ from specdec.drafters.chain import Head
 from specdec.drafters.eagle.wiring import Eagle1Wiring, Eagle3Wiring
 from specdec.models.architecture import Architecture
 from specdec.models.decoder import Decoder, Layer
+from specdec.models.reads import Reads
 from specdec.models.weights import Weights
 from specdec.state.rows import Span
 
@@ -28,15 +29,20 @@ class _Eagle(Head):
         self._ops, self._rotary = site.ops, site.rotary_table(shape)
         self.vocabulary = None if vocabulary is None else vocabulary.to(site.device)
         self.embedding, self._head, self._columns = target.embedding, target.head, self.vocabulary
+        outputs = target.shape.vocabulary
         if weights.has("embed_tokens.weight") or not can_share:
             self.embedding = weights.take("embed_tokens.weight", shape.vocabulary, shape.hidden)
         if weights.has("lm_head.weight", dummy=vocabulary is not None) or not can_share:
             outputs = shape.vocabulary if vocabulary is None else len(vocabulary)
             self._head, self._columns = weights.linear({"lm_head": outputs}, shape.hidden), None
+        self._head_reads = Reads(outputs * shape.hidden)
         self.layers = [
             Layer(weights, prefix, shape, window, None if at else bare_inputs)
             for at, (prefix, window) in enumerate(zip(prefixes, shape.windows, strict=True))
         ]
+
+    def reads(self, count: int) -> Reads:
+        return super().reads(count) + self._head_reads * count
 
     def _run_layers(self, x: Tensor, span: Span, residual: Tensor | None = None) -> Tensor:
         rotary = self._rotary[span.index.flatten()]
@@ -77,6 +83,9 @@ class Eagle1(_Eagle):
         hidden = self._normed(state, self._norm)
         return self._logits(hidden), hidden
 
+    def reads(self, count: int) -> Reads:
+        return super().reads(count) + Reads(2 * self.embedding.shape[1] ** 2) * count
+
 
 class Eagle3(_Eagle):
     """Reads several of the target's layers. The embedding feeds attention, and never joins the residual stream."""
@@ -91,6 +100,7 @@ class Eagle3(_Eagle):
         )
         self.taps = wiring.taps or (len(target.layers),)
         self._fc: hal.Linear | None = None
+        self._fc_reads = Reads(len(wiring.taps or ()) * tapped * shape.hidden)
         if wiring.taps:
             count = len(wiring.taps)
             self._tap_norms = [
@@ -113,3 +123,6 @@ class Eagle3(_Eagle):
     def predict(self, state: Tensor) -> tuple[Tensor, Tensor]:
         normed = self._ops.rms_norm(state, self._norm)
         return self._logits(normed), normed if self._wiring.norm_output else state
+
+    def reads(self, count: int) -> Reads:
+        return super().reads(count) + self._fc_reads

@@ -1,0 +1,1 @@
+"""Timing plain and speculative decoding against the floor that memory bandwidth sets."""

@@ -1,0 +1,133 @@
+"""Running every contender at every concurrency. Each is loaded once, and is gone before the next."""
+
+import gc
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+
+import hal
+from specdec.bench.bandwidth import read_bandwidth
+from specdec.bench.peer import Peer
+from specdec.bench.timing import Figures, Generate, measure
+from specdec.bench.workload import Item, Workload
+from specdec.errors import SpecdecError
+from specdec.llm import LLM
+from specdec.preflight import Preflight
+from specdec.progress import progress
+
+log = logging.getLogger(__name__)
+
+PLAIN, PEER = "plain", "transformers"
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One contender at one concurrency."""
+
+    name: str
+    speculative_config: dict[str, Any] | None
+    k: int
+    concurrency: int
+    figures: Figures
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class Results:
+    cells: list[Cell]
+    backend: str
+    dtype: str
+    bandwidth: float  # bytes a second
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sweep:
+    preflight: Preflight
+    options: dict[str, Any]  # for `LLM`, with no drafter
+    drafters: Sequence[tuple[str, dict[str, Any]]]  # a name and a `speculative_config`
+    concurrencies: Sequence[int]
+    workload: Workload
+    repeats: int
+    with_peer: bool
+
+    def run(self) -> Results:
+        with self._backend() as backend:
+            bandwidth = read_bandwidth(backend)
+            log.info("The device reads %.1f GB/s.", bandwidth / 1e9)
+            options = self.options | {"backend": backend.name}
+        cells, plain = self._engine_cells(PLAIN, options)
+        for name, config in self.drafters:
+            cells += self._engine_cells(name, options | {"speculative_config": config})[0]
+        if self.with_peer:
+            with self._backend(options["backend"]) as backend:
+                cells += self._peer_cells(backend, plain)
+        with self._backend(options["backend"]) as backend:  # again, in case other work slowed the first reading
+            return Results(cells, backend.name, plain["dtype"], max(bandwidth, read_bandwidth(backend)))
+
+    @contextmanager
+    def _backend(self, name: str | None = None) -> Iterator[hal.Backend]:
+        config = self.preflight.config
+        with closing(hal.load_backend(name or str(config.backend), **(config.backend_options or {}))) as backend:
+            yield backend
+            gc.collect()
+
+    def _engine_cells(self, name: str, options: dict[str, Any]) -> tuple[list[Cell], dict[str, Any]]:
+        cells = []
+        with LLM(**{"max_num_seqs": max(self.concurrencies)} | options | {"enable_prefix_caching": False}) as llm:
+            stats = llm.stats()
+            self._check_limits(llm, stats["max_num_seqs"])
+            k, config = stats["num_speculative_tokens"], options.get("speculative_config")
+            for concurrency in self.concurrencies:
+                before = llm.stats()
+                figures = self._measure(label(name, k), partial(_stream, llm), concurrency, stats["step_bytes"])
+                cell = Cell(name, config and config | {"num_speculative_tokens": k}, k, concurrency, figures)
+                cells.append(_with_caveats(cell, before, llm.stats()))
+        del llm
+        gc.collect()
+        return cells, stats
+
+    def _check_limits(self, llm: LLM, seats: int) -> None:
+        if (most := max(self.concurrencies)) > seats:
+            raise SpecdecError(
+                f"A concurrency of {most} is over the {seats} requests that this engine runs at once. "
+                "Lower it, or raise max_num_seqs and max_num_batched_tokens."
+            )
+        llm.encode({"prompt_token_ids": max((item.tokens for item in self.workload.items), key=len)})
+
+    def _peer_cells(self, backend: hal.Backend, plain: dict[str, Any]) -> list[Cell]:
+        peer = Peer(self.preflight.source, getattr(torch, plain["dtype"]), backend.device)
+        return [Cell(PEER, None, 0, n, self._measure(PEER, peer, n, plain["step_bytes"])) for n in self.concurrencies]
+
+    def _measure(self, name: str, generate: Generate, concurrency: int, reads: dict[str, Any]) -> Figures:
+        title = f"{name}, {concurrency} at once"
+        with progress(title, 1 + self.repeats * sum(1 for _ in self.workload.batches(concurrency))) as advance:
+            figures = measure(generate, self.workload, concurrency, self.repeats, reads, partial(advance, 1))
+        log.info("%s: %s.", title, f"{figures.step_ms:.3f} ms a step" if figures.step_ms else "no step to time")
+        return figures
+
+
+def label(name: str, k: int) -> str:
+    return f"{name} k={k}" if k else name
+
+
+def _stream(llm: LLM, batch: Sequence[Item], on_tokens: Callable[[int, int], None]) -> None:
+    prompts = [{"prompt_token_ids": item.tokens} for item in batch]
+    with closing(llm.stream(prompts, [item.params for item in batch])) as deltas:
+        for delta in deltas:
+            on_tokens(delta.prompt_index, len(delta.token_ids))
+
+
+def _with_caveats(cell: Cell, before: dict[str, Any], after: dict[str, Any]) -> Cell:
+    if after["preemptions"] > before["preemptions"]:
+        figures = replace(cell.figures, step_ms=None, step_bytes=None)
+        return replace(cell, figures=figures, note="requests were preempted, so steps are not timed: raise num_blocks")
+    if cell.figures.step_ms is None:
+        return replace(cell, note="no step held the whole batch: raise max_tokens or num_blocks, or set ignore_eos")
+    if after["eager_decode_steps"] > before["eager_decode_steps"]:
+        return replace(cell, note="steps ran without graphs")
+    return cell

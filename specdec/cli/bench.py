@@ -1,0 +1,115 @@
+"""`specdec bench`."""
+
+import json
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from specdec.cli import terminal
+from specdec.cli.bench_tables import print_report
+from specdec.cli.options import AsJson, Options, parse_integers, parse_json, with_engine_flags, with_sampling_flags
+from specdec.errors import SpecdecError
+
+PROMPT_TOKENS = 256
+
+
+@with_sampling_flags
+@with_engine_flags
+def bench(
+    engine: Options,
+    sampling: Options,
+    drafter: Annotated[
+        list[str] | None,
+        typer.Option(metavar="WHICH", help="ngram, a drafter's folder or hub name, or JSON. May be repeated."),
+    ] = None,
+    k: Annotated[
+        str | None, typer.Option("--k", "-k", metavar="N,N", help="Tokens to draft a step. Default: the drafter's own.")
+    ] = None,
+    concurrency: Annotated[str, typer.Option(metavar="N,N", help="Requests at once.")] = "1",
+    path: Annotated[
+        str | None, typer.Option("--input", "--prompts", metavar="FILE", help="A prompts file, or Spec-Bench's.")
+    ] = None,
+    chat: Annotated[bool, typer.Option("--chat", help="Put each text prompt in the model's chat template.")] = False,
+    prompt_tokens: Annotated[
+        int | None, typer.Option(metavar="N", help=f"With no file: random prompts this long. Default: {PROMPT_TOKENS}.")
+    ] = None,
+    num_prompts: Annotated[
+        int | None, typer.Option(metavar="N", help="Default: the whole file, or one batch of random prompts.")
+    ] = None,
+    repeats: Annotated[int, typer.Option(metavar="N", help="Timed passes. Figures are their medians.")] = 3,
+    with_peer: Annotated[bool, typer.Option("--transformers", help="Also time transformers' generate.")] = False,
+    output: Annotated[str | None, typer.Option(metavar="FILE", help="Also write the report here, as JSON.")] = None,
+    plot_path: Annotated[str | None, typer.Option("--plot", metavar="FILE", help="Draw a .png, .svg or .pdf.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Time plain decoding and each drafter, and recommend a config. By default it decodes 128 tokens, greedily."""
+    from specdec import checks
+    from specdec.bench import contenders, peer, plot, report, sweep, workload
+    from specdec.preflight import Preflight
+
+    sizes = [checks.integer("--concurrency", size, 1, 4096) for size in parse_integers("--concurrency", concurrency)]
+    checks.integer("--repeats", repeats, 1, 1000)
+    for flag, count in (("--prompt-tokens", prompt_tokens), ("--num-prompts", num_prompts)):
+        checks.integer(flag, 1 if count is None else count, 1, 2**20)
+    configs = [*map(_drafter_config, drafter or ()), *filter(None, [engine.get("speculative_config")])]
+    if k and not configs:
+        raise SpecdecError("--k needs a drafter. Add one, as in --drafter ngram.")
+    if path is not None and prompt_tokens:
+        raise SpecdecError("Give either --input FILE or --prompt-tokens N.")
+    if sampling.get("n", 1) != 1:
+        raise SpecdecError("A benchmark takes one sample of each prompt. For more requests, use --concurrency.")
+    if plot_path is not None:
+        plot.check_plottable(plot_path)
+    json_file, plot_file = _writable(output), _writable(plot_path)
+
+    preflight = Preflight(engine)
+    defaults = {"temperature": 0, "max_tokens": 128, "ignore_eos": path is None or preflight.source.dummy}
+    params = preflight.sampling_params(defaults | sampling)
+    if with_peer:
+        peer.check_comparable(params)
+    drafters = contenders.contenders(configs, parse_integers("--k", k) if k else [], preflight.source)
+    if path is None:
+        length, count = prompt_tokens or PROMPT_TOKENS, num_prompts or max(sizes)
+        prompts = workload.synthetic(preflight, params, length, count, one_batch=not num_prompts)
+    else:
+        prompts = workload.from_file(preflight, params, path, chat, num_prompts)
+    planned = sweep.Sweep(
+        preflight=preflight,
+        options={key: value for key, value in engine.items() if key != "speculative_config" and value is not None},
+        drafters=drafters,
+        concurrencies=sizes,
+        workload=prompts,
+        repeats=repeats,
+        with_peer=with_peer,
+    )
+    found = report.report(planned, planned.run())
+
+    text = json.dumps(found, indent=2)
+    try:
+        if json_file:
+            json_file.write_text(text + "\n")
+        if plot_file:
+            plot.plot(found, plot_file)
+    except OSError as error:
+        raise SpecdecError(f"Cannot write the report: {error}.") from error
+    finally:
+        terminal.result(text) if as_json else print_report(found)
+    if prompts.bad_lines:
+        raise typer.Exit(terminal.MISTAKE)
+
+
+def _drafter_config(given: str) -> Options:
+    if given.lstrip().startswith("{"):
+        return parse_json("--drafter", given)
+    return {"method": given} if given == "ngram" else {"model": given}
+
+
+def _writable(name: str | None) -> Path | None:
+    if name is None:
+        return None
+    path = Path(os.path.expanduser(name))
+    if os.path.isdir(path) or not os.access(path if os.path.exists(path) else f"{path.parent}/", os.W_OK):
+        raise SpecdecError(f"Cannot write {name}. Name a file in a folder that exists and can be written to.")
+    return path

@@ -1,0 +1,77 @@
+"""A benchmark's report, for people."""
+
+from typing import Any
+
+import yaml
+
+from specdec.cli import terminal
+
+_COLUMNS = {
+    "concurrency": ("at\nonce", "{}"),
+    "tokens_per_s": ("tokens\n/s", "{:.1f}"),
+    "ttft_ms": ("first\nms", "{:.1f}"),
+    "step_ms": ("step\nms", "{:.2f}"),
+    "tokens_per_step": ("tokens\n/step", "{:.2f}"),
+    "floor_ratio": ("x\nfloor", "{:.2f}"),
+    "speedup_over_plain": ("x\nplain", "{:.2f}"),
+    "speedup_over_transformers": ("x\nHF", "{:.2f}"),
+    "break_even_acceptance": ("breaks\neven", "{:.0%}"),
+}
+_CATEGORY_COLUMNS = {
+    "concurrency": _COLUMNS["concurrency"],
+    "request_tokens_per_s": ("tokens/s\na request", "{:.1f}"),
+    "tokens_per_step": _COLUMNS["tokens_per_step"],
+    "speedup_over_plain": _COLUMNS["speedup_over_plain"],
+}
+
+
+def print_report(report: dict[str, Any]) -> None:
+    cells = sorted(report["cells"], key=lambda cell: cell["concurrency"])
+    terminal.result(
+        f"{report['model']} on {report['backend']}, {report['dtype']}, "
+        f"reading {report['bandwidth_gb_per_s']:.1f} GB/s\n"
+        f"Prompts: {report['prompts']}, of {report['mean_prompt_tokens']:.0f} tokens on average. "
+        f"Output: up to {report['sampling']['max_tokens']} tokens at temperature {report['sampling']['temperature']:g}."
+        f" Median of {report['repeats']}.\n"
+    )
+    _table([_with_never(cell) for cell in cells], ["label"], _COLUMNS)
+    for cell in cells:
+        if cell["note"]:
+            terminal.result(f"{cell['label']}, {cell['concurrency']} at once: {cell['note']}.")
+    parts = [cell | own | {"category": name} for cell in cells for name, own in cell["categories"].items()]
+    if parts:
+        terminal.result("")
+        _table(sorted(parts, key=lambda part: part["category"]), ["category", "label"], _CATEGORY_COLUMNS)
+    terminal.result("\n" + _advice(report))
+
+
+def _with_never(cell: dict[str, Any]) -> dict[str, Any]:
+    never = cell["k"] and cell["step_cost_over_plain"] and cell["break_even_acceptance"] is None
+    return cell | {"break_even_acceptance": "never"} if never else cell
+
+
+def _table(rows: list[dict[str, Any]], names: list[str], columns: dict[str, tuple[str, str]]) -> None:
+    shown = {key: column for key, column in columns.items() if any(row[key] is not None for row in rows)}
+    entries = [[*(row[key] for key in names), *(_entry(row[key], shown[key][1]) for key in shown)] for row in rows]
+    terminal.table([*[""] * len(names), *(heading for heading, _ in shown.values())], entries, len(names))
+
+
+def _entry(value: float | str | None, form: str) -> str:
+    return "-" if value is None else value if isinstance(value, str) else form.format(value)
+
+
+def _advice(report: dict[str, Any]) -> str:
+    if report["dummy_weights"]:
+        return "Random weights give true step times but no acceptance, so there is no speed-up and no recommendation."
+    if (best := report["recommendation"]) is None:
+        return "Nothing was decoded, so there is no recommendation."
+    if "speculative_config" in best["config"]:
+        verdict = f"{best['label']}, at {best['speedup_over_plain']:.2f}x plain decoding on these prompts"
+    else:
+        tried = any(cell["k"] for cell in report["cells"])
+        verdict = f"plain decoding, as no drafter {'is clearly faster' if tried else 'was given (try --drafter ngram)'}"
+    losses = ", ".join(map(str, best["loses_at_concurrency"]))
+    caveat = f" It loses at a concurrency of {losses}." if losses else ""
+    return (
+        f"Recommended: {verdict}.{caveat} For --config:\n\n{yaml.safe_dump(best['config'], sort_keys=False).rstrip()}"
+    )
