@@ -10,10 +10,10 @@ from specdec.train.head import Batch, Chains
 from specdec.train.student import Student, TargetTables
 
 DRAFT_STEPS = 3
-RATE = 1.0  # over the hidden size
-NORM_RATE = 0.01
-DECAY = 0.1
-TEACHER_TEMPERATURE = 0.7  # a draft counts only if it is the target's own choice
+_RATE = 1.0  # over the hidden size
+_NORM_RATE = 0.01
+_DECAY = 0.1
+_TEACHER_TEMPERATURE = 0.7  # a draft counts only if it is the target's own choice
 _OTHER_CANDIDATES = 1024
 _WARM_UP_STEPS = 10
 
@@ -34,9 +34,9 @@ class Distiller:
         self._lm_head, self._teacher_head = student.lm_head(tables), tables.head[self._vocabulary].float()
         self._popularity = (student.fixed["counts"].cpu() + 0.1).log()
         parameters = [parameter.requires_grad_() for parameter in student.parameters.values()]
-        self._rates = RATE / student.shape.hidden, NORM_RATE
+        self._rates = _RATE / student.shape.hidden, _NORM_RATE
         groups = [
-            {"params": [parameter for parameter in parameters if parameter.ndim == 2], "weight_decay": DECAY},
+            {"params": [parameter for parameter in parameters if parameter.ndim == 2], "weight_decay": _DECAY},
             {"params": [parameter for parameter in parameters if parameter.ndim == 1], "weight_decay": 0},
         ]
         self.optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.98))
@@ -61,7 +61,7 @@ class Distiller:
         losses = []
         while True:
             logits = chains.output @ lm_head.T
-            wanted = (chains.teacher / TEACHER_TEMPERATURE @ teacher_head.T).softmax(-1)
+            wanted = (chains.teacher / _TEACHER_TEMPERATURE @ teacher_head.T).softmax(-1)
             losses.append(functional.cross_entropy(logits, wanted, reduction="sum") / len(batch.lessons))
             if len(losses) == DRAFT_STEPS or not chains.advance(ids[logits.argmax(-1)] == chains.wanted):
                 return losses

@@ -14,10 +14,10 @@ from torch.nn import functional
 from specdec.train.head import Batch, HeadShape
 from specdec.train.student import Student, TargetTables
 
-COPY_LOGITS = 6.0  # what a copied token gains
-MATCH_SCORE = 10.0  # the attention score of a full match
-RIDGE = 0.05
-FLOOR = 0.02  # of the mean variance: weaker directions are amplified no further
+_COPY_LOGITS = 6.0  # what a copied token gains
+_MATCH_SCORE = 10.0  # the attention score of a full match
+_RIDGE = 0.05
+_FLOOR = 0.02  # of the mean variance: weaker directions are amplified no further
 _STILL = 1.5e-3  # radians a token
 
 
@@ -87,7 +87,7 @@ def _fit_fc(
     whitenings = [_whitening(gram[block, block])[0] for block in blocks]
     whitening = torch.block_diag(*whitenings)
     gram = whitening.T @ gram @ whitening
-    solution = _solve(gram, whitening.T @ cross, RIDGE + size / count)
+    solution = _solve(gram, whitening.T @ cross, _RIDGE + size / count)
     spread = (solution * (gram @ solution)).sum(0).clamp(min=1e-12).sqrt()
     solution[:, : codes.width] /= spread[: codes.width]
     return torch.stack(whitenings), solution.T[: shape.hidden], spread[codes.width :]
@@ -100,7 +100,7 @@ def _attention(
     hidden, size, copiers = shape.hidden, shape.head_size, shape.heads // 2
     q, k, v = (torch.zeros(shape.heads, size, 2 * hidden) for _ in range(3))
     o = torch.zeros(hidden, shape.heads, size)
-    gain = (MATCH_SCORE * size**0.5 / codes.width) ** 0.5
+    gain = (_MATCH_SCORE * size**0.5 / codes.width) ** 0.5
     last, earlier = codes.channels[: codes.last], codes.channels[codes.last :]
     stream = hidden + torch.arange(codes.width)
     q[:copiers, last, :hidden] = gain * codes.projection.T
@@ -109,12 +109,12 @@ def _attention(
     carried = torch.arange(codes.width, hidden)[: copiers * size]
     for at, channels in enumerate(carried.split(size)):
         v[at, : len(channels), :hidden] = as_output[:, channels].T
-        o[channels, at, torch.arange(len(channels))] = COPY_LOGITS / len(carried) / scale[channels]
+        o[channels, at, torch.arange(len(channels))] = _COPY_LOGITS / len(carried) / scale[channels]
 
     # With equal queries and keys, a slot's best match is itself.
     lookers = shape.heads - copiers
     noise = torch.randn(lookers, size, 2 * hidden, generator=generator)
-    q[copiers:] = k[copiers:] = noise * (MATCH_SCORE / size**0.5 / (2 * hidden)) ** 0.5
+    q[copiers:] = k[copiers:] = noise * (_MATCH_SCORE / size**0.5 / (2 * hidden)) ** 0.5
     v[copiers:, :, :hidden] = torch.eye(lookers * size, hidden).view(lookers, size, hidden)
     return {"q_proj": q.flatten(0, 1), "k_proj": k.flatten(0, 1), "v_proj": v.flatten(0, 1), "o_proj": o.flatten(1)}
 
@@ -122,7 +122,7 @@ def _attention(
 def _whitening(moments: Tensor) -> tuple[Tensor, Tensor]:
     """W, with the strongest direction first, and its inverse transposed. Solved on the host, which has float64."""
     variances, axes = (part.flip(-1) for part in torch.linalg.eigh(moments.cpu().double()))
-    spread = (variances + FLOOR * variances[len(variances) // 20 :].mean() + 1e-6 * variances[0]).sqrt()
+    spread = (variances + _FLOOR * variances[len(variances) // 20 :].mean() + 1e-6 * variances[0]).sqrt()
     return (axes / spread).float().to(moments.device), (axes * spread).float().to(moments.device)
 
 
