@@ -1,6 +1,7 @@
 """The engine's loop: schedule, launch, collect."""
 
 import threading
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 
 from specdec.engine.blocks import BlockPool
+from specdec.engine.depth import DepthChooser
 from specdec.engine.loading import Loaded
 from specdec.engine.runner import Launch, Scores
 from specdec.engine.scheduler import Policy, Scheduler, Work
@@ -31,12 +33,15 @@ class Engine:
             max_num_seqs=self.settings.max_num_seqs,
             token_budget=self.settings.token_budget,
             block_size=self.settings.block_size,
-            draft_tokens=count,
-            prefix_caching=loaded.config.enable_prefix_caching,
+            prefix_caching=self.settings.prefix_caching,
             lag=drafter.lag,
             peek=drafter.peek,
+            misses=drafter.misses,
         )
-        self._counters = Counters(drafted_per_position=[0] * count, accepted_per_position=[0] * count)
+        target = loaded.runner.step.model.reads().weights
+        floors = {depth: target + (drafter.reads(depth).weights if depth else 0) for depth in self.settings.plans}
+        self._chooser, self._last_done = DepthChooser(floors, self.settings.first_depth), 0.0
+        self._counters = Counters(drafted_per_position=[0] * count, accepted_per_position=[0] * count, steps_per_depth=[0] * (1 + count))
         self._watch_acceptance = count > 0 and not drafter.abstains and not loaded.source.dummy
         self._lock = threading.RLock()
         self._start_afresh()
@@ -65,13 +70,15 @@ class Engine:
     def step(self) -> None:
         """Run one step. Where the device allows, it is only queued, and the step before it is the one read."""
         with self._whole() as loaded, torch.inference_mode(False):
-            schedule = self.scheduler.schedule()
+            running = max(1, len(self.scheduler.running))
+            schedule = self.scheduler.schedule(self._chooser.choose(running, self.settings.depths(running)))
             self._counters.preemptions += schedule.preemptions
             self._counters.prefix_cache_hit_tokens += schedule.cached_tokens
             launch = loaded.runner.launch(schedule) if schedule.decodes or schedule.prefills else None
             if launch and schedule.decodes:
                 self._counters.decode_steps += 1
                 self._counters.eager_decode_steps += not launch.passes[0].graphed
+                self._counters.steps_per_depth[launch.passes[0].depth or 0] += 1
             if loaded.backend.capabilities.overlap:
                 launch, self._in_flight = self._in_flight, launch
             if launch:
@@ -85,14 +92,14 @@ class Engine:
                 "backend": loaded.backend.name,
                 "dtype": str(settings.dtype).removeprefix("torch."),
                 "drafter": loaded.method,
-                "num_speculative_tokens": settings.draft_tokens,
+                "num_speculative_tokens": "auto" if len(settings.plans) > 1 else settings.draft_tokens,
                 "max_model_len": settings.max_model_len,
                 "max_num_seqs": settings.max_num_seqs,
                 **asdict(self._counters),
                 "step_bytes": reads.in_bytes(settings.dtype.itemsize),
                 "graph_replays": loaded.registry.replays,
                 "graphs": {kind: count for kind, count in loaded.registry.counts().items() if count},
-                "capture_sizes": list(settings.plan.sizes),
+                "capture_sizes": list(settings.plans[min(settings.plans)].sizes),
                 "static_buffer_bytes": loaded.registry.static_buffer_bytes,
                 "estimated_graph_bytes": loaded.estimated_graph_bytes,
                 "graph_bytes": loaded.graph_bytes,
@@ -112,10 +119,16 @@ class Engine:
 
     def _collect(self, launch: Launch) -> None:
         launch.wait()
+        # A step that was queued behind another began when that one ended.
+        began, self._last_done = max(launch.began, self._last_done), time.perf_counter()
         for queued in launch.passes:
-            for at, (work, row) in enumerate(zip(queued.works, queued.results.tolist(), strict=True)):
+            rows = queued.results.tolist()
+            if queued.depth is not None and len(self.settings.plans) > 1:
+                accepted, seconds = [row[0] - 1 for row in rows if row[0]], self._last_done - began
+                self._chooser.observe(queued.depth, len(rows), accepted, seconds if launch.typical else None, launch.woke)
+            for at, (work, row) in enumerate(zip(queued.works, rows, strict=True)):
                 if work.request.placement is work.placement:  # else it ended or was preempted meanwhile
-                    self._deliver(work, queued.decoded, row, queued.scores, at)
+                    self._deliver(work, queued.depth is not None, row, queued.scores, at)
         if self._watch_acceptance:
             self._watch_acceptance = not self._counters.warn_of_low_acceptance(self.loaded.method)
 
