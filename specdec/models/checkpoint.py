@@ -5,12 +5,20 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
+from huggingface_hub.utils import tqdm
 
 from specdec.errors import SpecdecError
 from specdec.textfiles import read_json_object
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.model", "merges.txt"]
 _INDEX = "model.safetensors.index.json"
+
+
+class _DownloadBar(tqdm):
+    """Shown only on a terminal, and only if there is something to wait for."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options | {"disable": options.get("disable") or None, "delay": 1, "leave": False})
 
 
 class Checkpoint:
@@ -63,7 +71,7 @@ class Checkpoint:
         if self.name.startswith((".", "/", "~")) or self.name.count("/") > 1:
             raise SpecdecError(f"The model folder {self.name} does not exist.")
         try:
-            return Path(huggingface_hub.snapshot_download(self.name, allow_patterns=patterns))
+            return Path(huggingface_hub.snapshot_download(self.name, allow_patterns=patterns, tqdm_class=_DownloadBar))
         except Exception as error:  # the hub client lets its transport's own errors through
             cause = next((line for line in str(error).splitlines() if line.strip()), type(error).__name__)
             raise SpecdecError(
