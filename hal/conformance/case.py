@@ -41,7 +41,7 @@ class Case:
         start = time.perf_counter()
         status, detail, trace = Status.PASSED, "", ""
         try:
-            with torch.inference_mode(), ExitStack() as cleanup:
+            with ExitStack() as cleanup:
                 self.check(Rig(create, self.dtype, cleanup))
         except Unsupported as reason:
             status, detail = Status.UNSUPPORTED, str(reason)

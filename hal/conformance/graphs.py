@@ -88,7 +88,8 @@ def plain_torch(rig: Rig) -> None:
 def no_python(rig: Rig) -> None:
     if rig.backend.capabilities.poison:
         raise Unsupported("a sanitizing backend runs the function again on purpose")
-    x, calls = rig.put(rig.randn(4)), []
+    x = rig.put(rig.randn(4))
+    calls: list[None] = []
 
     def counted() -> Tensor:
         calls.append(None)
