@@ -14,7 +14,6 @@ from hal_cuda.kernels.rowwise import gated, rms_norm
 
 _MAX_TOKENS = 32  # Past this, cuBLAS is within a few percent.
 _MAX_NORMED_TOKENS = 16  # Past this, a norm of its own costs less than every program summing the squares.
-_MAX_HOLDING_TOKENS = 4  # Up to this, tiles are small: a next kernel let in early would pile up unevenly.
 
 
 class Folded(Linear):
@@ -96,7 +95,6 @@ def linear(card: Card, tile: Tile, x: Tensor, layer: Linear, residual: Tensor | 
         SLICES=tile.slices,
         DEPTH=tile.depth,
         STAGES=tile.stages,
-        HOLD=tile.tokens <= _MAX_HOLDING_TOKENS,
     )
     return y
 
@@ -113,7 +111,7 @@ def _weight_rows(index, outputs, GATED: tl.constexpr, ROWS: tl.constexpr):
 def _linear(
     x, weight, bias, residual, y, tokens, outputs, inputs, eps,
     GATED: tl.constexpr, ROWS: tl.constexpr, TOKENS: tl.constexpr, SLICES: tl.constexpr, DEPTH: tl.constexpr,
-    STAGES: tl.constexpr, HOLD: tl.constexpr, CHAINED: tl.constexpr,
+    STAGES: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     # Tensor cores want 64 rows a program, which would leave most processors idle on a narrow layer. So each weight
     # row and each token is cut into slices that count as rows and columns, and matching slices are summed at the end.
@@ -124,8 +122,6 @@ def _linear(
     xs = x + (column // SLICES * inputs)[None, :] + x_k
     if CHAINED:
         gdc_wait()
-        if not HOLD:
-            gdc_launch_dependents()
 
     token = tl.arange(0, TOKENS)[:, None]
     WIDTH: tl.constexpr = ROWS // 2 if GATED else ROWS
@@ -145,7 +141,7 @@ def _linear(
             channel = start + tl.arange(0, SLICES * DEPTH)[None, :]
             plain = tl.load(x + token * inputs + channel, (token < tokens) & (channel < inputs), 0.0).to(tl.float32)
             squares += plain * plain
-    if CHAINED and HOLD:
+    if CHAINED:  # Any earlier, and the next kernel's programs would pile up on whichever processors had room.
         gdc_launch_dependents()
 
     if SLICES > 1:

@@ -205,28 +205,19 @@ def _kth_score(scores, columns, k, part_tops, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def _share_above(scores, columns, top, floor, tried, BLOCK: tl.constexpr):
-    """Of the probability mass from `floor` up, the share that lies above `tried`."""
+def _survey(scores, noisy, columns, top, floor, tried, BLOCK: tl.constexpr):
+    """Of the scores from `floor` up: the share of their mass above `tried`, and the winner there, or -1 for none."""
     total, higher = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
-    for start in tl.range(0, columns, BLOCK, num_stages=3):
-        column = start + tl.arange(0, BLOCK)
-        score = tl.load(scores + column, column < columns, 0.0)
-        mass = tl.where((column < columns) & (score >= floor), tl.exp(score - top), 0.0)
-        total += mass
-        higher += tl.where(score > tried, mass, 0.0)
-    return tl.sum(higher) / tl.sum(total)
-
-
-@triton.jit
-def _rival(scores, noisy, columns, floor, tried, BLOCK: tl.constexpr):
-    """The winning column among the scores from `floor` up that lie above `tried`, or -1 for none."""
     best, best_column = tl.full((BLOCK,), -_INF, tl.float32), tl.full((BLOCK,), -1, tl.int32)
     for start in tl.range(0, columns, BLOCK, num_stages=3):
         column = start + tl.arange(0, BLOCK)
         score, value = tl.load(scores + column, column < columns, 0.0), tl.load(noisy + column, column < columns, 0.0)
-        allowed = (column < columns) & (score >= floor) & (score > tried)
-        best, best_column = _keep_best(best, best_column, tl.where(allowed, value, -_INF), column)
-    return _first_best(best, best_column)[1]
+        kept = (column < columns) & (score >= floor)
+        mass = tl.where(kept, tl.exp(score - top), 0.0)
+        total += mass
+        higher += tl.where(score > tried, mass, 0.0)
+        best, best_column = _keep_best(best, best_column, tl.where(kept & (score > tried), value, -_INF), column)
+    return tl.sum(higher) / tl.sum(total), _first_best(best, best_column)[1]
 
 
 @triton.jit(do_not_specialize=["slots", "width", "parts"])
@@ -248,14 +239,12 @@ def _choose(
         floor = top + tl.log(tl.load(state.min_p + slot))
         if (top_k > 0) & (top_k < columns):
             floor = tl.maximum(floor, _kth_score(scores, columns, top_k, part_tops, BLOCK))
-        candidate = column
-        while candidate >= 0:
-            column, tried = candidate, tl.load(scores + candidate)
-            dropped = tried < floor
-            if (top_p < 1) & (tried >= floor) & (tried < top):
-                dropped = _share_above(scores, columns, top, floor, tried, BLOCK) >= top_p
-            candidate = tl.full((), -1, tl.int32)
-            if dropped:
-                candidate = _rival(scores, noisy, columns, floor, tried, BLOCK)
+        tried = tl.load(scores + column)
+        while (tried < floor) | ((top_p < 1) & (tried < top)):
+            share, rival = _survey(scores, noisy, columns, top, floor, tried, BLOCK)
+            if ((tried < floor) | (share >= top_p)) & (rival >= 0):
+                column, tried = rival, tl.load(scores + rival)
+            else:
+                tried = tl.full((), _INF, tl.float32)
 
     tl.store(tokens + row, column if vocabulary is None else tl.load(vocabulary + column))

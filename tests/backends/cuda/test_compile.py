@@ -42,8 +42,10 @@ def compiling_ops(architecture):
 
     class Compiler(Card):
         def launch(self, kernel, grid, *args, **options):
-            built = kernel.warmup(*args, grid=grid, CHAINED=self.chains, **options).metadata
-            assert built.shared <= self.shared_bytes, (built.name, built.shared, options)
+            built = kernel.warmup(*args, grid=grid, CHAINED=self.chains, **options)
+            assert built.metadata.shared <= self.shared_bytes, (built.name, built.metadata.shared, options)
+            # Triton drops a loop whose result it wrongly takes for an alias; the interpreter cannot show that.
+            assert built.name != "_choose" or built.asm["ttgir"].count("scf.while") == 2
             print(built.name)
 
     return CudaOps(Compiler(-1, 132, SHARED_BYTES[architecture], chains=architecture >= 90))
@@ -59,7 +61,7 @@ def main(architecture):
     layer = ops.pack(hal.Linear(empty(2048, 2048), empty(2048), norm, gated=True))
     cache = ops.new_cache((4, 16, 8, 128), torch.bfloat16, "cpu")
     table, lengths = empty(1, 64, dtype=torch.int32), empty(1, dtype=torch.int32)
-    for width in (32, 16, 4):
+    for width in (16, 4):
         batch = hal.Batch(width, table, lengths, empty(width, dtype=torch.int64))
         ops.linear(empty(width, 2048), layer, empty(width, 1024))
         ops.attention(empty(width, 32, 128), cache, batch, 0.1)

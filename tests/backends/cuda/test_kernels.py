@@ -128,8 +128,13 @@ OWN = [
     Case("attention/far-blocks", far_blocks, torch.float16),
 ]
 ALL = [*CASES, *select(OWN + REAL_SIZES, "!float64")]
-if not GPU:  # The stand-in has no graphs.
-    ALL = select(ALL, "!graphs/ !backend/ !real/ !bfloat16")
+if not GPU:  # The stand-in has no graphs, and is slow: the long attention cases run in float16 alone.
+    ALL = [
+        *select(CASES, "ops/ !bfloat16"),
+        *select(OWN, "!attention/ !bfloat16 !float64"),
+        *select(OWN, "attention/ /float16"),
+        *select(OWN, "attention/far-blocks"),
+    ]
 
 
 @pytest.mark.parametrize("case", ALL, ids=lambda case: case.name)
