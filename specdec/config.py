@@ -20,6 +20,7 @@ GRAPH_MODES = ("none", "piecewise", "full_decode_only", "full")
 METHODS = ("ngram", "draft_model", "eagle", "eagle3")
 MAX_DRAFT_TOKENS = 64
 MAX_TAPS = 64
+MAX_ROPE_THETA = 1e15
 MAX_CONFIG_BYTES = 2**20
 MAX_CONFIG_DEPTH = 16
 
@@ -55,6 +56,12 @@ def _dtype(name: str, value: Any) -> str:
     return checks.choice(name, {"half": "float16", "float": "float32"}.get(spelt, spelt), DTYPES)
 
 
+def _draft_tokens(name: str, value: Any) -> int | str:
+    return (
+        checks.choice(name, value, ["auto"]) if isinstance(value, str) else _between(0, MAX_DRAFT_TOKENS)(name, value)
+    )
+
+
 def _sizes(name: str, value: Any) -> tuple[int, ...]:
     return tuple(checks.integer("A capture size", size, 1, 2**24) for size in checks.sequence(name, value, 4096))
 
@@ -79,10 +86,10 @@ class _Options:
 class SpeculativeConfig(_Options):
     method: str | None = _option(None, _among(METHODS))
     model: str | None = _option(None, _location)
-    num_speculative_tokens: int | None = _option(None, _between(0, MAX_DRAFT_TOKENS))
+    num_speculative_tokens: int | str = _option("auto", _draft_tokens)
     prompt_lookup_min: int | None = _option(None, _between(1, 32))
     prompt_lookup_max: int | None = _option(None, _between(1, 32))
-    rope_theta: float | None = _option(None, partial(checks.number, low=1, high=1e15))
+    rope_theta: float | None = _option(None, partial(checks.number, low=1, high=MAX_ROPE_THETA))
     norm_output: bool | None = _option(None, checks.flag)
     feature_layers: tuple[int, ...] | None = _option(None, _layers)
 

@@ -1,18 +1,28 @@
 """EAGLE-1/2 and EAGLE-3 heads, as SafeAILab, SpecForge and speculators publish them."""
 
+from collections.abc import Callable
+from typing import TypeVar
+
 from specdec.config import SpeculativeConfig
 from specdec.drafters.base import Blueprint
-from specdec.drafters.chain import Chain
+from specdec.drafters.chain import Chain, Head
 from specdec.drafters.eagle.heads import Eagle1, Eagle3
 from specdec.drafters.eagle.source import HeadSource
-from specdec.drafters.eagle.wiring import default_draft_tokens, eagle1_wiring, eagle3_wiring
+from specdec.drafters.eagle.wiring import Eagle1Wiring, Eagle3Wiring, default_draft_tokens, eagle1_wiring, eagle3_wiring
 from specdec.models.architecture import Architecture
+from specdec.models.decoder import Decoder
+from specdec.models.weights import Weights
+
+Wiring = TypeVar("Wiring", Eagle1Wiring, Eagle3Wiring)
 
 
 def blueprint(method: str, source: HeadSource, target: Architecture, options: SpeculativeConfig) -> Blueprint:
-    count = default_draft_tokens(source)
+    def plan(head: Callable[[Weights, Wiring, Decoder], Head], wiring: Wiring) -> Blueprint:
+        count = default_draft_tokens(source)
+        return Blueprint(
+            method, count, lambda site, model: Chain(head(source.weights(site, wiring.shape), wiring, model))
+        )
+
     if method == "eagle3":
-        third = eagle3_wiring(source, target, options)
-        return Blueprint(method, count, lambda site, model: Chain(Eagle3(source.weights(site), third, model)))
-    first = eagle1_wiring(source, target, options)
-    return Blueprint(method, count, lambda site, model: Chain(Eagle1(source.weights(site), first, model)))
+        return plan(Eagle3, eagle3_wiring(source, target, options))
+    return plan(Eagle1, eagle1_wiring(source, target, options))

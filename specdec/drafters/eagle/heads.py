@@ -7,10 +7,10 @@ import hal
 from specdec.drafters.chain import Head
 from specdec.drafters.eagle.wiring import Eagle1Wiring, Eagle3Wiring
 from specdec.models.architecture import Architecture
-from specdec.models.decoder import Decoder, Layer
+from specdec.models.attention import dense_layer
+from specdec.models.decoder import Decoder
 from specdec.models.reads import Reads
 from specdec.models.weights import Weights
-from specdec.state.rows import Span
 
 
 class _Eagle(Head):
@@ -26,7 +26,7 @@ class _Eagle(Head):
         vocabulary: Tensor | None = None,
     ) -> None:
         site, can_share = weights.site, shape.hidden == target.shape.hidden
-        self._ops, self._rotary = site.ops, site.rotary_table(shape)
+        self._ops, self.rotary = site.ops, site.rotary_table(shape)
         self.vocabulary = None if vocabulary is None else vocabulary.to(site.device)
         self.embedding, self._head, self._columns = target.embedding, target.head, self.vocabulary
         outputs = target.shape.vocabulary
@@ -37,18 +37,12 @@ class _Eagle(Head):
             self._head, self._columns = weights.linear({"lm_head": outputs}, shape.hidden), None
         self._head_reads = Reads(outputs * shape.hidden)
         self.layers = [
-            Layer(weights, prefix, shape, window, None if at else bare_inputs)
+            dense_layer(weights, prefix, shape, window, None if at else bare_inputs)
             for at, (prefix, window) in enumerate(zip(prefixes, shape.windows, strict=True))
         ]
 
     def reads(self, count: int) -> Reads:
         return super().reads(count) + self._head_reads * count
-
-    def _run_layers(self, x: Tensor, span: Span, residual: Tensor | None = None) -> Tensor:
-        rotary = self._rotary[span.index.flatten()]
-        for layer in self.layers:
-            x, residual = layer(x, rotary, span.batch, residual), None
-        return x
 
     def _logits(self, x: Tensor) -> Tensor:
         logits = self._ops.linear(x, self._head)
@@ -75,9 +69,9 @@ class Eagle1(_Eagle):
     def merge(self, features: list[Tensor]) -> Tensor:
         return features[0]
 
-    def advance(self, embedded: Tensor, hidden: Tensor, span: Span) -> Tensor:
+    def enter(self, embedded: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor | None]:
         both = torch.cat([self._normed(embedded, self._embedding_norm), hidden], 1)
-        return self._run_layers(self._ops.linear(both, self._fc), span)
+        return self._ops.linear(both, self._fc), None
 
     def predict(self, state: Tensor) -> tuple[Tensor, Tensor]:
         hidden = self._normed(state, self._norm)
@@ -115,10 +109,10 @@ class Eagle3(_Eagle):
             return features[0]
         return self._ops.linear(torch.cat(list(map(self._normed, features, self._tap_norms)), 1), self._fc)
 
-    def advance(self, embedded: Tensor, hidden: Tensor, span: Span) -> Tensor:
+    def enter(self, embedded: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor | None]:
         normed = self._ops.rms_norm(hidden, self._hidden_norm)
         both = torch.cat([self._ops.rms_norm(embedded, self._embedding_norm), normed], 1)
-        return self._run_layers(both, span, normed if self._wiring.norm_before_residual else hidden)
+        return both, normed if self._wiring.norm_before_residual else hidden
 
     def predict(self, state: Tensor) -> tuple[Tensor, Tensor]:
         normed = self._ops.rms_norm(state, self._norm)

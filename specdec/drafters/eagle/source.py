@@ -8,11 +8,12 @@ from pathlib import Path
 import torch
 
 from specdec.errors import SpecdecError
+from specdec.models.architecture import Architecture
 from specdec.models.checkpoint import Checkpoint
 from specdec.models.weights import Site, Stored, Weights, stored_tensors
 
 _PICKLE = "pytorch_model.bin"
-_DUMMY_STD = 0.02
+_DEEPEST_HEAD = 8  # a deeper model is known from its config, so it can be refused before its weights download
 _SPELLINGS = {
     torch.float64: "F64",
     torch.float32: "F32",
@@ -51,7 +52,10 @@ class HeadSource:
             return _ARCHITECTURES[self.architecture]
         if any(mark in self.architecture.lower() for mark in ("eagle", "draft", "speculator", "medusa")):
             raise self._unknown_dialect("architecture", self.architecture, ", ".join(_ARCHITECTURES))
-        return _method_of(self.tensors or {}) or ("eagle3" if self.config.get("draft_vocab_size") else None)
+        if self.config.get("draft_vocab_size"):
+            return _method_of(self.tensors or {}) or "eagle3"
+        depth = self.config.get("num_hidden_layers")
+        return "draft_model" if isinstance(depth, int) and depth > _DEEPEST_HEAD else _method_of(self.tensors or {})
 
     @cached_property
     def tensors(self) -> Mapping[str, Stored] | None:
@@ -62,8 +66,8 @@ class HeadSource:
             return _pickled_tensors(pickles[0])
         return stored_tensors(self._checkpoint)
 
-    def weights(self, site: Site) -> Weights:
-        return Weights(self.name, self.tensors, site, _DUMMY_STD)
+    def weights(self, site: Site, shape: Architecture) -> Weights:
+        return Weights(self.name, self.tensors, site, shape.init_std)
 
     def _unknown_dialect(self, key: str, value: object, known: str) -> SpecdecError:
         return SpecdecError(f"The drafter {self.name} is of an unknown dialect: {key} {value!r:.80}. Known: {known}.")

@@ -8,19 +8,25 @@ import torch
 from torch import Tensor
 
 from specdec import checks
-from specdec.config import MAX_DRAFT_TOKENS, MAX_TAPS, SpeculativeConfig
+from specdec.config import MAX_DRAFT_TOKENS, MAX_ROPE_THETA, MAX_TAPS, SpeculativeConfig
 from specdec.drafters.eagle.source import HeadSource
 from specdec.errors import SpecdecError
 from specdec.models.architecture import MAX_LAYERS, Architecture
+from specdec.models.families import read_family
 
 log = logging.getLogger(__name__)
 
 DRAFT_TOKENS = 3
+_ROPE_THETA = 10_000.0
 _TAPS_KEY = "eagle_aux_hidden_state_layer_ids"
 _SIZES = ("hidden_size", "intermediate_size", "num_attention_heads", "vocab_size")
 _OPTIONAL = (
-    *("rms_norm_eps", "hidden_act", "attention_bias", "quantization_config"),
-    *("rope_theta", "rope_scaling", "rope_parameters", "max_position_embeddings"),
+    "rms_norm_eps",
+    "hidden_act",
+    "attention_bias",
+    "initializer_range",
+    "max_position_embeddings",
+    "quantization_config",
 )
 
 
@@ -103,7 +109,7 @@ def _shape(source: HeadSource, target: Architecture, options: SpeculativeConfig)
         qk_norm = source.architecture.removeprefix("Eagle3") == "Qwen3ForCausalLM"
     else:
         qk_norm = any(name.endswith(".q_norm.weight") for name in source.tensors)
-    shape = Architecture.from_config(source.name, _layer_config(source.name, given, options.rope_theta))
+    shape = read_family(source.name, _layer_config(source.name, given, options.rope_theta)).shape
     if shape.vocabulary != target.vocabulary:
         raise _other_model(source, "vocabulary", "vocab_size", shape.vocabulary, target.vocabulary)
     return replace(shape, qk_norm=qk_norm, mlp_bias=bool(given.get("mlp_bias")))
@@ -113,11 +119,7 @@ def _layer_config(name: str, given: dict[str, Any], rope_theta: float | None) ->
     """`given` as a Qwen3 config, which unlike Llama's allows windows and any head size, with Llama's defaults."""
     config: dict[str, Any] = {key: checks.integer(f"{key} of {name}", given.get(key), 1, 2**24) for key in _SIZES}
     config |= {key: given[key] for key in _OPTIONAL if given.get(key) is not None}
-    if rope_theta:
-        config["rope_theta"] = rope_theta
-        for key in ("rope_scaling", "rope_parameters"):
-            if key in config:
-                config[key] = checks.mapping(f"{key} of {name}", config[key]) | {"rope_theta": rope_theta}
+    config["rope_parameters"] = _rope(name, given, rope_theta)
     count = checks.integer(f"num_hidden_layers of {name}", given.get("num_hidden_layers", 1), 1, MAX_LAYERS)
     everywhere = "sliding_attention" if given.get("use_sliding_window") else "full_attention"
     return config | {
@@ -129,6 +131,15 @@ def _layer_config(name: str, given: dict[str, Any], rope_theta: float | None) ->
         "sliding_window": given.get("sliding_window"),
         "use_sliding_window": True,
     }
+
+
+def _rope(name: str, given: dict[str, Any], override: float | None) -> dict[str, Any]:
+    """The head's own, never the target's. Of parameters given by kind of layer, speculators uses the sliding kind's."""
+    label = f"The RoPE parameters of {name}"
+    rope = checks.mapping(label, given.get("rope_scaling") or given.get("rope_parameters") or {})
+    rope = checks.mapping(label, rope.get("sliding_attention") or rope.get("full_attention") or rope)
+    theta = override or rope.get("rope_theta") or given.get("rope_theta") or _ROPE_THETA
+    return rope | {"rope_theta": checks.number(f"rope_theta of {name}", theta, 1, MAX_ROPE_THETA)}
 
 
 def _prefixes(first: str, shape: Architecture) -> tuple[str, ...]:
