@@ -26,7 +26,7 @@ class GraphRegistry:
         self._steps: dict[GraphType, Step] = {}
         self._graphs: dict[Key, Graph[None] | None] = {}  # None until captured
         self.buffers: dict[str, StaticBuffer] = {}
-        self.replays = 0
+        self.captures = self.replays = 0
 
     def buffer(self, name: str, shape: tuple[int, ...], dtype: torch.dtype, **traits: Any) -> StaticBuffer:
         """The one buffer called `name`, made on first use. `traits` are the optional fields of `BufferSpec`."""
@@ -62,6 +62,7 @@ class GraphRegistry:
             step = partial(self._steps[graph_type], requests, tokens_per_request)
             with self._padding_only():
                 graph = self._graphs[key] = self._backend.capture(step, GraphParams(*key), self._eager_ops)
+            self.captures += 1
         return graph
 
     def run(self, graph_type: GraphType, requests: int, tokens_per_request: int, real: int | None = None) -> bool:

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 import hal
-from specdec.models.decoder import Decoder, Layer
+from specdec.models.decoder import Decoder
+from specdec.models.layer import Layer
 from specdec.models.reads import Reads
 from specdec.models.weights import Site
 from specdec.state.rows import Rows, Span
@@ -15,12 +16,14 @@ from specdec.state.slots import Slots
 
 
 class Drafter:
-    """Both calls run inside graphs: no host read, and no Python value that varies. This one drafts nothing."""
+    """Its passes run inside graphs: no host read, and no Python value that varies. This one drafts nothing."""
 
     layers: Sequence[Layer] = ()  # they get a cache under the same block ids as the target's
     taps: tuple[int, ...] = ()  # the target's hidden states that `observe` needs
     lag = 0  # how many of the tokens that the target has read may still be written in this drafter's cache
     peek = 0  # how many later tokens a cache entry depends on
+    misses: int | None = 0  # the most tokens that `idle` leaves for `catch_up`; None is all of them
+    state_copies = 1  # of each slot's recurrent state, if its layers have one
     abstains = False  # it often has no draft, and that says nothing about its wiring
 
     def bind(self, ops: hal.Ops, slots: Slots) -> None:
@@ -29,6 +32,12 @@ class Drafter:
 
     def observe(self, span: Span, features: list[Tensor], kept: Tensor, prompt: bool) -> None:
         """Follows every target pass, after its commit. Each request's first `kept` tokens of `span` are history."""
+
+    def idle(self, span: Span, features: list[Tensor]) -> None:
+        """Stands in for `observe` in a step where the engine chose to draft nothing. It should cost next to nothing."""
+
+    def catch_up(self, rows: Rows, width: int, counts: Tensor) -> None:
+        """Before drafting resumes: read the `counts` tokens from `rows.starts` that `idle` missed."""
 
     def propose(self, rows: Rows, count: int) -> tuple[Tensor, Tensor]:
         """`count` target token ids for each request, and how many of them are drafts."""
@@ -52,3 +61,4 @@ class Blueprint:
     method: str | None = None
     draft_tokens: int = 0
     build: Callable[[Site, Decoder], Drafter] = lambda site, target: Drafter()
+    adaptive: bool = False  # `draft_tokens` is only where the engine's own choice starts

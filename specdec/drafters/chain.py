@@ -8,7 +8,7 @@ from torch import Tensor
 
 import hal
 from specdec.drafters.base import Drafter
-from specdec.models.decoder import Layer
+from specdec.models.layer import Layer
 from specdec.models.reads import Reads
 from specdec.state.rows import Rows, Span
 from specdec.state.slots import Slots
@@ -20,6 +20,7 @@ class Head(ABC):
     layers: Sequence[Layer]
     taps: tuple[int, ...]
     embedding: Tensor  # a state is as wide as one of its rows, and of the same type
+    rotary: Tensor  # [cos ; sin] by position
     vocabulary: Tensor | None = None  # the target's id for each logit, if they are not all there
 
     @abstractmethod
@@ -27,15 +28,15 @@ class Head(ABC):
         """One hidden state a token, from the target's at `taps`."""
 
     @abstractmethod
-    def advance(self, embedded: Tensor, hidden: Tensor, span: Span) -> Tensor:
-        """Write the cache at `span`, and return each row's state."""
+    def enter(self, embedded: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The first layer's input, and its residual stream where that is another tensor."""
 
     @abstractmethod
     def predict(self, state: Tensor) -> tuple[Tensor, Tensor]:
         """A state's logits, and the hidden state that stands in for the target's in the next row."""
 
     def reads(self, count: int) -> Reads:
-        """What one `merge`, and `count` each of `advance` and `predict`, must read. Add what is not in `layers`."""
+        """What one `merge` and `count` draft steps must read. Add what is not in `layers`."""
         return sum((layer.reads for layer in self.layers), Reads()) * count
 
 
@@ -43,6 +44,7 @@ class Chain(Drafter):
     """Cache rows written from the head's own states are guesses: `observe` rewrites them, even for accepted drafts."""
 
     peek = 1
+    misses = 1
 
     def __init__(self, head: Head) -> None:
         self._head = head
@@ -51,21 +53,42 @@ class Chain(Drafter):
     def bind(self, ops: hal.Ops, slots: Slots) -> None:
         super().bind(ops, slots)
         embedding = self._head.embedding
-        self._states = embedding.new_zeros(len(slots.lengths), embedding.shape[1])  # of each slot's newest row
+        # For each slot's newest row: its state or, after a step with no drafts, the hidden state that it reads.
+        self._states = embedding.new_zeros(len(slots.lengths), embedding.shape[1])
 
     def reads(self, count: int) -> Reads:
         return self._head.reads(count)
 
     def observe(self, span: Span, features: list[Tensor], kept: Tensor, prompt: bool) -> None:
-        following = self.slots.read(span.slots, span.index + 1).flatten()
-        states = self._head.advance(self._head.embedding[following], self._head.merge(features), span)
+        states = self._advance(self._following(span), self._head.merge(features), span)
         self._states[span.slots] = span.pick(states, (kept - 1).clamp(min=0))
+
+    def idle(self, span: Span, features: list[Tensor]) -> None:
+        hidden = self._states[span.slots] = self._head.merge(features)
+        self._advance(self._following(span), hidden, span, cache_only=True)
+
+    def catch_up(self, rows: Rows, width: int, counts: Tensor) -> None:
+        span = rows.span(0, 1, torch.zeros_like(counts))  # the cache has this row, perhaps in a shared block
+        self._states[span.slots] = self._advance(self._following(span), self._states[span.slots], span)
 
     def propose(self, rows: Rows, count: int) -> tuple[Tensor, Tensor]:
         head = self._head
         logits, hidden = head.predict(self._states[rows.slots])
         drafts = self.extend(rows.slots.new_empty(len(rows.slots), 0), logits, rows, head.vocabulary)
         for step in range(count - 1):
-            logits, hidden = head.predict(head.advance(head.embedding[drafts[:, -1]], hidden, rows.span(step, 1)))
+            logits, hidden = head.predict(self._advance(head.embedding[drafts[:, -1]], hidden, rows.span(step, 1)))
             drafts = self.extend(drafts, logits, rows, head.vocabulary)
         return drafts, torch.full_like(rows.slots, count)
+
+    def _following(self, span: Span) -> Tensor:
+        return self._head.embedding[self.slots.read(span.slots, span.index + 1).flatten()]
+
+    def _advance(self, embedded: Tensor, hidden: Tensor, span: Span, cache_only: bool = False) -> Tensor:
+        """Write the cache at `span`, and return each row's state unless `cache_only`."""
+        (x, residual), rotary = self._head.enter(embedded, hidden), self._head.rotary[span.index.flatten()]
+        for layer in self.layers:
+            if cache_only and layer is self.layers[-1]:
+                layer.mixer.remember(x, rotary, span)
+            else:
+                x, residual = layer(x, rotary, span, residual), None
+        return x

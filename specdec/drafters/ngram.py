@@ -25,4 +25,4 @@ def blueprint(config: SpeculativeConfig) -> Blueprint:
     shortest = config.prompt_lookup_min or min(SHORTEST, longest)
     if shortest > longest:
         raise SpecdecError(f"prompt_lookup_min ({shortest}) is over prompt_lookup_max ({longest}).")
-    return Blueprint("ngram", 4, lambda site, target: Ngram(shortest, longest))
+    return Blueprint("ngram", 3, lambda site, target: Ngram(shortest, longest))

@@ -24,7 +24,9 @@ def select_drafter(config: SpeculativeConfig | None, target: ModelSource) -> Blu
         return Blueprint()
     blueprint = _blueprint(config, target)
     count = config.num_speculative_tokens
-    return Blueprint() if count == 0 else replace(blueprint, draft_tokens=count or blueprint.draft_tokens)
+    if not isinstance(count, int):
+        return replace(blueprint, adaptive=True)
+    return replace(blueprint, draft_tokens=count) if count else Blueprint()
 
 
 def _blueprint(config: SpeculativeConfig, target: ModelSource) -> Blueprint:

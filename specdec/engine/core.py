@@ -41,7 +41,9 @@ class Engine:
         target = loaded.runner.step.model.reads().weights
         floors = {depth: target + (drafter.reads(depth).weights if depth else 0) for depth in self.settings.plans}
         self._chooser, self._last_done = DepthChooser(floors, self.settings.first_depth), 0.0
-        self._counters = Counters(drafted_per_position=[0] * count, accepted_per_position=[0] * count, steps_per_depth=[0] * (1 + count))
+        self._counters = Counters(
+            drafted_per_position=[0] * count, accepted_per_position=[0] * count, steps_per_depth=[0] * (1 + count)
+        )
         self._watch_acceptance = count > 0 and not drafter.abstains and not loaded.source.dummy
         self._lock = threading.RLock()
         self._start_afresh()
@@ -125,7 +127,9 @@ class Engine:
             rows = queued.results.tolist()
             if queued.depth is not None and len(self.settings.plans) > 1:
                 accepted, seconds = [row[0] - 1 for row in rows if row[0]], self._last_done - began
-                self._chooser.observe(queued.depth, len(rows), accepted, seconds if launch.typical else None, launch.woke)
+                self._chooser.observe(
+                    queued.depth, len(rows), accepted, seconds if launch.typical else None, launch.woke
+                )
             for at, (work, row) in enumerate(zip(queued.works, rows, strict=True)):
                 if work.request.placement is work.placement:  # else it ended or was preempted meanwhile
                     self._deliver(work, queued.depth is not None, row, queued.scores, at)

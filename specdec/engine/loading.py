@@ -66,16 +66,18 @@ def _load(
     survey = Site(hal.Ops(), torch.device("meta"), torch.float32, 0, sizes.append)
     model = source.build(survey)
     drafter = blueprint.build(survey, model)
-    settings = settle(config, backend, blueprint.draft_tokens, model.layers, drafter.layers)
-    budget = MemoryBudget(config, backend, settings, [*model.layers, *drafter.layers], sum(sizes))
+    settings = settle(config, backend, model.shape, blueprint, model.layers, drafter.layers)
+    budget = MemoryBudget(config, backend, settings, model, drafter, sum(sizes))
 
     with progress("Loading weights", sum(sizes)) as advance:
         site = Site(backend.ops, backend.device, settings.dtype, settings.capacity, advance)
         model = source.build(site)
         drafter = blueprint.build(site, model)
     settings = budget.fit()
-    for layer in (*model.layers, *drafter.layers):
-        layer.allocate(settings.num_blocks + settings.spare_blocks, settings.block_size)
+    blocks, seats = settings.num_blocks + settings.spare_blocks, settings.max_num_seqs + 1
+    for layers, copies in ((model.layers, 1), (drafter.layers, drafter.state_copies)):
+        for layer in layers:
+            layer.mixer.allocate(blocks, settings.block_size, seats * copies)
     vocabulary = source.shape.vocabulary
     slots = Slots(backend, settings.max_num_seqs, settings.capacity, settings.block_size, vocabulary)
     drafter.bind(backend.ops, slots)

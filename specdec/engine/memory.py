@@ -1,14 +1,14 @@
 """Sizing the KV cache from what the weights, the tables, a pass and the graphs leave."""
 
 import logging
-from collections.abc import Sequence
 from dataclasses import replace
 
 import hal
 from specdec.config import EngineConfig
+from specdec.drafters.base import Drafter
 from specdec.engine.settings import Settings, shortened
 from specdec.errors import SpecdecError
-from specdec.models.decoder import Layer
+from specdec.models.decoder import Decoder
 from specdec.state.slots import Slots
 
 log = logging.getLogger(__name__)
@@ -22,25 +22,42 @@ class MemoryBudget:
     """Working memory comes from shapes, not from a trial run: it is never negative and costs no start-up time."""
 
     def __init__(
-        self, config: EngineConfig, backend: hal.Backend, settings: Settings, layers: Sequence[Layer], parameters: int
+        self,
+        config: EngineConfig,
+        backend: hal.Backend,
+        settings: Settings,
+        model: Decoder,
+        drafter: Drafter,
+        parameters: int,
     ) -> None:
-        """`layers` are the target's, then the drafter's. Refuses at once if even the least cache would not fit."""
+        """Refuses at once if even the least cache would not fit."""
         self._config, self._backend, self._settings = config, backend, settings
         self._before = backend.memory()
-        item, shape = settings.dtype.itemsize, layers[0].shape
+        item, shape = settings.dtype.itemsize, model.shape
         self.weights = parameters * item
-        self._block = sum(2 * x.shape.kv_heads * x.shape.head_size for x in layers) * settings.block_size * item
+        channels = sum(layer.mixer.cache_channels for layer in (*model.layers, *drafter.layers))
+        self._block = max(1, channels) * settings.block_size * item
+        states = [layer.mixer.state_elements for layer in (*model.layers, *list(drafter.layers) * drafter.state_copies)]
+        self._state = (settings.max_num_seqs + 1) * sum(own * item + wide * max(item, 4) for own, wide in states)
 
         def working(tokens: int, rows: int) -> int:
             channels = 12 * shape.hidden + 4 * shape.intermediate + 4 * shape.heads * shape.head_size
             return tokens * channels * max(item, 4) + rows * shape.vocabulary * _SAMPLER_BYTES
 
         rows = settings.max_num_seqs * (1 + settings.draft_tokens)
-        graphed = max(settings.plan.sizes, default=0)
-        count = 3 * len(settings.plan.sizes) + len(settings.prefill_buckets)
+        sizes = [size for plan in settings.plans.values() for size in plan.sizes]
+        graphed, count = max(sizes, default=0), 2 * len(sizes) + len(settings.prefill_buckets)
+        # A recurrent layer's inputs stay until the drafts are accepted.
+        recorded = sum(8 * shape.hidden * item for layer in model.layers if any(layer.mixer.state_elements))
         self.graphs = working(max((graphed, *settings.prefill_buckets)), graphed) + count * _BYTES_PER_GRAPH
+        self.graphs += graphed * recorded
         tables = Slots.bytes_needed(settings.max_num_seqs, settings.capacity, shape.vocabulary)
-        self._fixed = tables + rows * shape.vocabulary * item + working(settings.token_budget, rows) + self.graphs
+        self._fixed = (
+            tables
+            + rows * shape.vocabulary * item
+            + working(settings.token_budget, min(rows, settings.token_budget))
+            + self.graphs
+        )
         self._blocks(self.weights)
 
     def fit(self) -> Settings:
@@ -68,12 +85,12 @@ class MemoryBudget:
         if self._before is None:
             return wanted
         available = min(self._before.free, int(self._before.total * config.memory_utilization))
-        fitting = (available - weights - self._fixed) // self._block - settings.spare_blocks
+        fitting = (available - weights - self._fixed - self._state) // self._block - settings.spare_blocks
         if fitting < least:
-            cache = (least + settings.spare_blocks) * self._block
+            cache = (least + settings.spare_blocks) * self._block + self._state
             raise SpecdecError(
                 f"Too little memory: {size_text(weights + cache + self._fixed)} needed (weights {size_text(weights)}, "
-                f"KV cache {size_text(cache)}, working memory and graphs {size_text(self._fixed)}) and "
+                f"cache {size_text(cache)}, working memory and graphs {size_text(self._fixed)}) and "
                 f"{size_text(available)} available at memory_utilization {config.memory_utilization:g}. Lower "
                 "max_model_len, max_num_seqs or num_blocks, use a 16-bit dtype, or raise memory_utilization."
             )

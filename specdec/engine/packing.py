@@ -34,6 +34,13 @@ def grouped(chunks: Sequence[Work], budget: int) -> Iterator[Pass]:
         yield group, group[0].count
 
 
+def in_turns(chunks: Sequence[Work], budget: int) -> Iterator[Pass]:
+    """Like `grouped` for chunks of any length. A long one's parts go in order, never two in one pass."""
+    while chunks:
+        yield from grouped([replace(chunk, count=min(chunk.count, budget)) for chunk in chunks], budget)
+        chunks = [chunk.after(budget) for chunk in chunks if chunk.count > budget]
+
+
 def bucketed(chunks: Sequence[Work], buckets: Sequence[int]) -> Iterator[Pass]:
     """Graph passes: one chunk each, cut in two where the next bucket is too far off."""
     for chunk in chunks:
@@ -42,4 +49,4 @@ def bucketed(chunks: Sequence[Work], buckets: Sequence[int]) -> Iterator[Pass]:
             width = min(fitting) if fitting else max(width for width in buckets if width < chunk.count)
             count = min(width, chunk.count)
             yield [replace(chunk, count=count)], width
-            chunk = replace(chunk, start=chunk.start + count, count=chunk.count - count)
+            chunk = chunk.after(count)

@@ -1,5 +1,6 @@
 """Queuing a schedule on the device: padding to a graph, filling the buffers, and starting the results' copy back."""
 
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -30,7 +31,7 @@ class Queued:
     """One target pass. Its tensors are on the host, and valid once the step's fence has been waited for."""
 
     works: Sequence[Work]
-    decoded: bool
+    depth: int | None  # drafts verified for each request; None for a pass over prompts
     graphed: bool
     results: Tensor  # as in `Buffers.results`
     scores: Scores | None
@@ -40,61 +41,64 @@ class Queued:
 class Launch:
     passes: list[Queued]
     wait: Callable[[], None]
+    began: float  # by `time.perf_counter`
+    typical: bool  # it only decoded, so its time says what such a step costs
+    woke: bool  # the drafter caught up first
 
 
 class Runner:
     def __init__(self, backend: hal.Backend, registry: hal.GraphRegistry, step: Step, settings: Settings) -> None:
         self._backend, self._registry, self._settings = backend, registry, settings
         self.step = step
-        self._width = width = 1 + settings.draft_tokens
-        self._may_narrow = width > 1 and step.drafter.abstains and backend.capabilities.free_reads
-        shapes = [(size // width, width) for size in settings.plan.sizes]
-        narrow = [(requests, 1) for requests, _ in shapes if self._may_narrow]
-        registry.register(GraphType.TARGET, step.verify, shapes + narrow)
-        if width > 1:
-            registry.register(GraphType.DRAFT, step.draft, shapes)
+        self._may_narrow = step.drafter.abstains and backend.capabilities.free_reads
+        shapes = {(size // (1 + depth), 1 + depth) for depth, plan in settings.plans.items() for size in plan.sizes}
+        narrow = {(requests, 1) for requests, _ in shapes if self._may_narrow}
+        registry.register(GraphType.TARGET, step.verify, sorted(shapes | narrow))
+        registry.register(GraphType.DRAFT, step.draft, sorted(shape for shape in shapes if shape[1] > 1))
         registry.register(GraphType.PREFILL, step.prefill, [(1, bucket) for bucket in settings.prefill_buckets])
 
     def launch(self, schedule: Schedule) -> Launch:
         """Queue everything, and wait for nothing."""
+        began, captures, budget = time.perf_counter(), self._registry.captures, self._settings.token_budget
         for slot, request in schedule.admitted:
-            self.step.slots.admit(slot, request)
+            self.step.admit(slot, request)
         self.step.slots.map_blocks(schedule.new_blocks)
-        passes = [self._decode(schedule.decodes)] if schedule.decodes else []
-        if buckets := self._settings.prefill_buckets:
-            rectangles = packing.bucketed(schedule.prefills, buckets)
-        else:
-            rectangles = packing.grouped(schedule.prefills, self._settings.token_budget)
-        passes += [self._prefill(*rectangle) for rectangle in rectangles]
-        return Launch(passes, self._backend.fence())
+        for works, width in packing.in_turns(schedule.catch_ups, budget):
+            self._write_chunks(works)
+            self.step.catch_up(len(works), width)
+        passes = [self._decode(schedule.decodes, schedule.depth)] if schedule.decodes else []
+        buckets = self._settings.prefill_buckets
+        for works, width in (
+            packing.bucketed(schedule.prefills, buckets) if buckets else packing.grouped(schedule.prefills, budget)
+        ):
+            self._write_chunks(works)
+            passes.append(self._fetch(works, None, self._registry.run(GraphType.PREFILL, len(works), width)))
+        typical = not schedule.prefills and self._registry.captures == captures
+        return Launch(passes, self._backend.fence(), began, typical, bool(schedule.catch_ups))
 
-    def _decode(self, works: Sequence[Work]) -> Queued:
-        real, width = len(works), self._width
-        padded = (self._settings.plan.padded(real * width) or real * width) // width
+    def _decode(self, works: Sequence[Work], depth: int) -> Queued:
+        real, width = len(works), 1 + depth
+        padded = (self._settings.plans[depth].padded(real * width) or real * width) // width
         self._write_rows(works, padded)
-        if width > 1:
+        if depth:
             self._registry.run(GraphType.DRAFT, padded, width, real)
             if self._may_narrow and not self.step.buffers.draft_lengths.view(real).any():
-                width = 1
-        graphed = self._registry.run(GraphType.TARGET, padded, width, real)
-        return self._fetch(works, width, decoded=True, graphed=graphed)
+                depth = 0
+        return self._fetch(works, depth, self._registry.run(GraphType.TARGET, padded, 1 + depth, real))
 
-    def _prefill(self, works: Sequence[Work], width: int) -> Queued:
-        count, buffers = len(works), self.step.buffers
-        self._write_rows(works, count)
-        buffers.chunk_starts.write([work.start for work in works], count)
-        buffers.chunk_lengths.write([work.count for work in works], count)
-        graphed = self._registry.run(GraphType.PREFILL, count, width)
-        return self._fetch(works, 1, decoded=False, graphed=graphed)
+    def _write_chunks(self, works: Sequence[Work]) -> None:
+        self._write_rows(works, len(works))
+        self.step.buffers.chunk_starts.write([work.start for work in works], len(works))
+        self.step.buffers.chunk_lengths.write([work.count for work in works], len(works))
 
     def _write_rows(self, works: Sequence[Work], padded: int) -> None:
         self.step.buffers.slots.write([work.placement.slot for work in works], padded)
         if not self._backend.capabilities.overlap:
             self.step.buffers.mirror.write([work.start for work in works], padded)
 
-    def _fetch(self, works: Sequence[Work], width: int, decoded: bool, graphed: bool) -> Queued:
+    def _fetch(self, works: Sequence[Work], depth: int | None, graphed: bool) -> Queued:
         results = self._to_host(self.step.buffers.results.view(len(works)))
-        return Queued(works, decoded, graphed, results, self._scores(works, width))
+        return Queued(works, depth, graphed, results, self._scores(works, 1 + (depth or 0)))
 
     def _scores(self, works: Sequence[Work], width: int) -> Scores | None:
         """Outside the graphs, so that only the requests that ask pay for it."""

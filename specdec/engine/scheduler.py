@@ -1,7 +1,7 @@
 """Choosing what each step runs. Integers and lists only: no tensors, no model."""
 
 from collections import OrderedDict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from specdec.engine.blocks import BlockPool, block_hash
 from specdec.state.request import Placement, Request
@@ -20,14 +20,19 @@ class Work:
     def ends_prompt(self) -> bool:
         return self.start + self.count == self.placement.prefill_end
 
+    def after(self, count: int) -> "Work":
+        return replace(self, start=self.start + count, count=self.count - count)
+
 
 @dataclass
 class Schedule:
     """The scheduler states each request's phase, so nothing infers it from a shape."""
 
+    depth: int  # tokens drafted for each decoding request
     admitted: list[tuple[int, Request]] = field(default_factory=list)  # by slot
     new_blocks: list[tuple[int, int, int]] = field(default_factory=list)  # slot, place, block
     prefills: list[Work] = field(default_factory=list)
+    catch_ups: list[Work] = field(default_factory=list)  # for the drafter alone, before the decodes
     decodes: list[Work] = field(default_factory=list)
     preemptions: int = 0
     cached_tokens: int = 0
@@ -36,12 +41,12 @@ class Schedule:
 @dataclass(frozen=True, kw_only=True)
 class Policy:
     max_num_seqs: int
-    token_budget: int  # at least max_num_seqs * (1 + draft_tokens)
+    token_budget: int
     block_size: int
-    draft_tokens: int = 0
     prefix_caching: bool = True
     lag: int = 0  # as on `Drafter`
     peek: int = 0
+    misses: int | None = 0
 
 
 class Scheduler:
@@ -66,14 +71,18 @@ class Scheduler:
             self._slots.append(placement.slot)
             request.placement = None
 
-    def schedule(self) -> Schedule:
-        plan, width = Schedule(), 1 + self.policy.draft_tokens
+    def schedule(self, depth: int) -> Schedule:
+        """The token budget must hold 1 + `depth` tokens for each running request."""
+        plan, width = Schedule(depth), 1 + depth
         for request, placement in list(self.running.items()):
             # Each pass in flight adds at least one token.
             unfinished = len(request.tokens) + len(placement.queued) < request.limit
             decoding = request in self.running and placement.computed >= placement.prefill_end
             if decoding and unfinished and self._reserve(request, placement, plan):
                 plan.decodes.append(Work(request, placement, len(request.tokens) - 1, width))
+                if placement.idled and depth and self.policy.misses != 0:
+                    plan.catch_ups.append(self._catch_up(request, placement))
+                placement.idled = not depth
                 placement.queued.append(width)
 
         budget = self.policy.token_budget - width * len(plan.decodes)
@@ -95,13 +104,21 @@ class Scheduler:
             placement.queued.pop(0)
         if decoded:
             placement.computed = len(request.tokens) - 1
+            if work.count > 1 or policy.misses is not None:
+                placement.drafter_read = placement.computed
         if policy.prefix_caching:
-            final = min(placement.computed - policy.lag, len(request.tokens) - policy.peek) // policy.block_size
+            final = min(placement.drafter_read - policy.lag, len(request.tokens) - policy.peek) // policy.block_size
             for at in range(placement.published, final):
                 self.pool.publish(placement.blocks[at], self._hash(request, at))
             placement.published = max(placement.published, final)
         if request.finish_reason:
             self.remove(request)
+
+    def _catch_up(self, request: Request, placement: Placement) -> Work:
+        """The end is exact even with a step in flight, since that one drafted nothing and so adds one token."""
+        end, misses = len(request.tokens) - 1 + sum(placement.queued), self.policy.misses
+        start = placement.drafter_read - self.policy.lag if misses is None else end - misses
+        return Work(request, placement, start, end - start)
 
     def _prefill(self, request: Request, placement: Placement, budget: int, plan: Schedule) -> int:
         count = min(budget, placement.prefill_end - placement.computed)
@@ -109,17 +126,18 @@ class Scheduler:
             return 0
         plan.prefills.append(work := Work(request, placement, placement.computed, count))
         placement.computed += count
+        placement.drafter_read = placement.computed
         if work.ends_prompt:
             placement.queued.append(1)
         return count
 
-    def _blocks_for(self, request: Request, unread: int) -> int:
-        """Enough for the next decode step, however many of `unread` tokens arrive first."""
-        tokens = min(request.limit, len(request.tokens) + unread + self.policy.draft_tokens)
+    def _blocks_for(self, request: Request, ahead: int) -> int:
+        """Enough for the next decode step. `ahead` counts its drafts and the most tokens that can arrive first."""
+        tokens = min(request.limit, len(request.tokens) + ahead)
         return -(-tokens // self.policy.block_size)
 
     def _reserve(self, request: Request, placement: Placement, plan: Schedule) -> bool:
-        missing = max(0, self._blocks_for(request, sum(placement.queued)) - len(placement.blocks))
+        missing = max(0, self._blocks_for(request, sum(placement.queued) + plan.depth) - len(placement.blocks))
         while (blocks := self.pool.take(missing)) is None:
             newest = next(reversed(self.running))
             self.remove(newest)
@@ -136,12 +154,12 @@ class Scheduler:
             return None
         request = next(iter(self.waiting))
         shared = self._cached_prefix(request)
-        blocks = self.pool.take(self._blocks_for(request, 1) - len(shared), shared)
+        blocks = self.pool.take(self._blocks_for(request, 1 + plan.depth) - len(shared), shared)
         if blocks is None:
             return None
         del self.waiting[request]
         cached = len(shared) * self.policy.block_size
-        placement = Placement(self._slots.pop(), blocks, len(request.tokens), cached, published=len(shared))
+        placement = Placement(self._slots.pop(), blocks, len(request.tokens), cached, cached, published=len(shared))
         self.running[request] = request.placement = placement
         plan.admitted.append((placement.slot, request))
         plan.cached_tokens += cached

@@ -1,7 +1,7 @@
 """Settling the user's options against the model and the device, before any weight is read."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 
 import torch
@@ -9,14 +9,17 @@ import torch
 import hal
 from hal.backend import has_graphs
 from specdec.config import EngineConfig, GraphConfig
+from specdec.drafters.base import Blueprint
+from specdec.engine.depth import DEPTHS
 from specdec.engine.packing import MOST_PADDING, prefill_buckets
 from specdec.errors import SpecdecError
 from specdec.models.architecture import Architecture
-from specdec.models.decoder import Layer
+from specdec.models.layer import Layer, is_recurrent
 
 log = logging.getLogger(__name__)
 
 BLOCK_SIZE = 16
+_DEEP, _MOST_DEEP_TOKENS = 3, 512  # past both, verifying costs more than it can win, so no graph is made
 _SHOWN_AS = {"draft_tokens": "num_speculative_tokens", "graph_sizes": "the number of graph sizes"}
 
 
@@ -24,15 +27,25 @@ _SHOWN_AS = {"draft_tokens": "num_speculative_tokens", "graph_sizes": "the numbe
 class Settings:
     dtype: torch.dtype
     block_size: int
-    draft_tokens: int
+    first_depth: int
+    prefix_caching: bool
     max_model_len: int
     max_num_seqs: int
     token_budget: int
     graph_mode: str
-    plan: hal.CapturePlan
+    plans: Mapping[int, hal.CapturePlan]  # for each depth that a step may draft to, in rising order
     prefill_buckets: tuple[int, ...]
     spare_blocks: int  # in the cache besides the usable ones: scratch first
     num_blocks: int = 0  # known once the weights are in memory
+
+    @property
+    def draft_tokens(self) -> int:
+        return max(self.plans)
+
+    def depths(self, requests: int) -> list[int]:
+        """Those that fit the token budget at this batch size and, if any has a graph for it, have one."""
+        fitting = [depth for depth in self.plans if requests * (1 + depth) <= self.token_budget]
+        return [depth for depth in fitting if self.plans[depth].padded(requests * (1 + depth))] or fitting
 
     @property
     def capacity(self) -> int:
@@ -43,33 +56,36 @@ class Settings:
 def settle(
     config: EngineConfig,
     backend: hal.Backend,
-    draft_tokens: int,
+    shape: Architecture,
+    blueprint: Blueprint,
     target: Sequence[Layer],
     drafter: Sequence[Layer],
 ) -> Settings:
     """`target` and `drafter` are the layers of a build on the meta device."""
-    shape, capabilities = target[0].shape, backend.capabilities
-    mode = _graph_mode(config.graph_config.mode, backend)
+    capabilities, graphs = backend.capabilities, config.graph_config
+    mode = _graph_mode(graphs.mode, backend)
+    depths = sorted({*(DEPTHS if blueprint.adaptive else ()), blueprint.draft_tokens})
     max_num_seqs = config.max_num_seqs or capabilities.max_num_seqs
     max_model_len = _max_model_len(config, shape)
     token_budget = config.max_num_batched_tokens or max(
-        capabilities.max_num_batched_tokens, max_num_seqs * (1 + draft_tokens)
+        capabilities.max_num_batched_tokens, max_num_seqs * (1 + blueprint.draft_tokens)
     )
-    buckets = _buckets(mode, config.graph_config, min(token_budget, max_model_len))
-    sizes = config.graph_config.capture_sizes or hal.CapturePlan.covering(max_num_seqs).sizes
-    calls = len(target) + len(drafter) * max(1, draft_tokens)
+    buckets = _buckets(mode, graphs, min(token_budget, max_model_len))
+    sizes = graphs.capture_sizes or hal.CapturePlan.covering(max_num_seqs).sizes
+    target_shapes, draft_shapes = (
+        [layer.mixer.attention_shape for layer in layers if layer.mixer.attention_shape] for layers in (target, drafter)
+    )
+    calls = sum(len(target_shapes) + len(draft_shapes) * (depth + is_recurrent(drafter)) for depth in depths)
     cuts = calls if mode == "piecewise" else 0
     asked = hal.Workload(
         dtype=shape.dtype if config.dtype == "auto" else getattr(torch, config.dtype),
         block_size=config.block_size or BLOCK_SIZE,
-        draft_tokens=draft_tokens,
+        draft_tokens=depths[-1],
         max_model_len=max_model_len,
         max_num_seqs=max_num_seqs,
         graph_sizes=0 if mode == "none" else len(sizes) + len(buckets),
-        attention_shapes=tuple(
-            {(s.heads, s.kv_heads, s.head_size): None for s in (x.shape for x in [*target, *drafter])}
-        ),
-        graphs_per_size=(2 if draft_tokens else 1) + cuts,
+        attention_shapes=tuple(dict.fromkeys(target_shapes + draft_shapes)),
+        graphs_per_size=sum(2 if depth else 1 for depth in depths) + cuts,
         attention_calls_per_size=calls - cuts,
     )
     work = backend.settle(asked)
@@ -78,20 +94,23 @@ def settle(
         offered = ", ".join(map(_spelt, capabilities.dtypes))
         raise SpecdecError(f"Backend {backend.name!r} has no {_spelt(work.dtype)}. Set dtype to one of: {offered}.")
 
-    max_num_seqs = _seats(work, token_budget)
-    plan = _plan(mode, config.graph_config, max_num_seqs, 1 + work.draft_tokens)
+    depths = sorted({min(depth, work.draft_tokens) for depth in depths})
+    max_num_seqs = _seats(work, token_budget, 1 + depths[0])
+    plans = _plans(mode, graphs, max_num_seqs, token_budget, depths)
     if work.graph_sizes < asked.graph_sizes:
-        plan = plan.thinned(max(min(1, work.graph_sizes), work.graph_sizes - len(buckets)))
-        buckets = buckets[: work.graph_sizes - len(plan.sizes)]
+        count = max(min(1, work.graph_sizes), work.graph_sizes - len(buckets))
+        plans = {depth: plan.thinned(count) for depth, plan in plans.items()}
+        buckets = buckets[: work.graph_sizes - max(len(plan.sizes) for plan in plans.values())]
     return Settings(
         dtype=work.dtype,
         block_size=work.block_size,
-        draft_tokens=work.draft_tokens,
+        first_depth=blueprint.draft_tokens,
+        prefix_caching=_prefix_caching(config, [*target, *drafter]),
         max_model_len=work.max_model_len,
         max_num_seqs=max_num_seqs,
         token_budget=token_budget,
         graph_mode=mode,
-        plan=plan,
+        plans=plans,
         prefill_buckets=buckets,
         spare_blocks=1 if capabilities.oversubscribed_blocks else 1 + max_num_seqs * _overhang(work),
     )
@@ -124,9 +143,8 @@ def _buckets(mode: str, graphs: GraphConfig, longest: int) -> tuple[int, ...]:
     return prefill_buckets(min(longest, graphs.max_capture_size or longest)) if mode == "full" else ()
 
 
-def _seats(work: hal.Workload, token_budget: int) -> int:
-    """Every running request must be able to decode in every step, drafts counted."""
-    width = 1 + work.draft_tokens
+def _seats(work: hal.Workload, token_budget: int, width: int) -> int:
+    """Every running request must be able to decode in every step, which takes at least `width` tokens."""
     if token_budget < width:
         raise SpecdecError(
             f"max_num_batched_tokens ({token_budget}) is under the {width} tokens of one request's step."
@@ -142,6 +160,27 @@ def _seats(work: hal.Workload, token_budget: int) -> int:
 def _overhang(work: hal.Workload) -> int:
     """The most blocks by which padding or drafts take one row's length past the blocks that it holds."""
     return -(-max(work.draft_tokens + 2, MOST_PADDING) // work.block_size)
+
+
+def _prefix_caching(config: EngineConfig, layers: Sequence[Layer]) -> bool:
+    if config.enable_prefix_caching and is_recurrent(layers):
+        log.info("Prefix caching is off: recurrent state exists only for the end of a sequence, so no prefix has one.")
+        return False
+    return config.enable_prefix_caching
+
+
+def _plans(
+    mode: str, graphs: GraphConfig, max_num_seqs: int, token_budget: int, depths: Sequence[int]
+) -> dict[int, hal.CapturePlan]:
+    """The shallowest depth serves every batch. A deeper one is a choice, offered only where it fits."""
+    plans = {depths[0]: _plan(mode, graphs, max_num_seqs, 1 + depths[0])}
+    for depth in depths[1:]:
+        width = 1 + depth
+        most = min(token_budget, _MOST_DEEP_TOKENS) if depth > _DEEP else token_budget
+        if most := min(most, graphs.max_capture_size or most, max_num_seqs * width) // width * width:
+            sizes = graphs.capture_sizes or [size * width for size in plans[depths[0]].sizes]
+            plans[depth] = hal.CapturePlan([min(size, most) for size in sizes if plans[depths[0]].sizes], width)
+    return plans
 
 
 def _plan(mode: str, graphs: GraphConfig, max_num_seqs: int, width: int) -> hal.CapturePlan:

@@ -7,7 +7,7 @@ log = logging.getLogger(__name__)
 
 # Mis-wired heads get 1 to 4% of their first drafts accepted; weak but sound ones get over 20%.
 _SUSPECT_RATE = 0.08
-_ENOUGH_DRAFTS = 128
+_ENOUGH_DRAFTS = 64
 
 
 @dataclass
@@ -19,6 +19,7 @@ class Counters:
     drafted_per_position: list[int] = field(default_factory=list)
     accepted_per_position: list[int] = field(default_factory=list)
     decode_steps: int = 0
+    steps_per_depth: list[int] = field(default_factory=list)
     eager_decode_steps: int = 0
     preemptions: int = 0
     prefix_cache_hit_tokens: int = 0

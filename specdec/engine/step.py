@@ -1,5 +1,7 @@
 """The device's side of a step: draft, verify, accept, commit. Everything here can run inside a graph."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -7,6 +9,8 @@ import hal
 from specdec.drafters.base import Drafter
 from specdec.engine.settings import Settings
 from specdec.models.decoder import Decoder
+from specdec.models.layer import is_recurrent
+from specdec.state.request import Request
 from specdec.state.rows import Rows
 from specdec.state.slots import SCRATCH, SCRATCH_LENGTH, Slots
 
@@ -28,11 +32,18 @@ class Buffers:
 
 
 class Step:
-    """Each method takes the graph's shape and finds everything else in the buffers and the slot tables."""
+    """Each pass takes the graph's shape and finds everything else in the buffers and the slot tables."""
 
     def __init__(self, backend: hal.Backend, model: Decoder, drafter: Drafter, slots: Slots, buffers: Buffers) -> None:
         self._ops, self._mirrored = backend.ops, not backend.capabilities.overlap
         self.model, self.drafter, self.slots, self.buffers = model, drafter, slots, buffers
+        self._states = [state for layer in (*model.layers, *drafter.layers) for state in layer.mixer.states]
+        self._recurrent = is_recurrent(model.layers)
+
+    def admit(self, slot: int, request: Request) -> None:
+        self.slots.admit(slot, request)
+        for state in self._states:
+            state[slot].zero_()
 
     def draft(self, requests: int, width: int) -> None:
         drafts, lengths = self.drafter.propose(self._rows(requests), width - 1)
@@ -43,12 +54,22 @@ class Step:
         """Plain decoding is this with a width of 1."""
         rows = self._rows(requests)
         span, drafts = rows.span(0, width), self.buffers.drafts.view(requests)[:, : width - 1].contiguous()
+        if width == 1 and self._recurrent:  # nothing can be rejected, so the state advances at once
+            span = replace(span, kept=torch.ones_like(rows.slots))
         tokens = torch.cat([self.slots.read(rows.slots, rows.starts[:, None]), drafts], 1)
         hidden, features = self.model(tokens, span, self.drafter.taps)
         sampled = self._sample(hidden, rows, drafts)
         drafted = self.buffers.draft_lengths.view(requests) if width > 1 else torch.zeros_like(rows.slots)
         committed = self._commit(rows, sampled, accept(drafts, drafted, sampled) + 1, drafted)
-        self.drafter.observe(span, features, committed, prompt=False)
+        span.keep(committed)
+        if width > 1:
+            self.drafter.observe(span, features, committed, prompt=False)
+        else:
+            self.drafter.idle(span, features)
+
+    def catch_up(self, requests: int, width: int) -> None:
+        rows = self._rows(requests, self.buffers.chunk_starts.view(requests))
+        self.drafter.catch_up(rows, width, self.buffers.chunk_lengths.view(requests))
 
     def prefill(self, requests: int, width: int) -> None:
         """Read a chunk of each prompt. The chunk that ends a prompt commits its first output."""

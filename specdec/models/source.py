@@ -2,9 +2,9 @@
 
 from functools import cached_property
 
-from specdec.models.architecture import Architecture
 from specdec.models.checkpoint import Checkpoint
 from specdec.models.decoder import Decoder
+from specdec.models.families import read_family
 from specdec.models.tokenizer import Tokenizer
 from specdec.models.weights import Site, Weights, stored_tensors
 
@@ -13,7 +13,8 @@ class ModelSource:
     def __init__(self, checkpoint: Checkpoint, dummy: bool = False) -> None:
         self.checkpoint = checkpoint
         self.dummy = dummy
-        self.shape = Architecture.from_config(checkpoint.name, checkpoint.config)
+        self.family = read_family(checkpoint.name, checkpoint.config)
+        self.shape = self.family.shape
 
     @cached_property
     def tokenizer(self) -> Tokenizer | None:
@@ -29,4 +30,4 @@ class ModelSource:
         return Weights(self.checkpoint.name, stored, site, self.shape.init_std)
 
     def build(self, site: Site) -> Decoder:
-        return Decoder(self.weights(site), self.shape)
+        return self.family.build(self.weights(site))

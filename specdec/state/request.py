@@ -18,6 +18,8 @@ class Placement:
     blocks: list[int]
     prefill_end: int  # tokens to read before decoding
     computed: int  # tokens whose keys and values are written or queued
+    drafter_read: int  # of those, how many the drafter has too
+    idled: bool = False  # the last decode step queued drafted nothing
     published: int = 0  # leading blocks that the prefix cache knows
     uploaded: int = 0  # leading blocks that the device's table knows
     queued: list[int] = field(default_factory=list)  # for each pass in flight, the most tokens that it can add

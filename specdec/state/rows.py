@@ -1,6 +1,7 @@
 """Where a pass's tokens are: in their sequences, in the cache, and in the host's mirror of the lengths."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -15,6 +16,20 @@ class Span:
     slots: Tensor  # (requests,)
     index: Tensor  # (requests, width): each token's place in its sequence
     batch: hal.Batch
+    state_slots: Tensor  # (requests,): where recurrent state is
+    kept: Tensor | None  # (requests,): how many of the tokens become history, or None until drafts are accepted
+    _updates: list[Callable[[Tensor], object]] = field(default_factory=list, init=False)
+
+    def recur(self, op: Callable[[Tensor | None], Tensor]) -> Tensor:
+        """Run `op(kept)`, which advances a recurrent state by `kept` tokens or, given None, leaves it alone."""
+        if self.kept is None:
+            self._updates.append(op)
+        return op(self.kept)
+
+    def keep(self, kept: Tensor) -> None:
+        """Replay the accepted tokens' updates, so that no state ever holds a rejected draft."""
+        while self._updates:
+            self._updates.pop()(kept)
 
     def pick(self, per_token: Tensor, column: Tensor) -> Tensor:
         """From (requests * width, ...), each request's row at its `column`."""
@@ -42,4 +57,4 @@ class Rows:
         cache_slots = torch.add(index % self.block_size, blocks, alpha=self.block_size).flatten()
         lengths = (self.starts + (offset + width)).to(torch.int32)
         batch = hal.Batch(width, self.block_table, lengths, cache_slots, self.mirror, offset + width)
-        return Span(self.slots, index, batch)
+        return Span(self.slots, index, batch, self.slots, counts)

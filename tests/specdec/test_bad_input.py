@@ -46,7 +46,10 @@ def copy(tiny, tmp_path):
         ({"max_num_seqs": True}, "max_num_seqs must be an integer"),
         ({"max_model_len": 129}, "over the 128 positions"),
         ({"max_model_len": 64, "num_blocks": 3}, "needs 4 blocks"),
-        ({"max_num_batched_tokens": 4, "speculative_config": {"method": "ngram"}}, "under the 5 tokens"),
+        (
+            {"max_num_batched_tokens": 4, "speculative_config": {"method": "ngram", "num_speculative_tokens": 4}},
+            "under the 5 tokens",
+        ),
     ],
 )
 def test_options(refused, tiny, options, message):
@@ -107,7 +110,9 @@ def test_a_drafter_with_another_vocabulary(refused, tiny, tmp_path):
 @pytest.mark.parametrize(("target", "draft"), [(128, 160), (160, 128)])
 def test_a_vocabulary_that_differs_only_in_padding_is_fine(make_llm, tmp_path, target, draft):
     target, draft = (add_tokenizer(make_model(tmp_path / str(size), vocab_size=size)) for size in (target, draft))
-    (output,) = make_llm(target, speculative_config={"model": draft}).generate("padded", greedy(20))
+    (output,) = make_llm(target, speculative_config={"model": draft, "num_speculative_tokens": 3}).generate(
+        "padded", greedy(20)
+    )
     assert_greedy(oracle(target), output.prompt_token_ids, output.outputs[0].token_ids)
 
 

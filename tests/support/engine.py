@@ -63,5 +63,5 @@ def use_script(monkeypatch, outputs, k, script=None):
 def cache_of(llm):
     """A copy of every layer's keys and values, the drafter's too, as (tensor, cache slot, channels)."""
     step = step_of(llm)
-    caches = [layer.cache for layer in (*step.model.layers, *step.drafter.layers)]
+    caches = [layer.mixer.cache for layer in (*step.model.layers, *step.drafter.layers) if layer.mixer.cache_channels]
     return torch.stack([pages.flatten(0, 1).flatten(1) for c in caches for pages in (c.keys, c.values)]).cpu()

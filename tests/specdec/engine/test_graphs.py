@@ -43,7 +43,11 @@ def test_padding_writes_only_to_scratch(make_llm, tiny, tiny_draft, tiny_oracle)
 
 
 def test_capture_leaves_no_trace(make_llm, tiny, tiny_draft, backend_name):
-    options = {"speculative_config": {"model": tiny_draft}, "max_num_seqs": 2, "max_num_batched_tokens": 16}
+    options = {
+        "speculative_config": {"model": tiny_draft, "num_speculative_tokens": 3},
+        "max_num_seqs": 2,
+        "max_num_batched_tokens": 16,
+    }
     llm = make_llm(
         tiny, backend=backend_with(backend_name, lazy_capture=False), graph_config={"mode": "full"}, **options
     )
@@ -75,13 +79,23 @@ def test_full_mode_reads_every_chunk_in_a_graph(make_llm, tiny, tiny_oracle):
 
 def test_an_op_that_cannot_be_captured_makes_graphs_piecewise(make_llm, tiny, tiny_draft, tiny_oracle, backend_name):
     backend = backend_with(backend_name, uncapturable=frozenset({"attention"}))
-    llm = make_llm(tiny, backend=backend, speculative_config={"model": tiny_draft}, graph_config={"mode": "full"})
+    llm = make_llm(
+        tiny,
+        backend=backend,
+        speculative_config={"model": tiny_draft, "num_speculative_tokens": 3},
+        graph_config={"mode": "full"},
+    )
     assert_right(tiny_oracle, llm.generate(random_prompts([5, 12, 30]), greedy()))
     assert llm.stats()["eager_decode_steps"] == 0
 
 
 def test_a_prompt_as_wide_as_a_verify_pass_is_still_a_prompt(make_llm, tiny, tiny_draft, tiny_oracle):
-    llm = make_llm(tiny, speculative_config={"model": tiny_draft}, max_num_batched_tokens=16, max_num_seqs=4)
+    llm = make_llm(
+        tiny,
+        speculative_config={"model": tiny_draft, "num_speculative_tokens": 3},
+        max_num_batched_tokens=16,
+        max_num_seqs=4,
+    )
     assert_right(tiny_oracle, llm.generate(random_prompts([3, 4, 5, 20, 4, 4]), greedy(1)))
     assert llm.stats()["graph_replays"] == llm.stats()["decode_steps"] == 0
     assert_right(tiny_oracle, llm.generate(random_prompts([3, 4, 5, 20, 4, 4], seed=1), greedy(7)))
@@ -108,7 +122,10 @@ def test_no_size_that_fits_means_eager_steps_and_one_warning(make_llm, tiny, tin
 
 def test_oversize_steps_are_eager_and_counted(make_llm, tiny, tiny_draft, tiny_oracle):
     graphs = {"capture_sizes": [16], "max_capture_size": 16}
-    llm, eager = make_llm(tiny, speculative_config={"model": tiny_draft}, graph_config=graphs), []
+    llm, eager = (
+        make_llm(tiny, speculative_config={"model": tiny_draft, "num_speculative_tokens": 3}, graph_config=graphs),
+        [],
+    )
     for count in (4, 5, 8, 4):
         assert_right(tiny_oracle, llm.generate(random_prompts([5] * count), greedy(2)))
         eager.append(llm.stats()["eager_decode_steps"])

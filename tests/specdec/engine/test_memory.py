@@ -43,7 +43,12 @@ def test_free_memory_that_rises_does_not_enlarge_the_cache(make_llm, long, caplo
 @pytest.mark.parametrize("fraction", [0.9, 0.99])
 def test_cache_and_graphs_together_fit_the_fraction(make_llm, long, fraction):
     backend = device(100 * MIB, itertools.repeat(100 * MIB))
-    llm = make_llm(long, backend=backend, memory_utilization=fraction, speculative_config={"model": long})
+    llm = make_llm(
+        long,
+        backend=backend,
+        memory_utilization=fraction,
+        speculative_config={"model": long, "num_speculative_tokens": 3},
+    )
     assert len(llm.generate(random_prompts([5] * 8), greedy(3))) == 8
     stats = llm.stats()
     assert 0 < stats["estimated_graph_bytes"] < fraction * 100 * MIB - cache_of(llm).nbytes

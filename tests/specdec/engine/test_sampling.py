@@ -38,14 +38,16 @@ def test_seeded_tokens_are_the_same_for_every_drafter_and_batch(make_llm, tiny, 
 
 def test_a_drafter_uses_the_requests_options_and_noise(make_llm, tiny):
     """The target as its own drafter is then always right."""
-    llm = make_llm(tiny, speculative_config={"model": tiny}, graph_config={"capture_sizes": [24]})
+    llm = make_llm(
+        tiny, speculative_config={"model": tiny, "num_speculative_tokens": 3}, graph_config={"capture_sizes": [24]}
+    )
     params = [SamplingParams(seed=1, max_tokens=14, **options) for options in OPTIONS[:4]]
     outputs = llm.generate(random_prompts([8, 5, 12, 3]), params)
     assert all(output.accepted_tokens == output.drafted_tokens > 0 for output in outputs)
 
 
 def test_a_seed_does_not_depend_on_earlier_traffic(make_llm, tiny, tiny_draft):
-    llm = make_llm(tiny, False, dtype="float64", speculative_config={"model": tiny_draft})
+    llm = make_llm(tiny, False, dtype="float64", speculative_config={"model": tiny_draft, "num_speculative_tokens": 3})
     prompt, others = random_prompts([6])[0], random_prompts([4] * 50, seed=1)
     seven, eight = (SamplingParams(temperature=0.8, seed=seed) for seed in (7, 8))
     fresh = token_ids(llm.generate(prompt, seven))
@@ -56,7 +58,10 @@ def test_a_seed_does_not_depend_on_earlier_traffic(make_llm, tiny, tiny_draft):
 
 
 def test_requests_without_a_seed_all_differ(make_llm, tiny, tiny_draft):
-    llm, params = make_llm(tiny, False, speculative_config={"model": tiny_draft}), SamplingParams(temperature=3)
+    llm, params = (
+        make_llm(tiny, False, speculative_config={"model": tiny_draft, "num_speculative_tokens": 3}),
+        SamplingParams(temperature=3),
+    )
     (prompt,) = random_prompts([4])
     outputs = [*(llm.generate(prompt, params)[0] for _ in range(20)), *llm.generate([prompt] * 20, params)]
     assert len(set(map(tuple, token_ids(outputs)))) == 40
@@ -105,7 +110,11 @@ def test_penalties_count_the_drafts_before_each_position(make_llm, tiny, tiny_dr
 
 def test_every_token_has_its_logprobs_whether_accepted_corrected_or_extra(make_llm, tiny, tiny_draft, tiny_oracle):
     asked, prompts = [None, 0, 3, 5], random_prompts([5, 8, 32, 33])
-    llm = make_llm(tiny, speculative_config={"model": tiny_draft}, graph_config={"mode": "full", "capture_sizes": [16]})
+    llm = make_llm(
+        tiny,
+        speculative_config={"model": tiny_draft, "num_speculative_tokens": 3},
+        graph_config={"mode": "full", "capture_sizes": [16]},
+    )
     outputs = llm.generate(prompts, [SamplingParams(seed=3, logprobs=count) for count in asked])
 
     assert outputs[0].outputs[0].logprobs is None
@@ -122,7 +131,9 @@ def test_every_token_has_its_logprobs_whether_accepted_corrected_or_extra(make_l
 
 
 def test_min_tokens_bans_stop_tokens_until_it_is_met(make_llm, tiny):
-    llm = make_llm(tiny, speculative_config={"model": tiny}, graph_config={"capture_sizes": [24]})
+    llm = make_llm(
+        tiny, speculative_config={"model": tiny, "num_speculative_tokens": 3}, graph_config={"capture_sizes": [24]}
+    )
     params = [greedy(min_tokens=count, stop_token_ids=[5], logit_bias={5: 100}) for count in range(6)]
     outputs = token_ids(llm.generate(random_prompts([4]) * 6, params))
     assert [tokens.index(5) for tokens in outputs] == [len(tokens) - 1 for tokens in outputs] == list(range(6))

@@ -37,7 +37,9 @@ class Device:
             self.tokens[slot], self.limits[slot], self.tables[slot] = list(request.tokens), request.limit, {}
         for slot, place, block in plan.new_blocks:
             self.tables[slot][place] = block
-        return [(work, True, self.decode(work.placement.slot)) for work in plan.decodes] + [
+        for work in plan.catch_ups:
+            self.catch_up(work)
+        return [(work, True, self.decode(work.placement.slot, plan.depth)) for work in plan.decodes] + [
             (work, False, self.prefill(work)) for work in plan.prefills
         ]
 
@@ -48,8 +50,17 @@ class Device:
         self.write(slot, range(work.start, work.start + work.count), work.start + work.count)
         return added
 
-    def decode(self, slot):
-        start, k = len(self.tokens[slot]) - 1, self.policy.draft_tokens
+    def catch_up(self, work):
+        slot, end = work.placement.slot, work.start + work.count
+        if self.policy.misses is None:
+            self.check(slot, work.start)
+            self.write(slot, range(work.start, end), end)
+
+    def decode(self, slot, k):
+        start = len(self.tokens[slot]) - 1
+        if k == 0 and self.policy.misses is None:  # the drafter's half of the entry is missing
+            self.write(slot, [start], 0)
+            return self.commit(slot, 1)
         self.check(slot, start - self.policy.lag)
         added = self.commit(slot, self.rng.randint(1, 1 + k))
         self.write(slot, range(start - self.policy.lag, start + 1 + k), start + len(added) - self.policy.lag)
@@ -88,15 +99,16 @@ def check_books(scheduler):
 def simulate(seed):
     rng = random.Random(seed)
     k, size, seats = rng.choice([0, 1, 3]), rng.choice([1, 2, 4]), rng.randint(1, 5)
-    lag, peek = rng.choice([(0, 0), (1, 0), (0, 1)])
+    lag, peek, misses = rng.choice([(0, 0, 0), (1, 0, None), (0, 0, None), (0, 1, 1)])
+    depths = rng.choice([[k], [0, k]])
     policy = Policy(
         max_num_seqs=seats,
         token_budget=seats * (1 + k) + rng.randint(0, 9),
         block_size=size,
-        draft_tokens=k,
         prefix_caching=rng.random() < 0.8,
         lag=lag,
         peek=peek,
+        misses=misses,
     )
     scheduler = Scheduler(policy, BlockPool(32 // size + rng.randint(0, 6), rng.random() < 0.7))
     device, overlap, in_flight = Device(policy, rng), rng.random() < 0.5, []
@@ -112,7 +124,7 @@ def simulate(seed):
             victim.finish("abort")
         if step >= 60 and not live:
             break
-        plan = scheduler.schedule()
+        plan = scheduler.schedule(rng.choice(depths))
         assert sum(work.count for work in plan.prefills + plan.decodes) <= policy.token_budget
         totals.update(preemptions=plan.preemptions, cached=plan.cached_tokens)
         results = device.run(plan)
@@ -146,12 +158,12 @@ def test_the_simulation_notices_a_hash_that_ignores_the_following_token(monkeypa
 
 
 def test_drafts_count_against_the_token_budget():
-    scheduler = Scheduler(Policy(max_num_seqs=8, token_budget=32, block_size=16, draft_tokens=3), BlockPool(64))
+    scheduler = Scheduler(Policy(max_num_seqs=8, token_budget=32, block_size=16), BlockPool(64))
     for _ in range(6):
         scheduler.add(Request([1], SamplingParams(), 99))
-    scheduler.schedule()
+    scheduler.schedule(3)
     scheduler.add(Request([1] * 200, SamplingParams(), 256))
-    plan = scheduler.schedule()
+    plan = scheduler.schedule(3)
     assert (len(plan.decodes), [work.count for work in plan.prefills]) == (6, [8])
 
 

@@ -52,7 +52,12 @@ def test_draft_logits_match_a_cache_free_pass(make_llm, tiny, tiny_draft, monkey
         return extend(self, drafts, logits, rows)
 
     monkeypatch.setattr(Drafter, "extend", watched)
-    llm = make_llm(tiny, speculative_config={"model": tiny_draft}, graph_config={"mode": "none"}, **SMALL)
+    llm = make_llm(
+        tiny,
+        speculative_config={"model": tiny_draft, "num_speculative_tokens": 3},
+        graph_config={"mode": "none"},
+        **SMALL,
+    )
     first = llm.generate(random_prompts([10, 19, 8, 13]), greedy(16))[-1]
     llm.generate({"prompt_token_ids": first.prompt_token_ids + first.outputs[0].token_ids}, greedy(6))
 
@@ -76,7 +81,10 @@ def test_a_second_turn_reuses_the_first(make_llm, tiny, tiny_oracle, enabled):
 @pytest.mark.parametrize("error", [KeyboardInterrupt, RuntimeError])
 @pytest.mark.parametrize("place", ["schedule", "complete", "launch"])
 def test_the_same_llm_works_after_a_failure(make_llm, tiny, tiny_draft, error, place):
-    llm, prompts = make_llm(tiny, False, speculative_config={"model": tiny_draft}, **SMALL), random_prompts([9, 5, 20])
+    llm, prompts = (
+        make_llm(tiny, False, speculative_config={"model": tiny_draft, "num_speculative_tokens": 3}, **SMALL),
+        random_prompts([9, 5, 20]),
+    )
     expected = token_ids(llm.generate(prompts, greedy()))
     owner = llm._engine.loaded.runner if place == "launch" else llm._engine.scheduler
     real, calls = getattr(owner, place), iter(range(1000))
@@ -121,9 +129,11 @@ def test_inference_mode_does_not_matter(make_llm, tiny):
 
 @pytest.mark.parametrize("how", ["close", "collect"])
 def test_closing_or_dropping_an_llm_frees_its_tensors(tiny, backend_name, how):
-    llm = LLM(tiny, backend=backend_name, max_num_seqs=1, speculative_config={"model": tiny})
+    llm = LLM(
+        tiny, backend=backend_name, max_num_seqs=1, speculative_config={"model": tiny, "num_speculative_tokens": 3}
+    )
     llm.generate("abc", greedy(3))
-    tensors = [weakref.ref(step_of(llm).model.embedding), weakref.ref(step_of(llm).model.layers[0].cache.keys)]
+    tensors = [weakref.ref(step_of(llm).model.embedding), weakref.ref(step_of(llm).model.layers[0].mixer.cache.keys)]
     if how == "close":
         with llm:
             pass

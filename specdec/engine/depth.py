@@ -1,0 +1,116 @@
+"""Choosing how many tokens to draft in each step, from measured step times and running acceptance."""
+
+import math
+from collections import defaultdict, deque
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from statistics import median_low
+
+DEPTHS = (0, 1, 3, 5, 7)
+
+_SAMPLES = 5  # step times kept for each batch size and depth
+_MARGIN = 1.02  # a change of depth must promise this much
+_PROBE_STEPS = 3  # the most that trying a depth takes
+# The share of decoding time that may be lost to trying a neighbour of the best depth, and to any other.
+_PROBE_SHARE = 0.008, 0.001
+
+
+@dataclass
+class _Rate:
+    """A running rate. It starts hopeful, so that a drafter gets its chance."""
+
+    hits: float = 3
+    trials: float = 4
+
+    def add(self, hits: int, trials: int) -> None:
+        kept = max(0.5, 0.97**trials)
+        self.hits, self.trials = self.hits * kept + hits, self.trials * kept + trials
+
+    def age(self) -> None:
+        """Old evidence weighs less against the next probe's."""
+        if self.trials > 4:
+            self.hits, self.trials = self.hits * 0.98, self.trials * 0.98
+
+    @property
+    def value(self) -> float:
+        return self.hits / self.trials
+
+
+class DepthChooser:
+    """Takes the depth with the most tokens a second, and tries the others as often as they are cheap to try.
+
+    `floors` maps each depth to the bytes that its step reads, which bounds how cheap an untried depth can be.
+    """
+
+    def __init__(self, floors: Mapping[int, float], first: int) -> None:
+        self._floors, self._best = floors, first
+        self._first_draft, self._later_drafts = _Rate(), _Rate()
+        self._times: dict[int, dict[int, deque[float]]] = defaultdict(dict)  # batch class -> depth -> seconds
+        self._clock = 0.0  # decoding time so far
+        self._last_run = dict.fromkeys(floors, 0.0)
+        self._waking = 0.0  # what the drafter's last catch-up cost
+        self._probe: tuple[int, int] | None = None  # a depth on trial, and the steps that it has left
+
+    def choose(self, requests: int, allowed: Sequence[int]) -> int:
+        """`allowed` is in rising order."""
+        self._best = min(allowed, key=lambda depth: abs(depth - self._best))
+        if len(allowed) == 1 or not self._times:
+            return self._best
+        if self._probe and self._probe[0] in allowed:
+            return self._probe[0]
+        costs = {depth: self._cost(_size_class(requests), depth) for depth in allowed}
+        rates = {depth: self._tokens(depth) / costs[depth] for depth in allowed}
+        if rates[leader := max(allowed, key=rates.__getitem__)] > _MARGIN * rates[self._best]:
+            self._best = leader
+        for depth in allowed:
+            if distance := abs(allowed.index(depth) - allowed.index(self._best)):
+                loss = _PROBE_STEPS * costs[depth] * max(0.05, 1 - rates[depth] / rates[self._best])
+                loss += self._waking if 0 in (depth, self._best) else 0
+                if (self._clock - self._last_run[depth]) * _PROBE_SHARE[distance > 1] > loss:
+                    self._probe = depth, _PROBE_STEPS
+                    return depth
+        return self._best
+
+    def observe(self, depth: int, requests: int, accepted: Sequence[int], seconds: float | None, woke: bool) -> None:
+        """A finished step. `seconds` is None if it did more than decode; `woke` says that the drafter caught up."""
+        if depth:
+            self._first_draft.add(sum(count > 0 for count in accepted), len(accepted))
+            later = sum(min(count, depth - 1) for count in accepted)
+            self._later_drafts.add(sum(max(0, count - 1) for count in accepted), later)
+        else:
+            self._first_draft.age()
+        if depth <= 1:
+            self._later_drafts.age()
+
+        size, timed = _size_class(requests), seconds is not None and not woke
+        if seconds is not None and timed:
+            self._times[size].setdefault(depth, deque(maxlen=_SAMPLES)).append(seconds)
+        cost = self._cost(size, depth) if self._times else 0
+        if seconds is not None and woke and self._times:
+            self._waking = max(0, seconds - cost)
+        self._clock += cost
+        self._last_run[depth] = self._clock
+        if self._probe and self._probe[0] == depth:
+            self._probe = None if timed or self._probe[1] == 1 else (depth, self._probe[1] - 1)
+
+    def _tokens(self, depth: int) -> float:
+        return 1 + self._first_draft.value * sum(self._later_drafts.value**at for at in range(depth))
+
+    def _cost(self, size: int, depth: int) -> float:
+        """Measured; else scaled as at a nearby batch size; else as low as it could be, so that it gets tried."""
+        if size not in self._times:
+            size = min(self._times, key=lambda other: abs(other - size))
+        known = self._times[size]
+        if depth in known:
+            return median_low(known[depth])
+        anchor = min(known, key=lambda other: abs(other - depth))
+        for other in (size - 1, size + 1, size - 2, size + 2, size - 3, size + 3):
+            if (near := self._times.get(other, {})).keys() >= {depth, anchor}:
+                return median_low(known[anchor]) * median_low(near[depth]) / median_low(near[anchor])
+        ratio = self._floors[depth] / self._floors[anchor]
+        return median_low(known[anchor]) * (ratio if depth > anchor else min(ratio, (1 + depth) / (1 + anchor)))
+
+
+def _size_class(requests: int) -> int:
+    """Batches of one class differ by under a quarter."""
+    return round(3 * math.log2(requests))

@@ -1,0 +1,63 @@
+"""Grouped-query attention over the paged cache, and the Llama-shaped layer built on it."""
+
+from collections import Counter
+
+from torch import Tensor
+
+import hal
+from specdec.models.architecture import Architecture
+from specdec.models.layer import Layer, Mixer, Mlp
+from specdec.models.reads import Reads
+from specdec.models.weights import Weights
+from specdec.state.rows import Span
+
+
+class Attention(Mixer):
+    cache: hal.KVCache
+
+    def __init__(
+        self, weights: Weights, prefix: str, shape: Architecture, window: int | None, bare_inputs: int | None = None
+    ) -> None:
+        """`prefix` is the layer's. With `bare_inputs`, there is no input norm, and it takes that many channels."""
+        self._shape, self._window, self._site = shape, window, weights.site
+        inputs, size, own = bare_inputs or shape.hidden, shape.head_size, f"{prefix}.self_attn"
+        heads = {"q": shape.heads, "k": shape.kv_heads, "v": shape.kv_heads}
+        self._qkv = weights.linear(
+            {f"{own}.{part}_proj": count * size for part, count in heads.items()},
+            inputs,
+            bias=shape.qkv_bias,
+            norm=None if bare_inputs else weights.norm(f"{prefix}.input_layernorm", inputs, shape.eps),
+        )
+        self._norms = (
+            (weights.norm(f"{own}.q_norm", size, shape.eps), weights.norm(f"{own}.k_norm", size, shape.eps))
+            if shape.qk_norm
+            else None
+        )
+        self._output = weights.linear({f"{own}.o_proj": shape.hidden}, shape.heads * size, bias=shape.output_bias)
+        self.attention_shape = shape.heads, shape.kv_heads, size
+        self.cache_channels = 2 * shape.kv_heads * size
+        products = (sum(heads.values()) * inputs + shape.heads * shape.hidden) * size
+        self.reads = Reads(products, Counter({window: self.cache_channels}))
+
+    def allocate(self, blocks: int, block_size: int, slots: int) -> None:
+        site, shape = self._site, self._shape
+        self.cache = site.ops.new_cache((blocks, block_size, shape.kv_heads, shape.head_size), site.dtype, site.device)
+
+    def __call__(self, x: Tensor, rotary: Tensor, span: Span, residual: Tensor) -> Tensor:
+        ops = self._site.ops
+        queries = self.remember(x, rotary, span)
+        attended = ops.attention(queries, self.cache, span.batch, self._shape.head_size**-0.5, self._window)
+        return ops.linear(attended, self._output, residual)
+
+    def remember(self, x: Tensor, rotary: Tensor, span: Span) -> Tensor:
+        """Write the keys and values of `x`, and return its queries."""
+        ops = self._site.ops
+        return ops.rope_cache(ops.linear(x, self._qkv), rotary, self.cache, span.batch, self._norms)
+
+
+def dense_layer(
+    weights: Weights, prefix: str, shape: Architecture, window: int | None, bare_inputs: int | None = None
+) -> Layer:
+    mixer = Attention(weights, prefix, shape, window, bare_inputs)
+    norm = weights.norm(f"{prefix}.post_attention_layernorm", shape.hidden, shape.eps)
+    return Layer(mixer, Mlp(weights, f"{prefix}.mlp", shape.hidden, shape.intermediate, norm, shape.mlp_bias))

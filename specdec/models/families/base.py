@@ -1,0 +1,22 @@
+"""What the loader needs to know of a family of models."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+from specdec.models.architecture import Architecture
+from specdec.models.decoder import Decoder
+from specdec.models.weights import Weights
+
+
+class Family(ABC):
+    """One checkpoint's config, as its family reads it. Whatever the constructor raises is reported as a bad config."""
+
+    shape: Architecture
+
+    @abstractmethod
+    def __init__(self, config: Any) -> None:
+        """`config` is transformers' own config object."""
+
+    @abstractmethod
+    def build(self, weights: Weights) -> Decoder:
+        """Take the model's tensors, and `finish` them."""

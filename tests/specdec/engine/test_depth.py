@@ -1,0 +1,90 @@
+"""The choice of how much to draft: on a simulated clock, then in the engine."""
+
+import itertools
+import random
+
+import pytest
+
+from specdec import SamplingParams
+from specdec.engine.depth import DEPTHS, DepthChooser
+from tests.support.engine import backend_with
+from tests.support.models import make_model, random_prompts, token_ids
+
+COSTS = {
+    "free verifying, cheap head": lambda depth: 1 + 0.05 * depth + 0.02 * bool(depth),
+    "small draft model": lambda depth: 1 + 0.22 * depth,
+    "costly draft model": lambda depth: 1 + 0.5 * depth,
+    "bound by arithmetic": lambda depth: 1 + 0.9 * depth,
+}
+
+
+def simulate(chooser, cost, rate, requests, steps, rng):
+    """Tokens a request per unit of time. Each step is seen one step late, and its time is noisy."""
+    tokens = elapsed = idled = 0
+    late = None
+    for _ in range(steps):
+        depth = chooser.choose(requests, DEPTHS)
+        if late:
+            chooser.observe(*late)
+        accepted = [next((at for at in range(depth) if rng.random() > rate), depth) for _ in range(requests)]
+        woke, idled = bool(depth and idled), not depth
+        seconds = cost(depth) + 0.5 * woke
+        late = depth, requests, accepted, seconds * (1 + rng.expovariate(30)), woke
+        tokens, elapsed = tokens + 1 + sum(accepted) / requests, elapsed + seconds
+    return tokens / elapsed
+
+
+def best_fixed(cost, rate):
+    return max(sum(rate**at for at in range(1 + depth)) / cost(depth) for depth in range(8))
+
+
+def fresh():
+    return DepthChooser({depth: 1 + 0.04 * depth for depth in DEPTHS}, 3)
+
+
+@pytest.mark.parametrize("requests", [1, 32])
+@pytest.mark.parametrize("rate", [0, 0.3, 0.6, 0.8, 1])
+@pytest.mark.parametrize("cost", COSTS)
+def test_it_comes_near_the_best_fixed_depth(cost, rate, requests):
+    reached = simulate(fresh(), COSTS[cost], rate, requests, 4000 if requests == 1 else 1000, random.Random(0))
+    assert reached >= 0.95 * best_fixed(COSTS[cost], rate)
+
+
+@pytest.mark.parametrize("requests", [1, 32])
+def test_it_recovers_when_the_drafter_becomes_useful(requests):
+    chooser, cost, rng = fresh(), COSTS["small draft model"], random.Random(0)
+    simulate(chooser, cost, 0, requests, 1000, rng)
+    simulate(chooser, cost, 0.8, requests, 400, rng)
+    assert simulate(chooser, cost, 0.8, requests, 1000, rng) >= 0.9 * best_fixed(cost, 0.8)
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("method", ["ngram", "draft_model"])
+def test_any_sequence_of_depths_gives_the_plain_output(make_llm, tiny, backend_name, monkeypatch, method, overlap):
+    """The target drafts for itself, so a drafter that failed to catch up would show as a rejection."""
+    prompts = random_prompts([9, 4, 17, 9, 6])
+    params = [SamplingParams(seed=at, max_tokens=40, top_k=8, stop_token_ids=[at]) for at in range(5)]
+    plain = token_ids(make_llm(tiny, False).generate(prompts, params))
+    wishes = itertools.cycle([3, 0, 0, 0, 0, 1, 0, 7, *[0] * 20, 5])
+    monkeypatch.setattr(DepthChooser, "choose", lambda self, requests, allowed: min(next(wishes), allowed[-1]))
+    llm = make_llm(
+        tiny,
+        backend=backend_with(backend_name, overlap=overlap),
+        speculative_config={"method": method, "model": None if method == "ngram" else tiny},
+        block_size=4, num_blocks=28, max_model_len=64, max_num_batched_tokens=16, max_num_seqs=4,
+    )
+    assert token_ids(llm.generate(prompts, params)) == token_ids(llm.generate(prompts, params)) == plain
+    stats = llm.stats()
+    assert (stats["num_speculative_tokens"], stats["eager_decode_steps"]) == ("auto", 0)
+    assert min(stats["preemptions"], stats["prefix_cache_hit_tokens"], stats["steps_per_depth"][0]) > 0
+    if method == "draft_model":
+        outputs = llm.generate(prompts, SamplingParams(seed=1, max_tokens=40))
+        assert all(output.accepted_tokens == output.drafted_tokens > 0 for output in outputs)
+
+
+def test_a_useless_drafter_is_switched_off(make_llm, tiny, tmp_path):
+    """A drafter as large as the target that is never right loses on any clock."""
+    llm = make_llm(tiny, False, speculative_config={"model": make_model(tmp_path, seed=5)})
+    llm.generate(random_prompts([4] * 4), SamplingParams(temperature=0, max_tokens=120))
+    steps = llm.stats()["steps_per_depth"]
+    assert steps[0] > sum(steps[1:]) > 0
