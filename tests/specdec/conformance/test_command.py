@@ -80,7 +80,7 @@ def test_a_backend_that_cannot_be_loaded_exits_2_with_every_case_not_run(capsys,
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        (["-k", "nothing"], "No case matches 'nothing'"),
+        (["-k", "conv2d"], "No case matches 'conv2d'"),
         (["--backend-options", "[1]"], "must be a JSON object"),
         (["--backend-options", '{"sanitise": true}'], "Did you mean 'sanitize'?"),
     ],
