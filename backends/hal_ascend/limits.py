@@ -6,6 +6,7 @@ import torch
 
 import hal
 
+MAX_EXPERTS = 1024
 DTYPES = (torch.bfloat16, torch.float16)
 BLOCK_SIZE = 128
 HEAD_SIZES = (64, 128, 192)

@@ -7,7 +7,7 @@ from torch import Tensor
 import hal
 from hal_ascend.attention import AttentionCall, causal_mask
 from hal_ascend.graphs import Recorder
-from hal_ascend.limits import BLOCK_SIZE, DTYPES, check_heads
+from hal_ascend.limits import BLOCK_SIZE, DTYPES, MAX_EXPERTS, check_heads
 
 
 class AscendOps(hal.Ops):
@@ -22,6 +22,11 @@ class AscendOps(hal.Ops):
                 "`Backend.settle` gives values that work."
             )
         return super().new_cache(shape, dtype, device)
+
+    def pack_experts(self, layer: hal.Experts) -> hal.Experts:
+        if not 2 <= len(layer.down) <= MAX_EXPERTS:
+            raise hal.HalError(f"Ascend's grouped product takes 2 to {MAX_EXPERTS} experts, not {len(layer.down)}.")
+        return hal.Experts(layer.gate_up.mT.contiguous(), layer.down.mT.contiguous())
 
     def rms_norm(self, x: Tensor, norm: hal.Norm) -> Tensor:
         return torch_npu.npu_rms_norm(x, norm.weight, norm.eps)[0]
@@ -59,6 +64,30 @@ class AscendOps(hal.Ops):
         call = AttentionCall(queries, cache, batch, self._mask, scale, window)
         recording = self._recorder.active
         return (recording.attention(call) if recording else call.run()).flatten(1)
+
+    def experts(
+        self, x: Tensor, layer: hal.Experts, chosen: Tensor, shares: Tensor, residual: Tensor | None = None
+    ) -> Tensor:
+        grouped, places, counts, _ = torch_npu.npu_moe_init_routing_v2(
+            x,
+            chosen,
+            active_num=chosen.numel(),
+            expert_num=len(layer.down),
+            expert_tokens_num_type=1,
+            expert_tokens_num_flag=True,
+            active_expert_range=[0, len(layer.down)],
+        )
+        inner = torch_npu.npu_swiglu(_grouped_product(grouped, layer.gate_up, counts))
+        # `npu_moe_token_unpermute` is documented for bfloat16 alone, and would round the shares.
+        outputs = _grouped_product(inner, layer.down, counts).index_select(0, places)
+        total = (outputs.view(*shares.shape, -1) * shares[..., None]).sum(1)
+        return (total if residual is None else total + residual).to(x.dtype)
+
+
+def _grouped_product(x: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
+    """Each run of `counts` rows times its own (inputs, outputs) weight."""
+    options = {"split_item": 2, "group_type": 0, "group_list_type": 1}
+    return torch_npu.npu_grouped_matmul([x], [weights], group_list=counts, **options)[0]
 
 
 def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

@@ -3,14 +3,16 @@
 import torch
 from torch import Tensor
 
-from hal import Batch, KVCache, Linear, Norm, Ops, SamplingState
+from hal import Batch, DeltaRule, Experts, KVCache, Linear, Norm, Ops, SamplingState, StateSpace
 from hal_cpu.kernels.attention import attention
 from hal_cpu.kernels.cache import has_layout, new_cache, rope_cache
+from hal_cpu.kernels.experts import PanelledExperts, experts, pack_experts
 from hal_cpu.kernels.linear import Panels, linear, pack
 from hal_cpu.kernels.lookup import lookup
 from hal_cpu.kernels.norm import rms_norm
 from hal_cpu.kernels.sampling import sample
 from hal_cpu.kernels.scalars import DTYPES
+from hal_cpu.kernels.scans import gated_delta, selective_scan
 
 
 class CpuOps(Ops):
@@ -18,6 +20,9 @@ class CpuOps(Ops):
 
     def pack(self, layer: Linear) -> Linear:
         return pack(layer) if layer.weight.dtype in DTYPES else layer
+
+    def pack_experts(self, layer: Experts) -> Experts:
+        return pack_experts(layer) if layer.down.dtype in DTYPES else layer
 
     def new_cache(self, shape: tuple[int, int, int, int], dtype: torch.dtype, device: torch.device) -> KVCache:
         return new_cache(shape, dtype)
@@ -39,6 +44,32 @@ class CpuOps(Ops):
     ) -> Tensor:
         kernel = attention if has_layout(cache) else super().attention
         return kernel(queries, cache, batch, scale, window)
+
+    def selective_scan(
+        self,
+        x: Tensor,
+        gate: Tensor,
+        selection: Tensor,
+        layer: StateSpace,
+        state: Tensor,
+        slots: Tensor,
+        kept: Tensor | None,
+    ) -> Tensor:
+        kernel = selective_scan if x.dtype in DTYPES else super().selective_scan
+        return kernel(x, gate, selection, layer, state, slots, kept)
+
+    def gated_delta(
+        self, qkv: Tensor, gates: Tensor, layer: DeltaRule, state: Tensor, slots: Tensor, kept: Tensor | None
+    ) -> Tensor:
+        kernel = gated_delta if qkv.dtype in DTYPES else super().gated_delta
+        return kernel(qkv, gates, layer, state, slots, kept)
+
+    def experts(
+        self, x: Tensor, layer: Experts, chosen: Tensor, shares: Tensor, residual: Tensor | None = None
+    ) -> Tensor:
+        if isinstance(layer, PanelledExperts):
+            return experts(x, layer, chosen, shares, residual)
+        return super().experts(x, layer, chosen, shares, residual)
 
     def sample(
         self, logits: Tensor, state: SamplingState, slots: Tensor, pending: Tensor, vocabulary: Tensor | None = None

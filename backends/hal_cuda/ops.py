@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from hal import Batch, KVCache, Linear, Norm, Ops, SamplingState
-from hal_cuda.kernels import attention, linear, lookup, rope, rowwise, sampling
+from hal import Batch, Conv, DeltaRule, Experts, KVCache, Linear, Norm, Ops, Router, SamplingState, StateSpace
+from hal_cuda.kernels import attention, conv, experts, linear, lookup, rope, route, rowwise, sampling, scans
 from hal_cuda.kernels.card import Card
 
 
@@ -47,6 +47,44 @@ class CudaOps(Ops):
         if queries.dtype == torch.float64 or queries.shape[2] > attention.MAX_HEAD_SIZE:
             return super().attention(queries, cache, batch, scale, window)
         return attention.attention(self._card, queries, cache, batch, scale, window)
+
+    def conv(self, x: Tensor, layer: Conv, state: Tensor, slots: Tensor, kept: Tensor | None) -> Tensor:
+        if x.dtype == torch.float64:
+            return super().conv(x, layer, state, slots, kept)
+        return conv.conv(self._card, x, layer, state, slots, kept)
+
+    def selective_scan(
+        self,
+        x: Tensor,
+        gate: Tensor,
+        selection: Tensor,
+        layer: StateSpace,
+        state: Tensor,
+        slots: Tensor,
+        kept: Tensor | None,
+    ) -> Tensor:
+        if x.dtype == torch.float64 or state.shape[2] > scans.MAX_STATE_SIZE:
+            return super().selective_scan(x, gate, selection, layer, state, slots, kept)
+        return scans.selective_scan(self._card, x, gate, selection, layer, state, slots, kept)
+
+    def gated_delta(
+        self, qkv: Tensor, gates: Tensor, layer: DeltaRule, state: Tensor, slots: Tensor, kept: Tensor | None
+    ) -> Tensor:
+        if qkv.dtype == torch.float64 or max(state.shape[2:]) > scans.MAX_STATE_SIZE:
+            return super().gated_delta(qkv, gates, layer, state, slots, kept)
+        return scans.gated_delta(self._card, qkv, gates, layer, state, slots, kept)
+
+    def route(self, x: Tensor, router: Router) -> tuple[Tensor, Tensor]:
+        if x.dtype == torch.float64:
+            return super().route(x, router)
+        return route.route(self._card, x, router)
+
+    def experts(
+        self, x: Tensor, layer: Experts, chosen: Tensor, shares: Tensor, residual: Tensor | None = None
+    ) -> Tensor:
+        if x.dtype == torch.float64:
+            return super().experts(x, layer, chosen, shares, residual)
+        return experts.experts(self._card, x, layer, chosen, shares, residual)
 
     def sample(
         self, logits: Tensor, state: SamplingState, slots: Tensor, pending: Tensor, vocabulary: Tensor | None = None

@@ -4,9 +4,17 @@ for case in select(CASES, "attention float32"):
     result = case.run(MyBackend)
 """
 
-from hal.conformance import dense, graphs, members, paged, tokens
+from hal.conformance import dense, graphs, members, paged, recurrent, routed, tokens
 from hal.conformance.case import Case, Result, Status, select
 
-CASES: tuple[Case, ...] = (*members.CASES, *dense.CASES, *paged.CASES, *tokens.CASES, *graphs.CASES)
+CASES: tuple[Case, ...] = (
+    *members.CASES,
+    *dense.CASES,
+    *paged.CASES,
+    *recurrent.CASES,
+    *routed.CASES,
+    *tokens.CASES,
+    *graphs.CASES,
+)
 
 __all__ = ["CASES", "Case", "Result", "Status", "select"]

@@ -1,5 +1,7 @@
 """The reference ops of recurrent layers, a token at a time. Tokens that are not kept get a step of zero."""
 
+from functools import reduce
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -12,7 +14,7 @@ def conv(x: Tensor, layer: Conv, state: Tensor, slots: Tensor, kept: Tensor | No
     _, past, channels = state.shape
     width = len(x) // len(slots)
     inputs = torch.cat([state[slots], x.unflatten(0, (-1, width))], 1)
-    y = torch.stack([wide(inputs[:, at : at + width]) * tap for at, tap in enumerate(layer.weight)]).sum(0)
+    y = reduce(torch.add, (wide(inputs[:, at : at + width]) * tap for at, tap in enumerate(layer.weight)))
     if kept is not None:
         last = kept[:, None] + torch.arange(past, device=x.device)
         state[slots] = inputs.gather(1, last[..., None].expand(-1, -1, channels))

@@ -85,6 +85,70 @@ def _scatter(key, value, key_cache, value_cache, slot_mapping):
     value_cache.flatten(0, 1)[slots] = value[kept]
 
 
+def moe_init_routing(
+    device,
+    x,
+    expert_idx,
+    *,
+    active_num=-1,
+    expert_num=-1,
+    expert_tokens_num_type=0,
+    expert_tokens_num_flag=False,
+    active_expert_range=[],  # noqa: B006 (the schema's default)
+):
+    _one_dtype(_FLOATS, x)
+    _one_dtype((torch.int32,), expert_idx)
+    pairs = expert_idx.numel()
+    require(
+        x.ndim == expert_idx.ndim == 2 and len(x) == len(expert_idx), "npu_moe_init_routing_v2: takes (T, H), (T, K)."
+    )
+    require(0 < expert_num <= 10240, f"npu_moe_init_routing_v2: {expert_num} experts.")
+    require(
+        (active_num, active_expert_range) == (pairs, [0, expert_num])
+        and (expert_tokens_num_type, expert_tokens_num_flag) == (1, True),
+        "npu_moe_init_routing_v2: the emulator takes every token and expert, and gives counts.",
+    )
+    rows, places = device.empty((pairs, x.shape[1]), x.dtype), device.empty((pairs,), torch.int32)
+    counts = device.empty((expert_num,), torch.int64)
+
+    def run(x, ids, rows, places, counts):
+        require(0 <= ids.min() <= ids.max() < expert_num, "npu_moe_init_routing_v2: an expert is out of range.")
+        order = ids.flatten().argsort(stable=True)
+        rows.copy_(x[order // ids.shape[1]])
+        places.copy_(order.argsort())
+        counts.copy_(ids.flatten().bincount(minlength=expert_num))
+
+    device.launch("npu_moe_init_routing_v2", run, x, expert_idx, rows, places, counts)
+    return rows, places, counts, device.empty((pairs,), torch.float32)
+
+
+def grouped_matmul(device, x, weight, *, group_list=None, split_item=0, group_type=None, group_list_type=0):
+    require(
+        (len(x), len(weight), split_item, group_type, group_list_type) == (1, 1, 2, 0, 1),
+        "npu_grouped_matmul: the emulator takes one input whose rows are grouped by counts.",
+    )
+    (x,), (weight,) = x, weight
+    _one_dtype(_FLOATS, x, weight)
+    _one_dtype((torch.int64,), group_list)
+    require(
+        x.ndim == 2 and weight.ndim == 3 and weight.shape[:2] == (*group_list.shape, x.shape[1]),
+        "npu_grouped_matmul: takes (M, K) and (E, K, N), with E counts.",
+    )
+    require(
+        2 <= len(weight) <= 1024 and max(weight.shape[1:]) < 65536, f"npu_grouped_matmul: bad shape {weight.shape}."
+    )
+    output = device.empty((len(x), weight.shape[2]), x.dtype)
+
+    def run(x, weight, counts, y):
+        require(counts.min() >= 0 and counts.sum() == len(x), "npu_grouped_matmul: the counts must add up to M.")
+        y.copy_(
+            torch.cat([rows.float() @ own.float() for rows, own in zip(x.split(counts.tolist()), weight, strict=True)])
+        )
+
+    device.launch("npu_grouped_matmul", run, x, weight, group_list, output)
+    return [output]
+
+
 def checked_attention(
     query,
     key,
@@ -192,6 +256,8 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "npu_swiglu": swiglu,
     "npu_rotary_mul": rotary_mul,
     "npu_scatter_pa_kv_cache": scatter_pa_kv_cache,
+    "npu_moe_init_routing_v2": moe_init_routing,
+    "npu_grouped_matmul": grouped_matmul,
     _ATTENTION: attention,
     f"{_ATTENTION}.out": attention_out,
     f"_{_ATTENTION}_get_max_workspace": attention_workspace,

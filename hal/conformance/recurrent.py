@@ -1,0 +1,115 @@
+"""Cases for `conv`, `selective_scan` and `gated_delta`."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from hal.conformance.case import variants
+from hal.conformance.dense import random_norm
+from hal.conformance.rig import REFERENCE, Rig, require, widened
+from hal.ops.arithmetic import wide
+from hal.ops.types import Conv, DeltaRule, StateSpace
+
+SLOTS = 6
+
+
+class Subject(NamedTuple):
+    """A recurrent op with its parameters, and a state table that is in use."""
+
+    op: str
+    columns: tuple[int, ...]  # of each input
+    layer: Conv | StateSpace | DeltaRule
+    state: Tensor
+
+
+def conv(rig: Rig, channels: int, taps: int = 4, bias: bool = True) -> Subject:
+    layer = Conv(rig.randn(taps, channels, scale=0.5), rig.randn(channels) if bias else None)
+    return Subject("conv", (channels,), layer, rig.randn(SLOTS, taps - 1, channels))
+
+
+def selective_scan(rig: Rig, channels: int, rank: int, size: int) -> Subject:
+    layer = StateSpace(
+        (random_norm(rig, rank), random_norm(rig, size, eps=2**-3), random_norm(rig, size, eps=2**-2)),
+        rig.randn(channels, rank, scale=rank**-0.5),
+        wide(rig.randn(channels, mean=-3)),
+        -wide(rig.randn(channels, size)).exp(),
+        wide(rig.randn(channels)),
+    )
+    state = wide(rig.randn(SLOTS, channels, size))
+    return Subject("selective_scan", (channels, channels, rank + 2 * size), layer, state)
+
+
+def gated_delta(rig: Rig, heads: int, key_heads: int, key_size: int, value_size: int) -> Subject:
+    layer = DeltaRule(
+        wide(rig.randn(heads, mean=-2)), -wide(rig.randn(heads)).exp(), random_norm(rig, value_size, 2**-6)
+    )
+    columns = 2 * key_heads * key_size + heads * value_size, heads * (value_size + 2)
+    return Subject("gated_delta", columns, layer, wide(rig.randn(SLOTS, heads, key_size, value_size)))
+
+
+def passes(rig: Rig, make: Callable[..., Subject], width: int, slots: list[int], kept: list[int], **sizes: int) -> None:
+    """A pass that keeps nothing, and then the same pass keeping some tokens, on views of one wide tensor."""
+    subject = make(rig, **sizes)
+    joined, rows = rig.randn(len(slots) * width, sum(subject.columns)), torch.tensor(slots)
+    state, expected_state = rig.put(subject.state), widened(subject.state)
+    given: Any = *rig.input(joined).split(subject.columns, 1), rig.input(subject.layer), state, rig.input(rows)
+    exact: Any = *widened(joined).split(subject.columns, 1), widened(subject.layer), expected_state, rows
+    op, reference = getattr(rig.ops, subject.op), getattr(REFERENCE, subject.op)
+
+    expected = reference(*exact, None)
+    rig.close_to("The output", rig.result(op(*given, None)), expected)
+    rig.same("After a pass that keeps nothing, the state", state, subject.state)
+
+    counts = torch.tensor(kept)
+    actual, after = rig.result(op(*given, rig.input(counts))), rig.get(state)
+    require(actual.isfinite().all(), "An output past the kept tokens, or of the scratch slot, is not finite.")
+    require(after[0].isfinite().all(), "The scratch slot's state is not finite.")
+    live = ((torch.arange(width) < counts[:, None]) & (rows[:, None] > 0)).flatten()
+    rig.close_to("The output of the kept tokens", actual[live], expected[live])
+    reference(*exact, counts)
+    advanced = {slot for slot, count in zip(slots, kept, strict=True) if count}
+    for slot in range(1, SLOTS):
+        if slot in advanced:
+            rig.close_to(f"The state of slot {slot}", after[slot], expected_state[slot])
+        else:
+            rig.same(f"Slot {slot} kept no token, but its state", after[slot], subject.state[slot])
+
+
+STEP = {"width": 1, "slots": [5, 2], "kept": [1, 1]}
+VERIFY = {"width": 4, "slots": [3, 5, 1, 2, 0, 0], "kept": [1, 4, 0, 2, 4, 1]}
+PROMPT = {"width": 37, "slots": [4, 1], "kept": [37, 18]}
+
+CASES = [
+    *variants(
+        "ops/conv",
+        passes,
+        {
+            "step": {"make": conv, **STEP, "channels": 256, "bias": False},
+            "odd-verify": {"make": conv, **VERIFY, "channels": 139},
+            "prompt-two-taps": {"make": conv, **PROMPT, "channels": 48, "taps": 2},
+        },
+        each_dtype=True,
+    ),
+    *variants(
+        "ops/selective_scan",
+        passes,
+        {
+            "step": {"make": selective_scan, **STEP, "channels": 32, "rank": 160, "size": 16},
+            "odd-verify": {"make": selective_scan, **VERIFY, "channels": 19, "rank": 3, "size": 5},
+            "prompt": {"make": selective_scan, **PROMPT, "channels": 16, "rank": 8, "size": 16},
+        },
+        each_dtype=True,
+    ),
+    *variants(
+        "ops/gated_delta",
+        passes,
+        {
+            "step": {"make": gated_delta, **STEP, "heads": 4, "key_heads": 2, "key_size": 128, "value_size": 128},
+            "odd-verify": {"make": gated_delta, **VERIFY, "heads": 2, "key_heads": 2, "key_size": 7, "value_size": 19},
+            "prompt": {"make": gated_delta, **PROMPT, "heads": 1, "key_heads": 1, "key_size": 32, "value_size": 16},
+        },
+        each_dtype=True,
+    ),
+]

@@ -1,0 +1,70 @@
+"""Cases for `route` and `experts`."""
+
+from typing import Any
+
+import torch
+
+from hal.conformance.case import variants
+from hal.conformance.rig import REFERENCE, Rig, require, widened
+from hal.ops.arithmetic import wide
+from hal.ops.types import Experts, Router
+
+
+def route(rig: Rig, tokens: int, hidden: int, experts: int, sigmoid: bool = False, **options: Any) -> None:
+    """The last token is NaN, which must spoil neither its choice's range nor any other token."""
+    bias = wide(rig.randn(experts, scale=0.3, mean=-1)) if sigmoid else None  # Most merits are below zero.
+    router = Router(rig.randn(experts, hidden, scale=hidden**-0.5), bias=bias, **options)
+    x = rig.randn(tokens + 1, hidden)
+    x[-1] = torch.nan
+    chosen, shares = rig.ops.route(*rig.input((x, router)))
+    chosen, shares = rig.result(chosen, torch.int32), rig.result(shares, wide(x).dtype)
+    expected = REFERENCE.route(*widened((x[:-1], router)))
+    rig.same("The choice", chosen[:-1], expected[0])
+    rig.close_to("The shares", shares[:-1], expected[1])
+    spoiled = chosen[-1].tolist()
+    require(len(set(spoiled) & set(range(experts))) == router.count, f"The experts of a NaN token are {spoiled}.")
+
+
+def experts(
+    rig: Rig, tokens: tuple[int, ...], hidden: int, inner: int, experts: int, count: int, residual: bool = False
+) -> None:
+    """No token chooses expert 1, whose weights are NaN, and every token chooses the last."""
+    gate_up = rig.randn(experts, 2 * inner, hidden, scale=hidden**-0.5)
+    layer = Experts(gate_up, rig.randn(experts, hidden, inner, scale=inner**-0.5))
+    layer.gate_up[1] = layer.down[1] = torch.nan
+    packed = rig.ops.pack_experts(rig.input(layer))
+    for rows in tokens:
+        merits = torch.rand(rows, experts, generator=rig.generator)
+        merits[:, 1], merits[:, -1] = -1, 2
+        chosen = merits.topk(count).indices.gather(1, torch.stack([rig.shuffled(count) for _ in range(rows)]))
+        x, shares = rig.randn(rows, hidden), wide(rig.randn(rows, count)).sigmoid()
+        rest = chosen.to(torch.int32), shares, rig.randn(rows, hidden, scale=0.5) if residual else None
+        actual = rig.result(rig.ops.experts(rig.input(x), packed, *rig.input(rest)))
+        rig.close_to(f"The output of {rows} tokens", actual, REFERENCE.experts(*widened((x, layer, *rest))))
+
+
+GROUPED = {"sigmoid": True, "renormalise": True, "scale": 2.5}
+
+CASES = [
+    *variants(
+        "ops/route",
+        route,
+        {
+            "odd-softmax": {"tokens": 17, "hidden": 75, "experts": 5, "count": 3},
+            "renormalised": {"tokens": 2, "hidden": 640, "experts": 32, "count": 8, "renormalise": True},
+            "sigmoid": {"tokens": 3, "hidden": 64, "experts": 10, "count": 1, "sigmoid": True},
+            "groups": {"tokens": 9, "hidden": 64, "experts": 15, "count": 4, "groups": 5, "kept_groups": 2, **GROUPED},
+        },
+        each_dtype=True,
+    ),
+    *variants(
+        "ops/experts",
+        experts,
+        {
+            "few-tokens": {"tokens": (1, 4), "hidden": 160, "inner": 48, "experts": 8, "count": 2},
+            "odd-residual": {"tokens": (3, 19), "hidden": 43, "inner": 21, "experts": 6, "count": 3, "residual": True},
+            "prompt": {"tokens": (70,), "hidden": 32, "inner": 32, "experts": 4, "count": 2},
+        },
+        each_dtype=True,
+    ),
+]
