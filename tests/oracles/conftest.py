@@ -14,7 +14,7 @@ def drafts_of(make_llm, target, monkeypatch):
 
     def drafts_of(folder):
         seen = eagle.watch_drafts(monkeypatch)
-        llm = make_llm(target, speculative_config={"model": folder, "num_speculative_tokens": 3})
+        llm = make_llm(target, speculative_config=eagle.drafting(folder))
         llm.generate(models.random_prompts([1, 11])[1], eagle.hot(10))
         return seen
 

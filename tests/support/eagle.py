@@ -264,15 +264,15 @@ def watch_drafts(monkeypatch):
     """A list that the next engines add a `Draft` to, for every unfinished request in every decode step."""
     seen, decode = [], Runner._decode
 
-    def watched(runner, works):
+    def watched(runner, works, depth):
         step, slots = runner.step, runner.step.slots
         lengths, limits, tokens = slots.lengths.tolist(), slots.limits.tolist(), slots.tokens.tolist()
-        queued = decode(runner, works)
-        if isinstance(step.drafter, _Watched):
+        queued = decode(runner, works, depth)
+        if depth and isinstance(step.drafter, _Watched):
             logits = step.drafter.logits.cpu().to(torch.float32, copy=True)
             for work, drafts in zip(works, step.buffers.drafts.view(len(works)).tolist(), strict=True):
                 if lengths[slot := work.placement.slot] < limits[slot]:
-                    seen.append(Draft(tokens[slot][: lengths[slot]], drafts, logits[: len(drafts), slot]))
+                    seen.append(Draft(tokens[slot][: lengths[slot]], drafts[:depth], logits[:depth, slot]))
         return queued
 
     monkeypatch.setattr(eagle, "Chain", _Watched)
@@ -285,6 +285,11 @@ def worst_error(drafts, reference):
     return float(
         torch.stack([(each.logits - reference(each.history, each.tokens)).abs().max() for each in drafts]).max()
     )
+
+
+def drafting(folder, k=3, **keys):
+    """A `speculative_config` with a fixed depth: the engine's own choice depends on the clock."""
+    return {"model": folder, "num_speculative_tokens": k, **keys}
 
 
 def hot(max_tokens=12, seed=0, **options):

@@ -19,7 +19,7 @@ from specdec.models.checkpoint import Checkpoint
 from specdec.models.source import ModelSource
 from specdec.models.weights import Site
 from tests.support import eagle
-from tests.support.eagle import TAPS_KEY, TOLERANCE, Head, edit_config, edit_tensors, hot, worst_error
+from tests.support.eagle import TAPS_KEY, TOLERANCE, Head, drafting, edit_config, edit_tensors, hot, worst_error
 from tests.support.engine import greedy, step_of
 from tests.support.models import VOCABULARY, random_prompts, token_ids
 
@@ -57,7 +57,7 @@ def error_of(make_llm, deep, deep_oracle, drafts):
 
     def error_of(head, folder, **keys):
         drafts.clear()
-        make_llm(deep, speculative_config={"model": folder, **keys}).generate(PROMPT, hot(5))
+        make_llm(deep, speculative_config=drafting(folder, **keys)).generate(PROMPT, hot(5))
         return worst_error(drafts, partial(head.draft_logits, deep_oracle))
 
     return error_of
@@ -122,7 +122,7 @@ def test_a_pickle_from_before_the_zip_format(error_of, tmp_path):
 
 def test_drafts_are_the_targets_ids(make_llm, deep, drafts, tmp_path):
     head = Head(draft_vocabulary=20)
-    make_llm(deep, speculative_config={"model": head.save(tmp_path)}).generate(PROMPT, greedy(6))
+    make_llm(deep, speculative_config=drafting(head.save(tmp_path))).generate(PROMPT, greedy(6))
     assert [each.tokens for each in drafts] == [head.ids[each.logits.argmax(-1)].tolist() for each in drafts]
     assert max(token for each in drafts for token in each.tokens) >= 20
 
@@ -132,11 +132,11 @@ def test_the_head_gets_the_declared_taps_and_the_next_tokens(
     make_llm, deep, deep_oracle, tmp_path, monkeypatch, caplog, declared, taps
 ):
     folder = edit_config(Head().save(tmp_path), **{TAPS_KEY: declared})
-    llm = make_llm(deep, speculative_config={"model": folder}, max_num_batched_tokens=32, graph_config={"mode": "none"})
+    llm = make_llm(deep, speculative_config=drafting(folder), max_num_batched_tokens=32, graph_config={"mode": "none"})
     head, features, embedded = step_of(llm).drafter._head, [], []
-    merge, advance = head.merge, head.advance
+    merge, enter = head.merge, head.enter
     monkeypatch.setattr(head, "merge", lambda given: features.append(torch.cat(given, 1).cpu()) or merge(given))
-    monkeypatch.setattr(head, "advance", lambda given, *rest: embedded.append(given.cpu()) or advance(given, *rest))
+    monkeypatch.setattr(head, "enter", lambda given, *rest: embedded.append(given.cpu()) or enter(given, *rest))
     prompt = random_prompts([1, 40])[1]["prompt_token_ids"]
     (output,) = token_ids(llm.generate({"prompt_token_ids": prompt}, greedy(1)))
 
@@ -167,23 +167,24 @@ def test_eagle1_matches_a_transformers_layer_without_its_norms(make_llm, deep, d
             hidden = torch.cat([hidden, body(inputs_embeds=fused[None]).last_hidden_state[0, -1:]])
         return deep_oracle.lm_head(hidden[-len(tokens) :])
 
-    make_llm(deep, speculative_config={"method": "eagle", "model": tmp_path}).generate(PROMPT, hot(5))
+    make_llm(deep, speculative_config=drafting(tmp_path, method="eagle")).generate(PROMPT, hot(5))
     assert worst_error(drafts, reference) < TOLERANCE
 
 
 @pytest.mark.parametrize("head", [first(), Head(own_head=False)], ids=["eagle", "eagle3"])
 def test_what_the_file_lacks_is_shared_and_not_copied(make_llm, deep, tmp_path, head):
-    step = step_of(make_llm(deep, speculative_config={"model": head.save(tmp_path)}))
+    step = step_of(make_llm(deep, speculative_config=drafting(head.save(tmp_path))))
     assert step.drafter._head.embedding is step.model.embedding
     assert step.drafter._head._head is step.model.head
 
 
-@pytest.mark.parametrize(("stated", "asked", "used"), [(None, None, 3), (5, None, 5), (5, 2, 2)])
-def test_the_checkpoint_gives_the_default_draft_length(make_llm, deep, tmp_path, stated, asked, used):
+@pytest.mark.parametrize(("stated", "asked", "used"), [(None, None, 3), (4, None, 4), (4, 2, 2)])
+def test_the_checkpoint_gives_the_first_depth(make_llm, deep, tmp_path, stated, asked, used):
     section = stated and {"proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": stated}]}
     folder = edit_config(Head().save(tmp_path), speculators_config=section)
     llm = make_llm(deep, speculative_config={"model": folder, "num_speculative_tokens": asked})
-    assert llm.stats()["num_speculative_tokens"] == used
+    llm.generate(PROMPT, greedy(2))
+    assert llm.stats()["steps_per_depth"][used] == llm.stats()["decode_steps"] == 1
 
 
 @pytest.mark.parametrize(("dialect", "head"), VARIANTS.values(), ids=VARIANTS)
@@ -193,7 +194,7 @@ def test_dummy_weights_need_only_the_configs(make_llm, deep, tmp_path, dialect, 
         bare.mkdir()
         shutil.copy(source / "config.json", bare)
     untold = "eagle" if (head.version, dialect) == (1, "safeailab") else None  # its config is a plain model's
-    options = {"speculative_config": {"model": folder, "method": untold}, "graph_config": {"mode": "none"}}
+    options = {"speculative_config": drafting(folder, method=untold), "graph_config": {"mode": "none"}}
     llm = make_llm(target, load_format="dummy", **options)
     llm.generate(PROMPT, greedy(3))
     assert llm.stats()["drafter"] == {1: "eagle", 3: "eagle3"}[head.version]
@@ -222,6 +223,6 @@ def test_a_half_precision_file_loads_in_the_engines_type(deep, backend_name, tmp
     folder = Head().save(tmp_path)
     stored = load_file(folder / "model.safetensors")
     edit_tensors(folder, {name: tensor.bfloat16() for name, tensor in stored.items() if tensor.is_floating_point()})
-    with LLM(deep, backend=backend_name, dtype="float16", speculative_config={"model": folder}, max_num_seqs=1) as llm:
+    with LLM(deep, backend=backend_name, dtype="float16", speculative_config=drafting(folder), max_num_seqs=1) as llm:
         llm.generate(PROMPT, hot(20))
         assert llm.stats()["accepted_tokens"] > 0

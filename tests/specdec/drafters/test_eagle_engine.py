@@ -1,5 +1,6 @@
 """Heads in a running engine: graphs, chunks, the prefix cache, preemption, and the options of a request."""
 
+import itertools
 import logging
 from functools import partial
 
@@ -7,8 +8,9 @@ import pytest
 import torch
 
 from specdec import LLM, SamplingParams
+from specdec.engine.depth import DepthChooser
 from tests.support import eagle
-from tests.support.eagle import TOLERANCE, Head, hot, worst_error
+from tests.support.eagle import TOLERANCE, Head, drafting, hot, worst_error
 from tests.support.engine import backend_with, greedy
 from tests.support.models import assert_greedy, make_model, oracle, random_prompts, token_ids
 from tests.support.npu import emulated
@@ -32,7 +34,7 @@ def folders(tmp_path_factory):
 @pytest.fixture
 def start(make_llm, tiny, folders):
     def start(method="eagle3", k=3, **options):
-        return make_llm(tiny, speculative_config={"model": folders[method], "num_speculative_tokens": k}, **options)
+        return make_llm(tiny, speculative_config=drafting(folders[method], k), **options)
 
     return start
 
@@ -73,6 +75,23 @@ def test_draft_logits_after_rejections_chunks_prefix_hits_and_preemptions(
     assert stats["accepted_per_position"][0] < stats["drafted_per_position"][0]
     assert method == "eagle" or stats["accepted_per_position"][2] > 0
     assert stats["eager_decode_steps"] == (stats["decode_steps"] if mode == "none" else 0)
+
+
+@pytest.mark.parametrize(("method", "overlap"), [("eagle3", False), ("eagle3", True), ("eagle", False)])
+def test_draft_logits_are_right_again_after_steps_with_no_drafts(
+    start, plain, tiny_oracle, drafts, backend_name, monkeypatch, method, overlap
+):
+    wishes = itertools.cycle([3, 0, 1, 0, 0, 0, 0, 0, 3, 5, 0])
+    monkeypatch.setattr(DepthChooser, "choose", lambda self, requests, allowed: min(next(wishes), allowed[-1]))
+    options = {"block_size": 4, "num_blocks": 20, "max_model_len": 48, "max_num_seqs": 4, "max_num_batched_tokens": 24}
+    llm = start(method, "auto", backend=backend_with(backend_name, overlap=overlap), **options)
+    prompts, params = random_prompts([9, 4, 17, 9, 6]), [hot(14 + 3 * seed, seed) for seed in range(5)]
+    outputs = llm.generate(prompts, params)
+    assert token_ids(outputs) == token_ids(plain.generate(prompts, params))
+    llm.generate({"prompt_token_ids": outputs[-1].prompt_token_ids + token_ids(outputs)[-1]}, hot(12))
+    stats = llm.stats()
+    assert min(stats["preemptions"], stats["prefix_cache_hit_tokens"], *stats["steps_per_depth"][:2]) > 0
+    assert worst_error(drafts, partial(HEADS[method].draft_logits, tiny_oracle)) < TOLERANCE
 
 
 def test_a_resumed_request_is_read_again_with_its_own_tokens_at_chunk_edges(start, plain, tiny_oracle, drafts):
@@ -193,7 +212,7 @@ def test_eagle3_on_the_emulated_ascend_backend(folders, drafts, tmp_path, mode):
     target = make_model(tmp_path, head_dim=eagle.HEAD_SIZE, max_position_embeddings=256, initializer_range=0.1)
     options = {"dtype": "float16", "max_num_seqs": 3, "num_blocks": 3, "max_num_batched_tokens": 64}
     options |= {
-        "speculative_config": {"model": folders["eagle3"]},
+        "speculative_config": drafting(folders["eagle3"]),
         "graph_config": {"mode": mode, "capture_sizes": [12]},
     }
     with emulated() as npu, LLM(target, backend="ascend", **options) as llm:
