@@ -1,8 +1,9 @@
 """The front door."""
 
+import asyncio
 import os
 import weakref
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,6 +16,7 @@ from specdec.outputs import Delta, RequestOutput
 from specdec.progress import progress
 from specdec.prompts import Intake, Prompt
 from specdec.sampling import SamplingParams
+from specdec.stepper import Feed, Stepper
 from specdec.streaming import Stream
 
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -29,6 +31,7 @@ class LLM:
         self._engine = Engine(load(config))
         self._close = weakref.finalize(self, self._engine.close)
         self._close.atexit = False
+        self._stepper = Stepper(self._engine)
         self._intake = Intake(self._engine.loaded.source, self._engine.settings.max_model_len)
 
     @classmethod
@@ -71,12 +74,17 @@ class LLM:
         self, prompts: Prompt | Iterable[Prompt], sampling_params: Params = None
     ) -> Generator[Delta, None, None]:
         """Like `generate`, yielding what each step adds. Closing the iterator aborts what has not finished."""
-        listed = _listed(prompts)
-        given = self.get_default_sampling_params() if sampling_params is None else sampling_params
-        params: list[Any] = list(given) if isinstance(given, list | tuple) else [given] * len(listed)
-        if len(params) != len(listed):
-            raise SpecdecError(f"There are {len(listed)} prompts but {len(params)} SamplingParams.")
-        return self._follow(Stream(self._intake, listed, params))
+        return self._follow(self._checked(prompts, sampling_params))
+
+    async def astream(
+        self, prompts: Prompt | Iterable[Prompt], sampling_params: Params = None
+    ) -> AsyncGenerator[Delta, None]:
+        """`stream` for asyncio. It never blocks the event loop, and concurrent calls share the engine's steps."""
+        stream = await asyncio.to_thread(self._checked, prompts, sampling_params)
+        with Feed(self._stepper, stream) as feed:
+            async for batch in feed.batches():
+                for delta in batch:
+                    yield delta
 
     def encode(self, prompt: Prompt) -> list[int]:
         """The token ids that `prompt` would run as, or the error that it would raise."""
@@ -99,6 +107,14 @@ class LLM:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _checked(self, prompts: Prompt | Iterable[Prompt], sampling_params: Params) -> Stream:
+        listed = _listed(prompts)
+        given = self.get_default_sampling_params() if sampling_params is None else sampling_params
+        params: list[Any] = list(given) if isinstance(given, list | tuple) else [given] * len(listed)
+        if len(params) != len(listed):
+            raise SpecdecError(f"There are {len(listed)} prompts but {len(params)} SamplingParams.")
+        return Stream(self._intake, listed, params)
 
     def _follow(self, stream: Stream) -> Generator[Delta, None, None]:
         # A generator of this object's own, so that an open stream keeps the model from being collected.

@@ -50,3 +50,5 @@ class Delta:
     text: str
     token_ids: list[int]
     output: RequestOutput | None  # set once all of this prompt's samples have finished
+    logprobs: list[dict[int, Logprob]] | None = None  # one for each of `token_ids`, if they were asked for
+    finish_reason: str | None = None  # set in this sample's last delta

@@ -11,6 +11,8 @@ from specdec.prompts import Encoded, Intake, Prompt
 from specdec.sampling import SamplingParams
 from specdec.state.request import Request
 
+DROPPED = "These requests were dropped: the LLM was closed, or another call on it failed."
+
 
 class Job:
     """One prompt's samples, and how much of each has been handed out."""
@@ -29,36 +31,45 @@ class Job:
         output = None
         if self._finished == len(self.requests):
             output = RequestOutput(self.prompt.text, self.prompt.tokens, [each.output() for each in self.requests])
-        return Delta(self.index, request.sample_index, text, request.tokens[tokens:], output)
+        logprobs = None if request.params.logprobs is None else request.logprobs[tokens - request.prompt_length :]
+        added = request.tokens[tokens:]
+        return Delta(self.index, request.sample_index, text, added, output, logprobs, request.finish_reason)
 
 
 class Stream:
     """Checks every prompt when made, and submits them when iterated. Leaving early aborts what is left."""
 
     def __init__(self, intake: Intake, prompts: Sequence[Prompt], params: Sequence[SamplingParams]) -> None:
-        self._ready: deque[Delta | None] = deque()  # None marks an abort
-        self._jobs: list[Job] = []
+        self.ready: deque[Delta | None] = deque()  # None marks an abort
+        self.requests: list[Request] = []
         for index, (prompt, options) in enumerate(zip(prompts, params, strict=True)):
             try:
                 job = Job(index, intake.encode(prompt))
                 job.requests = intake.requests(job.prompt.tokens, options, partial(self._update, job))
             except SpecdecError as error:
                 raise SpecdecError(f"prompts[{index}]: {error}" if len(prompts) > 1 else str(error)) from None
-            self._jobs.append(job)
+            self.requests += job.requests
+        self.unfinished = len(self.requests)
 
     def run(self, engine: Engine) -> Iterator[Delta]:
-        requests, left = [request for job in self._jobs for request in job.requests], len(self._jobs)
+        left = len(self.requests)
         try:
-            engine.add(requests)
+            engine.add(self.requests)
             while left:
-                while not self._ready:
+                while not self.ready:
                     engine.step()
-                if (delta := self._ready.popleft()) is None:
-                    raise SpecdecError("These requests were dropped: the LLM was closed, or another call on it failed.")
-                left -= delta.output is not None
+                if (delta := self.ready.popleft()) is None:
+                    raise SpecdecError(DROPPED)
+                left -= delta.finish_reason is not None
                 yield delta
         finally:
-            engine.abort(requests)
+            engine.abort(self.requests)
+
+    def take(self) -> list[Delta | None]:
+        return [self.ready.popleft() for _ in range(len(self.ready))]
 
     def _update(self, job: Job, request: Request) -> None:
-        self._ready.append(None if request.finish_reason == "abort" else job.delta(request))
+        self.ready.append(None if request.finish_reason == "abort" else job.delta(request))
+        if request.finish_reason:
+            self.unfinished -= 1
+            request.on_update = lambda request: None  # breaks a cycle, so that memory comes back without the collector

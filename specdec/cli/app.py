@@ -12,6 +12,7 @@ from specdec.cli.bench import bench
 from specdec.cli.chat import chat
 from specdec.cli.conformance import conformance
 from specdec.cli.generate import generate
+from specdec.cli.serve import serve
 from specdec.cli.train import train
 from specdec.errors import SpecdecError
 
@@ -24,6 +25,7 @@ app = typer.Typer(
 )
 app.command()(generate)
 app.command()(chat)
+app.command()(serve)
 app.command()(backends)
 app.command()(bench)
 app.command()(conformance)

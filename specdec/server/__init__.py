@@ -1,0 +1,1 @@
+"""An OpenAI-compatible HTTP server. Needs the `server` extra."""

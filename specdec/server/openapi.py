@@ -1,0 +1,38 @@
+"""The OpenAPI description of bodies. Routes parse their own, off the event loop, so FastAPI does not see them."""
+
+from typing import Any
+
+from fastapi import FastAPI
+from pydantic import BaseModel
+from pydantic.json_schema import models_json_schema
+
+_REFERENCE = "#/components/schemas/{model}"
+
+
+class Error(BaseModel):
+    message: str
+    type: str
+    param: str | None
+    code: str | None
+
+
+class ErrorBody(BaseModel):
+    error: Error
+
+
+def _content(model: type[BaseModel]) -> dict[str, Any]:
+    return {"application/json": {"schema": {"$ref": _REFERENCE.format(model=model.__name__)}}}
+
+
+ERRORS: dict[int | str, Any] = {"default": {"description": "An error.", "content": _content(ErrorBody)}}
+
+
+def generating(body: type[BaseModel]) -> dict[str, Any]:
+    answer = {"description": "OpenAI's answer, whole or streamed.", "content": {"text/event-stream": {}}}
+    return {"requestBody": {"required": True, "content": _content(body)}, "responses": {"200": answer, **ERRORS}}
+
+
+def add_schemas(app: FastAPI, *bodies: type[BaseModel]) -> None:
+    models: list[type[BaseModel]] = [*bodies, ErrorBody]
+    _, schemas = models_json_schema([(model, "validation") for model in models], ref_template=_REFERENCE)
+    app.openapi().setdefault("components", {}).setdefault("schemas", {}).update(schemas["$defs"])

@@ -1,0 +1,167 @@
+"""Taking requests in and seeing them through the engine. All of its state belongs to the event loop."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from typing import Any
+
+from fastapi import Response
+from starlette.types import Receive, Scope, Send
+
+from specdec.errors import SpecdecError
+from specdec.llm import LLM
+from specdec.outputs import Delta
+from specdec.server.answers import Answer, event
+from specdec.server.bodies import Body
+from specdec.server.errors import ApiError, json_response
+from specdec.server.metrics import Metrics
+from specdec.server.options import ServerOptions
+from specdec.stepper import Feed
+from specdec.streaming import Stream
+
+# Each write takes the interpreter lock from the stepping thread, so a fast model's tokens share chunks.
+CHUNK_GAP_SECONDS = 0.02
+
+_EVENT_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+
+
+@dataclass(frozen=True)
+class Order:
+    """A request that has passed every check."""
+
+    stream: Stream
+    answer: Answer
+    streamed: bool
+    arrived: float
+
+
+class Service:
+    def __init__(self, llm: LLM, options: ServerOptions) -> None:
+        self.options, self.metrics, self.stepper = options, Metrics(), llm._stepper
+        self.failure: BaseException | None = None  # set from the stepping thread
+        self._llm = llm
+        stats = llm.stats()
+        self.max_model_len, self._capacity = stats["max_model_len"], stats["max_num_seqs"] + options.max_queue
+        self._feeds: set[Feed] = set()
+        self._preparing = 0
+        self._halted = False
+
+    def check_health(self) -> None:
+        if self.failure or self._halted:
+            raise self._unavailable()
+
+    def check_model(self, name: str | None) -> None:
+        if name not in (None, served := self.options.model_name):
+            message = f"The model {name!r:.80} is not served here. This server has {served!r}."
+            raise ApiError(404, message, code="model_not_found", param="model")
+
+    def check_room(self, samples: int = 1) -> None:
+        """An idle server takes any one request, so that a 429 always means that a later try can work."""
+        self.check_health()
+        load = self._preparing + sum(feed.stream.unfinished for feed in self._feeds)
+        if load and load + samples > self._capacity:
+            message = f"The queue is full: the server holds {load} of at most {self._capacity} samples. Try again soon."
+            raise ApiError(429, message, code="queue_full")
+
+    def halt(self) -> None:
+        """End every request with an error, and take no more."""
+        self._halted = True
+        for feed in self._feeds:
+            feed.drop()
+
+    async def prepare(self, raw: bytes, body_type: type[Body], answer_type: type[Answer]) -> Response:
+        self.check_room()
+        self._preparing += 1
+        try:
+            return _Reply(self, await asyncio.to_thread(self._order, raw, body_type, answer_type, time.monotonic()))
+        finally:
+            self._preparing -= 1
+
+    async def fulfil(self, order: Order, scope: Scope, receive: Receive, send: Send) -> None:
+        self.check_room(order.stream.unfinished)
+        with Feed(self.stepper, order.stream) as feed:
+            self._feeds.add(feed)
+            watcher = asyncio.create_task(self._drop_on_disconnect(feed, receive))
+            try:
+                batches = self._timed(feed, order.arrived)
+                if order.streamed:
+                    await _send_events(order.answer, batches, send)
+                else:
+                    deltas = [delta async for batch in batches for delta in batch]
+                    response = await asyncio.to_thread(lambda: json_response(order.answer.whole(deltas)))
+                    await response(scope, receive, send)
+            except ApiError:
+                if not watcher.done():
+                    raise
+            finally:
+                watcher.cancel()
+                self._feeds.remove(feed)
+
+    def _order(self, raw: bytes, body_type: type[Body], answer_type: type[Answer], arrived: float) -> Order:
+        """Runs off the event loop: it parses, decodes images, renders the template and tokenizes."""
+        body = body_type.parse(raw)
+        self.check_model(body.model)
+        try:
+            params = self._llm.get_default_sampling_params(**body.sampling())
+            stream = self._llm._checked(body.prompts(), params)
+        except SpecdecError as error:
+            raise ApiError(400, str(error)) from None
+        include_usage = bool(body.stream_options and body.stream_options.include_usage)
+        return Order(stream, answer_type(self.options.model_name, params, include_usage), bool(body.stream), arrived)
+
+    async def _timed(self, feed: Feed, arrived: float) -> AsyncIterator[list[Delta]]:
+        first = True
+        try:
+            async for batch in feed.batches(CHUNK_GAP_SECONDS):
+                if first:
+                    self.metrics.first_token.observe(time.monotonic() - arrived)
+                    first = False
+                yield batch
+        except SpecdecError:
+            raise self._unavailable() from None
+        self.metrics.duration.observe(time.monotonic() - arrived)
+
+    async def _drop_on_disconnect(self, feed: Feed, receive: Receive) -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        self.metrics.disconnects.inc(bool(feed.stream.unfinished))
+        feed.drop()
+
+    def _unavailable(self) -> ApiError:
+        if self.failure:
+            return ApiError(503, "The engine has failed, and the server is exiting.", code="engine_failed")
+        return ApiError(503, "The server is shutting down.", code="shutting_down")
+
+
+class _Reply(Response):
+    """Nothing runs until this is sent, so a request is in the engine only while its connection is watched."""
+
+    def __init__(self, service: Service, order: Order) -> None:
+        super().__init__()
+        self._service, self._order = service, order
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._service.fulfil(self._order, scope, receive, send)
+
+
+async def _send_events(answer: Answer, batches: AsyncIterator[list[Delta]], send: Send) -> None:
+    await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
+    opening = answer.opening()
+    try:
+        async for batch in batches:
+            if text := opening + answer.events(batch):
+                await send(_piece(text, True))
+            opening = ""
+        end = answer.closing()
+    except ApiError as error:
+        end = event(error.body())
+    await send(_piece(end, False))
+
+
+def _piece(text: str, more: bool) -> dict[str, Any]:
+    return {"type": "http.response.body", "body": text.encode(), "more_body": more}

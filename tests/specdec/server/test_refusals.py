@@ -1,0 +1,153 @@
+"""What the server turns away, and how."""
+
+import logging
+import shutil
+
+import pytest
+
+from specdec import SpecdecError
+from tests.support.server import CHAT, HELLO, JSON, TEXT, ServerOptions, bodies, connect, openai, read
+
+TOOL = {"type": "function", "function": {"name": "f"}}
+
+
+def with_parts(*parts):
+    return {"messages": [{"role": "user", "content": list(parts)}]}
+
+
+def image(url):
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
+def refused(answer, status):
+    assert answer[0] == status
+    assert set(answer[1]["error"]) == {"message", "type", "param", "code"}
+    return openai.types.ErrorObject.model_validate(answer[1]["error"], strict=True)
+
+
+@pytest.mark.parametrize(
+    ("path", "extra", "param", "words"),
+    [
+        (CHAT, {"tools": [TOOL]}, "tools", "does not support"),
+        (CHAT, {"tool_choice": "required"}, "tool_choice", "does not support"),
+        (CHAT, {"response_format": {"type": "json_object"}}, "response_format", "does not support"),
+        (CHAT, {"reasoning_effort": "low"}, "reasoning_effort", "does not support"),
+        (CHAT, {"messages": [HELLO[0] | {"tool_calls": [TOOL]}]}, "messages.0.tool_calls", "does not support"),
+        (CHAT, {"guided_regex": "a*"}, "guided_regex", "does not know"),
+        (CHAT, {"messages": [{"role": "tool", "content": "x"}]}, "messages.0.role", "'user'"),
+        (CHAT, {"messages": []}, "messages", "at least 1"),
+        (CHAT, {"top_logprobs": 2}, "top_logprobs", "needs logprobs"),
+        (CHAT, {"max_tokens": 2, "max_completion_tokens": 3}, "max_tokens", "differs"),
+        (CHAT, {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "chat_template_kwargs", "not a template var"),
+        (CHAT, {"chat_template_kwargs": {"custom_tools": [TOOL]}}, "chat_template_kwargs", "plain value"),
+        (CHAT, with_parts({"type": "text"}), "messages.0.content.0.text", "must have"),
+        (CHAT, with_parts({"type": "image", "image": "a.png"}), "messages.0.content.0.type", "'image_url'"),
+        (CHAT, with_parts(*[image("data:,")] * 17), "messages", "the limit is 16"),
+        (TEXT, {"echo": True}, "echo", "does not support"),
+        (TEXT, {"suffix": "x"}, "suffix", "does not support"),
+        (TEXT, {"best_of": 2}, "best_of", "does not support"),
+        (TEXT, {"n": 129}, "n", "128"),
+        (TEXT, {"n": 65, "prompt": ["a", "b"]}, "n", "130 choices"),
+        (TEXT, {"stop": ["x"] * 17}, "stop", "at most 16"),
+        (TEXT, {"stop": "x" * 1025}, None, "1024 characters"),
+        (TEXT, {"max_tokens": "5"}, "max_tokens", "integer"),
+        (TEXT, {"temperature": float("nan")}, None, "temperature"),
+        (TEXT, {"logit_bias": {"128": 1}}, None, "vocabulary"),
+        (TEXT, {"prompt": [128]}, None, "vocabulary"),
+        (TEXT, {"prompt": ""}, None, "empty"),
+        (TEXT, {"prompt": "x" * 128, "stream": True}, None, "too long"),
+        (TEXT, {"prompt": "\ud800"}, None, "Invalid JSON"),
+    ],
+)
+def test_a_bad_field_is_named(site, path, extra, param, words):
+    error = refused(site.send(path, ({"messages": HELLO} if path == CHAT else {"prompt": "a"}) | extra), 400)
+    assert (error.param, error.type) == (param, "invalid_request_error")
+    assert words in error.message
+
+
+def test_every_field_of_the_official_client_has_been_decided_on():
+    chat, text = openai.types.chat.completion_create_params, openai.types.completion_create_params
+    assert set(chat.CompletionCreateParamsBase.__annotations__) <= set(bodies.ChatBody.model_fields)
+    assert set(text.CompletionCreateParamsBase.__annotations__) <= set(bodies.CompletionBody.model_fields)
+
+
+def test_fields_that_change_nothing_are_taken(site):
+    body = {"messages": HELLO, "seed": 1, "max_tokens": 4}
+    extra = {"tools": [], "tool_choice": "none", "response_format": {"type": "text"}, "user": "u", "audio": None}
+    assert site.send(CHAT, body | extra)[1]["choices"] == site.send(CHAT, body)[1]["choices"]
+
+
+@pytest.mark.parametrize(
+    "body", [b"", b"{", b"[]", b"null", b'{"prompt": "\xff"}', b'{"n": %s}' % (b"9" * 9999)], ids=len
+)
+def test_a_body_that_is_no_json_object(site, body):
+    refused(site.send(TEXT, body), 400)
+
+
+@pytest.mark.parametrize(("depth", "status"), [(190, 200), (210, 400), (100_000, 400)])
+def test_nesting_is_limited(site, depth, status):
+    body = b'{"messages": [{"role": "user", "content": "a"}], "max_tokens": 1, "metadata": %s}'
+    assert site.send(CHAT, body % (b"[" * depth + b"]" * depth))[0] == status
+
+
+def test_a_large_body_is_refused_before_it_is_sent(site):
+    assert "262144 bytes" in refused(site.send(TEXT, b"", JSON | {"content-length": str(2**40)}), 413).message
+
+
+def test_a_large_body_of_unstated_length_is_refused(site):
+    refused(site.send(TEXT, iter([b" " * 2**16] * 5)), 413)
+
+
+def test_a_body_that_never_comes(site, monkeypatch):
+    monkeypatch.setattr("specdec.server.app.BODY_SECONDS", 0.01)
+    refused(read(site.open(TEXT, b"{", JSON | {"content-length": "2"})), 408)
+
+
+def test_other_mistakes_have_the_same_shape(site):
+    refused(site.send("/v1/embeddings", {}), 404)
+    refused(site.send(CHAT), 405)
+    refused(site.send(TEXT, {"prompt": "a"}, {"content-type": "text/plain"}), 415)
+    with pytest.raises(openai.NotFoundError, match="has 'tiny'"):
+        site.client.completions.create(model="other", prompt="a")
+
+
+def test_no_url_is_fetched_and_no_file_opened(site, tmp_path):
+    for url in (f"{site.url}/health", str(tmp_path / "a.png"), (tmp_path / "a.png").as_uri()):
+        assert "fetches nothing" in refused(site.send(CHAT, with_parts(image(url))), 400).message
+
+
+def test_templates_render_in_a_sandbox_with_their_variables(make_site, tiny, tmp_path):
+    shutil.copytree(tiny, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "chat_template.jinja").write_text("{{ messages.__class__.__name__ if escape else word }}")
+    site = make_site(tmp_path)
+    _, answer = site.send(CHAT, {"messages": HELLO, "max_tokens": 1, "chat_template_kwargs": {"word": "abc"}})
+    assert answer["usage"]["prompt_tokens"] == 3
+    error = refused(site.send(CHAT, {"messages": HELLO, "chat_template_kwargs": {"escape": True}}), 400)
+    assert "unsafe" in error.message
+
+
+def test_everything_but_health_needs_the_key(make_site):
+    site = make_site(api_key="sesame")
+    assert site.client.completions.create(model="tiny", prompt="a").choices
+    assert site.send("/health") == (200, {"status": "ok"})
+    for path in ("/v1/models", "/metrics", "/openapi.json", "/health/../metrics", TEXT):
+        assert refused(site.send(path), 401).code == "invalid_api_key"
+    for header in ("sesame", "Basic sesame", "Bearer ", "Bearer sesam", "Bearer sesame2", "Bearer s\xe9same"):
+        refused(site.send("/v1/models", headers={"authorization": header}), 401)
+    with connect(site.url, "wrong") as client, pytest.raises(openai.AuthenticationError):
+        client.models.list()
+
+
+@pytest.mark.parametrize("key", ["", "two words", "clé"])
+def test_a_key_that_no_client_could_send(key):
+    with pytest.raises(SpecdecError, match="API key"):
+        ServerOptions(model_name="tiny", api_key=key)
+
+
+def test_prompts_stay_out_of_the_logs(make_site, caplog):
+    caplog.set_level(logging.DEBUG)
+    site = make_site()
+    for extra in ({}, {"stream": True}, {"n": 0}, {"prompt": "private" * 99}):
+        site.send(TEXT + "?private", {"prompt": "private"} | extra)
+    assert "Serving tiny" in caplog.text
+    assert "private" not in caplog.text
