@@ -5,6 +5,7 @@ import io
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -79,8 +80,8 @@ def _sound(text: str | None) -> str:
 def _from_json(number: int, text: str) -> PromptLine:
     record = checks.mapping("The line", _parse(text))
     forms = [form for form in _FORMS if record.get(form) is not None]
-    if not forms and record and not record.keys() & _FORMS:
-        raise SpecdecError(f"The line has no prompt. {unknown('key', next(iter(record))[:60], _FORMS)}")
+    if not forms and (near := [key for key in record if key not in _FORMS and get_close_matches(key.lower(), _FORMS)]):
+        raise SpecdecError(f"The line has no prompt. {unknown('key', near[0], _FORMS)}")
     if len(forms) != 1:
         raise SpecdecError(f"A line has exactly one of {', '.join(_FORMS)}; this has {' and '.join(forms) or 'none'}.")
     category = record.get("category")

@@ -19,7 +19,7 @@ def read_bandwidth(backend: hal.Backend) -> float:
     room = memory.free // 2 if memory else SMALLEST
     best = _best_rate(backend, min(SMALLEST, room))
     if best * _SHORTEST_READ > SMALLEST and room > SMALLEST:
-        best = _best_rate(backend, min(LARGEST, room))
+        best = max(best, _best_rate(backend, min(LARGEST, room)))
     return best
 
 

@@ -1,6 +1,7 @@
 """The drafters that a benchmark compares, checked before any weight is read."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import PurePath
 from typing import Any
 
@@ -8,21 +9,31 @@ from specdec.config import SpeculativeConfig
 from specdec.drafters.select import select_drafter
 from specdec.models.source import ModelSource
 
+_K = "num_speculative_tokens"
+
 
 def contenders(
-    configs: Sequence[dict[str, Any]], depths: Sequence[int], target: ModelSource
+    configs: Sequence[dict[str, Any]], depths: Sequence[int | str], target: ModelSource
 ) -> list[tuple[str, dict[str, Any]]]:
-    """A name and a `speculative_config` for each drafter at each of `depths`, or at its own if there are none."""
+    """A name and a `speculative_config` for each drafter at each of `depths`.
+
+    With no `depths`, a drafter runs at the depth in its config, or else at its usual depth and at "auto".
+    """
     found: list[tuple[str, dict[str, Any]]] = []
     for number, config in enumerate(configs, 1):
-        name = ""
-        for each in [config | {"num_speculative_tokens": k} for k in depths] or [config]:
-            parsed = SpeculativeConfig.parse("speculative_config", each)
-            method = select_drafter(parsed, target).method
-            if method is None or any(each == known for _, known in found):  # plain decoding is always run
-                continue
-            if not name:
-                name = f"{method}:{PurePath(parsed.model).name}" if parsed.model else method
-                name += f"#{number}" if any(name == known for known, _ in found) else ""
-            found.append((name, each))
+        parsed = _parse(config)
+        blueprint = select_drafter(replace(parsed, num_speculative_tokens="auto"), target)
+        if blueprint.method is None:
+            continue
+        name = f"{blueprint.method}:{PurePath(parsed.model).name}" if parsed.model else blueprint.method
+        name += f"#{number}" if any(name == known for known, _ in found) else ""
+        usual: list[int | str] = [blueprint.draft_tokens] if target.dummy else [blueprint.draft_tokens, "auto"]
+        for depth in depths or (usual if config.get(_K) is None else [config[_K]]):
+            each = config | {_K: _parse({_K: depth}).num_speculative_tokens}
+            if each[_K] and all(each != known for _, known in found):  # plain decoding is always run
+                found.append((name, each))
     return found
+
+
+def _parse(config: dict[str, Any]) -> SpeculativeConfig:
+    return SpeculativeConfig.parse("speculative_config", config)

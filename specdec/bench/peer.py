@@ -44,7 +44,7 @@ class Peer:
             do_sample=params.temperature > 0,
             **(filters | {"top_k": max(0, params.top_k)} if params.temperature else {}),
         )
-        torch.manual_seed(params.seed)
+        torch.manual_seed(params.seed or 0)
         streamer = _Streamer(len(batch), stops, on_tokens)
         self._model.generate(padded.clamp(min=0), config, attention_mask=(padded >= 0).long(), streamer=streamer)
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from operator import sub
 from typing import Any
 
 import torch
@@ -31,10 +32,11 @@ class Cell:
 
     name: str
     speculative_config: dict[str, Any] | None
-    k: int
+    k: int | str  # or "auto"
     concurrency: int
     figures: Figures
     note: str = ""
+    steps_per_depth: Sequence[int] = ()
 
 
 @dataclass(frozen=True)
@@ -84,9 +86,9 @@ class Sweep:
             k, config = stats["num_speculative_tokens"], options.get("speculative_config")
             for concurrency in self.concurrencies:
                 before = llm.stats()
-                figures = self._measure(label(name, k), partial(_stream, llm), concurrency, stats["step_bytes"])
+                figures = self._measure(label(name, k), partial(stream_batch, llm), concurrency, stats["step_bytes"])
                 cell = Cell(name, config and config | {"num_speculative_tokens": k}, k, concurrency, figures)
-                cells.append(_with_caveats(cell, before, llm.stats()))
+                cells.append(_with_counters(cell, before, llm.stats()))
         del llm
         gc.collect()
         return cells, stats
@@ -111,18 +113,21 @@ class Sweep:
         return figures
 
 
-def label(name: str, k: int) -> str:
+def label(name: str, k: int | str) -> str:
     return f"{name} k={k}" if k else name
 
 
-def _stream(llm: LLM, batch: Sequence[Item], on_tokens: Callable[[int, int], None]) -> None:
+def stream_batch(llm: LLM, batch: Sequence[Item], on_tokens: Callable[[int, int], None]) -> None:
     prompts = [{"prompt_token_ids": item.tokens} for item in batch]
     with closing(llm.stream(prompts, [item.params for item in batch])) as deltas:
         for delta in deltas:
             on_tokens(delta.prompt_index, len(delta.token_ids))
 
 
-def _with_caveats(cell: Cell, before: dict[str, Any], after: dict[str, Any]) -> Cell:
+def _with_counters(cell: Cell, before: dict[str, Any], after: dict[str, Any]) -> Cell:
+    cell = replace(cell, steps_per_depth=list(map(sub, after["steps_per_depth"], before["steps_per_depth"])))
+    if cell.k == "auto":  # `step_bytes` is for the deepest step, which would flatter the others
+        cell = replace(cell, figures=replace(cell.figures, step_bytes=None))
     if after["preemptions"] > before["preemptions"]:
         figures = replace(cell.figures, step_ms=None, step_bytes=None)
         return replace(cell, figures=figures, note="requests were preempted, so steps are not timed: raise num_blocks")

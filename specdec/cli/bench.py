@@ -25,7 +25,10 @@ def bench(
         typer.Option(metavar="WHICH", help="ngram, a drafter's folder or hub name, or JSON. May be repeated."),
     ] = None,
     k: Annotated[
-        str | None, typer.Option("--k", "-k", metavar="N,N", help="Tokens to draft a step. Default: the drafter's own.")
+        str | None,
+        typer.Option(
+            "--k", "-k", metavar="N,N", help="Tokens to draft a step, or auto. Default: the drafter's usual, and auto."
+        ),
     ] = None,
     concurrency: Annotated[str, typer.Option(metavar="N,N", help="Requests at once.")] = "1",
     path: Annotated[
@@ -69,7 +72,7 @@ def bench(
     params = preflight.sampling_params(defaults | sampling)
     if with_peer:
         peer.check_comparable(params)
-    drafters = contenders.contenders(configs, parse_integers("--k", k) if k else [], preflight.source)
+    drafters = contenders.contenders(configs, _depths(k or ""), preflight.source)
     if path is None:
         length, count = prompt_tokens or PROMPT_TOKENS, num_prompts or max(sizes)
         prompts = workload.synthetic(preflight, params, length, count, one_batch=not num_prompts)
@@ -104,6 +107,10 @@ def _drafter_config(given: str) -> Options:
     if given.lstrip().startswith("{"):
         return parse_json("--drafter", given)
     return {"method": given} if given == "ngram" else {"model": given}
+
+
+def _depths(given: str) -> list[int | str]:
+    return [int(word) if word.isdecimal() and len(word) < 10 else word for word in given.replace(",", " ").split()]
 
 
 def _writable(name: str | None) -> Path | None:

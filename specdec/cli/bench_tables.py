@@ -46,7 +46,7 @@ def print_report(report: dict[str, Any]) -> None:
 
 
 def _with_never(cell: dict[str, Any]) -> dict[str, Any]:
-    never = cell["k"] and cell["step_cost_over_plain"] and cell["break_even_acceptance"] is None
+    never = cell["k"] not in (0, "auto") and cell["step_cost_over_plain"] and cell["break_even_acceptance"] is None
     return cell | {"break_even_acceptance": "never"} if never else cell
 
 
