@@ -93,5 +93,7 @@ def _grouped_product(x: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
 def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Turn the leading channels of (tokens, heads, head size) by angles of shape (1, tokens, 1, channels)."""
     channels = cos.shape[-1]
+    if not channels:
+        return heads
     turned = torch_npu.npu_rotary_mul(heads[None, ..., :channels].contiguous(), cos, sin)[0]
     return turned if channels == heads.shape[-1] else torch.cat([turned, heads[..., channels:]], -1)

@@ -70,7 +70,7 @@ def rope_cache(
     before, batch = _scene(rig, shape, block_size, lengths, width, padding)
     tokens, real = len(batch.cache_slots), len(batch.cache_slots) - padding * width
     qkv = rig.randn(tokens, (heads + 2 * kv_heads) * size, scale=2)
-    rotary = random_rotary(rig, tokens, turning or size)
+    rotary = random_rotary(rig, tokens, size if turning is None else turning)
     norms = (random_norm(rig, size), random_norm(rig, size, eps=0.5)) if normed else None
 
     cache, wanted = rig.cache(before), widened(before)
@@ -142,6 +142,7 @@ CASES = [
                 "normed": True,
             },
             "partial-rotary": {**GROUPED, "lengths": _edges(1), "width": 1, "turning": 16, "normed": True},
+            "no-rotary": {**GROUPED, "lengths": _edges(1), "width": 1, "turning": 0},
             "odd-head-size": {"shape": (3, 3, 24), "block_size": 4, "lengths": _edges(3), "width": 3},
         },
         each_dtype=True,

@@ -71,7 +71,7 @@ class Ops:
     ) -> Tensor:
         """Norm and rotate each query and key head, store keys and values, and return (tokens, heads, head size).
 
-        `qkv` is (tokens, [queries ; keys ; values]). `rotary` is float32 (tokens, [cos ; sin]), r wide: channel j
+        `qkv` is (tokens, [queries ; keys ; values]). `rotary` is float32 (tokens, [cos ; sin]), r >= 0 wide: channel j
         turns with channel j + r/2, and channels from r on do not turn. `norms` are the queries' and the keys'.
         """
         _, block_size, kv_heads, size = cache.keys.shape
@@ -113,7 +113,7 @@ class Ops:
         This holds for the two scans too. Tokens are a rectangle, equally many for each of the int64 `slots`, and
         their rows may be any distance apart. With no `kept`, `state` stays as it is. With int64 (requests,) counts,
         each request's state advances by exactly its first `kept` tokens, and its later outputs are merely finite.
-        Only slot 0 repeats. It is scratch: its state and outputs need only stay finite.
+        A slot that repeats is scratch: its state and outputs need only stay finite.
         """
         return recurrent.conv(x, layer, state, slots, kept)
 

@@ -8,7 +8,7 @@ import hal
 from specdec.models.architecture import Architecture
 from specdec.models.layer import Layer, Mixer, Mlp
 from specdec.models.reads import Reads
-from specdec.models.weights import Weights
+from specdec.models.weights import Weights, joined
 from specdec.state.rows import Span
 
 
@@ -22,11 +22,11 @@ class Attention(Mixer):
         self._shape, self._window, self._site = shape, window, weights.site
         inputs, size, own = bare_inputs or shape.hidden, shape.head_size, f"{prefix}.self_attn"
         heads = {"q": shape.heads, "k": shape.kv_heads, "v": shape.kv_heads}
-        self._qkv = weights.linear(
+        self._qkv = self._take_qkv(
+            weights,
             {f"{own}.{part}_proj": count * size for part, count in heads.items()},
             inputs,
-            bias=shape.qkv_bias,
-            norm=None if bare_inputs else weights.norm(f"{prefix}.input_layernorm", inputs, shape.eps),
+            None if bare_inputs else weights.norm(f"{prefix}.input_layernorm", inputs, shape.eps),
         )
         self._norms = (
             (weights.norm(f"{own}.q_norm", size, shape.eps), weights.norm(f"{own}.k_norm", size, shape.eps))
@@ -44,15 +44,44 @@ class Attention(Mixer):
         self.cache = site.ops.new_cache((blocks, block_size, shape.kv_heads, shape.head_size), site.dtype, site.device)
 
     def __call__(self, x: Tensor, rotary: Tensor, span: Span, residual: Tensor) -> Tensor:
-        ops = self._site.ops
-        queries = self.remember(x, rotary, span)
-        attended = ops.attention(queries, self.cache, span.batch, self._shape.head_size**-0.5, self._window)
-        return ops.linear(attended, self._output, residual)
+        attended = self._attend(x, rotary, span)
+        return self._site.ops.linear(attended, self._output, residual)
 
     def remember(self, x: Tensor, rotary: Tensor, span: Span) -> Tensor:
         """Write the keys and values of `x`, and return its queries."""
         ops = self._site.ops
         return ops.rope_cache(ops.linear(x, self._qkv), rotary, self.cache, span.batch, self._norms)
+
+    def _take_qkv(self, weights: Weights, parts: dict[str, int], inputs: int, norm: hal.Norm | None) -> hal.Linear:
+        return weights.linear(parts, inputs, bias=self._shape.qkv_bias, norm=norm)
+
+    def _attend(self, x: Tensor, rotary: Tensor, span: Span) -> Tensor:
+        queries = self.remember(x, rotary, span)
+        return self._site.ops.attention(queries, self.cache, span.batch, self._shape.head_size**-0.5, self._window)
+
+
+class GatedAttention(Attention):
+    """On disk, each head's query rows are followed by those of a sigmoid gate on its output."""
+
+    def __init__(self, weights: Weights, prefix: str, shape: Architecture, window: int | None) -> None:
+        super().__init__(weights, prefix, shape, window)
+        self.reads += Reads(shape.heads * shape.head_size * shape.hidden)
+
+    def _take_qkv(self, weights: Weights, parts: dict[str, int], inputs: int, norm: hal.Norm | None) -> hal.Linear:
+        qkv, gate = self._take_apart(weights, parts, "weight", inputs)
+        qkv_bias, gate_bias = self._take_apart(weights, parts, "bias") if self._shape.qkv_bias else (None, None)
+        self._gate = self._site.ops.pack(hal.Linear(gate, gate_bias, norm))
+        return self._site.ops.pack(hal.Linear(qkv, qkv_bias, norm))
+
+    def _take_apart(self, weights: Weights, parts: dict[str, int], kind: str, *inputs: int) -> tuple[Tensor, Tensor]:
+        (query, rows), *others = parts.items()
+        both = weights.take(f"{query}.{kind}", 2 * rows, *inputs).unflatten(0, (self._shape.heads, 2, -1))
+        queries, gate = (half.flatten(0, 1).clone() for half in both.unbind(1))
+        return joined([queries, *(weights.take(f"{name}.{kind}", count, *inputs) for name, count in others)]), gate
+
+    def _attend(self, x: Tensor, rotary: Tensor, span: Span) -> Tensor:
+        attended = super()._attend(x, rotary, span)
+        return attended * self._site.ops.linear(x, self._gate).sigmoid()
 
 
 def dense_layer(

@@ -34,6 +34,11 @@ class Site:
     positions: int  # rows of each rotary table
     on_take: Callable[[int], None]  # told each tensor's element count
 
+    @property
+    def wide(self) -> torch.dtype:
+        """For what 16 bits would spoil."""
+        return torch.promote_types(self.dtype, torch.float32)
+
     def rotary_table(self, shape: Architecture) -> Tensor:
         """(positions, [cos ; sin]) in float32."""
         if self.device.type == "meta":
@@ -70,12 +75,15 @@ def stored_tensors(checkpoint: Checkpoint) -> dict[str, Stored]:
 class Weights:
     """One model's tensors. With no `stored` tensors they are random, seeded by name and alike on every device."""
 
-    def __init__(self, name: str, stored: Mapping[str, Stored] | None, site: Site, dummy_std: float) -> None:
+    def __init__(
+        self, name: str, stored: Mapping[str, Stored] | None, site: Site, dummy_std: float, norm_offset: float = 0
+    ) -> None:
         self.site = site
         self._name = name
         self._stored = stored
         self._unused = {key for key in stored or () if not key.endswith("rotary_emb.inv_freq")}
         self._dummy_std = dummy_std
+        self._norm_offset = 0 if stored is None or site.device.type == "meta" else norm_offset
 
     def has(self, name: str, dummy: bool = False) -> bool:
         """Whether an optional tensor is there. `dummy` is the answer for random weights."""
@@ -92,8 +100,13 @@ class Weights:
             return self._dummy(name, shape, dtype)
         return stored.read().to(device, dtype, copy=True)
 
+    def take_wide(self, name: str, *shape: int, dummy_mean: float = 0) -> Tensor:
+        tensor = self.take(name, *shape, dtype=self.site.wide)
+        return tensor + dummy_mean if self._stored is None and not tensor.is_meta else tensor
+
     def norm(self, name: str, size: int, eps: float) -> hal.Norm:
-        return hal.Norm(self.take(f"{name}.weight", size), eps)
+        weight = self.take(f"{name}.weight", size)
+        return hal.Norm(weight + self._norm_offset if self._norm_offset else weight, eps)
 
     def linear(
         self,
@@ -105,13 +118,16 @@ class Weights:
         gated: bool = False,
     ) -> hal.Linear:
         """One packed projection from `parts`, which maps each module's name to its outputs."""
-        weight = _joined([self.take(f"{name}.weight", outputs, inputs) for name, outputs in parts.items()])
-        offset = _joined([self.take(f"{name}.bias", outputs) for name, outputs in parts.items()]) if bias else None
+        weight = joined([self.take(f"{name}.weight", outputs, inputs) for name, outputs in parts.items()])
+        offset = joined([self.take(f"{name}.bias", outputs) for name, outputs in parts.items()]) if bias else None
         return self.site.ops.pack(hal.Linear(weight, offset, norm, gated))
 
     def finish(self, ignoring: Sequence[str] = ()) -> None:
-        """A tensor that nothing took means that the model is not the one its config describes."""
-        if unused := sorted(self._unused.difference(ignoring)):
+        """A tensor that nothing took means that the model is not the one its config describes.
+
+        `ignoring` holds the starts of names that may be left.
+        """
+        if unused := sorted(name for name in self._unused if not name.startswith(tuple(ignoring))):
             more = f" and {len(unused) - 3} more" if len(unused) > 3 else ""
             raise SpecdecError(
                 f"{self._name} holds tensors that its config does not call for: {', '.join(unused[:3])}{more}."
@@ -142,7 +158,7 @@ def _read(path: Path, name: str) -> Tensor:
         return file.get_tensor(name)
 
 
-def _joined(parts: list[Tensor]) -> Tensor:
+def joined(parts: list[Tensor]) -> Tensor:
     if parts[0].is_meta:  # `cat` on this device imports torch's compiler, which takes seconds
         return parts[0].new_empty(sum(map(len, parts)), *parts[0].shape[1:])
     return parts[0] if len(parts) == 1 else torch.cat(parts)

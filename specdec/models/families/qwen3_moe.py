@@ -1,0 +1,38 @@
+"""Qwen3 with routed experts in place of some MLPs, or of all."""
+
+from typing import Any
+
+from specdec import checks
+from specdec.models.architecture import MAX_LAYERS, Architecture
+from specdec.models.attention import Attention, dense_layer
+from specdec.models.decoder import Decoder, Trunk
+from specdec.models.experts import Experts, Mixture
+from specdec.models.families.base import Family
+from specdec.models.layer import Layer
+from specdec.models.weights import Weights
+
+
+class Qwen3Moe(Family):
+    def __init__(self, config: Any) -> None:
+        bias = config.attention_bias
+        self.shape = Architecture.read(config, all_sliding=True, qkv_bias=bias, output_bias=bias, qk_norm=True)
+        self._mixture = Mixture(
+            experts=config.num_experts,
+            inner=config.moe_intermediate_size,
+            count=config.num_experts_per_tok,
+            renormalise=config.norm_topk_prob,
+        )
+        step = checks.integer("decoder_sparse_step", config.decoder_sparse_step, 1, MAX_LAYERS)
+        self._routed = set(range(step - 1, config.num_hidden_layers, step)).difference(config.mlp_only_layers)
+
+    def build(self, weights: Weights) -> Decoder:
+        decoder = Decoder(weights, self.shape, Trunk(self._layer))
+        weights.finish()
+        return decoder
+
+    def _layer(self, weights: Weights, prefix: str, shape: Architecture, at: int) -> Layer:
+        if at not in self._routed:
+            return dense_layer(weights, prefix, shape, shape.windows[at])
+        mixer = Attention(weights, prefix, shape, shape.windows[at])
+        norm = weights.norm(f"{prefix}.post_attention_layernorm", shape.hidden, shape.eps)
+        return Layer(mixer, Experts(weights, f"{prefix}.mlp", shape.hidden, self._mixture, norm))
