@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from hal.backend import has_graphs
+from hal.conformance import recurrent
 from hal.conformance.case import Case, variants
 from hal.conformance.decoder import Decoder, Shapes, Step
 from hal.conformance.dense import random_norm
@@ -18,7 +19,8 @@ from hal.conformance.tokens import MIXED, REQUESTS, SLOTS, VOCABULARY, random_st
 from hal.errors import CaptureError
 from hal.graphs.capture import Graph
 from hal.graphs.params import GraphType
-from hal.ops.types import Linear
+from hal.ops.arithmetic import wide
+from hal.ops.types import Experts, Linear, Router
 
 TARGET, DRAFT, PREFILL = GraphType.TARGET, GraphType.DRAFT, GraphType.PREFILL
 
@@ -34,20 +36,29 @@ def _capture(rig: Rig, fn: Callable[[], Any]) -> Graph[Any]:
     return graph
 
 
-def new_inputs(rig: Rig, op: str, arguments: Callable[[Rig], tuple[Any, ...]], **constants: Any) -> None:
+def new_inputs(rig: Rig, op: str) -> None:
     """An op captured on one set of tensors is replayed with every one of them rewritten."""
-    if op == "linear":
-        layer = Linear(rig.randn(160, 64, scale=1 / 8), norm=random_norm(rig, 64), gated=True)
-        constants["layer"] = rig.ops.pack(rig.put(layer))
+    kernel, arguments = _bound(rig, op), _ARGUMENTS[op]
     static = rig.put(arguments(rig))
-    graph = _capture(rig, lambda: getattr(rig.ops, op)(*static, **constants))
+    graph = _capture(rig, lambda: kernel(*static))
     for _ in range(2):
         fresh = rig.put(arguments(rig))
         for into, values in zip(_tensors(static), _tensors(fresh), strict=True):
             into.copy_(values)
-        replayed = _tensors(rig.get(graph.replay()))
-        for actual, eager in zip(replayed, _tensors(getattr(rig.ops, op)(*fresh, **constants)), strict=True):
+        replayed = _tensors((rig.get(graph.replay()), static))  # A recurrent op's state is among its arguments.
+        for actual, eager in zip(replayed, _tensors((kernel(*fresh), fresh)), strict=True):
             (rig.close_to if eager.is_floating_point() else rig.same)("The replay on new inputs", actual, eager)
+
+
+def _bound(rig: Rig, op: str) -> Callable[..., Any]:
+    """`op` with its packed weights, if it has any. Like a model, it looks the op up at each call."""
+    if op == "linear":
+        layer = rig.ops.pack(rig.put(Linear(rig.randn(160, 64, scale=1 / 8), norm=random_norm(rig, 64), gated=True)))
+        return lambda x: rig.ops.linear(x, layer)
+    if op == "experts":
+        packed = rig.ops.pack_experts(rig.put(Experts(*(rig.randn(4, rows, 32, scale=1 / 6) for rows in (64, 32)))))
+        return lambda x, *routing: rig.ops.experts(x, packed, *routing)
+    return lambda *arguments: getattr(rig.ops, op)(*arguments)
 
 
 def _tensors(value: object) -> list[Tensor]:
@@ -65,6 +76,33 @@ def _sample_arguments(rig: Rig) -> tuple[Any, ...]:
     options = {name: [values[at] for at in rig.shuffled(len(values))] for name, values in MIXED.items()}
     state, pending = random_state(rig, options, bias=True), rig.randint(VOCABULARY, REQUESTS, 3)
     return rig.randn(REQUESTS, 4, VOCABULARY), state, rig.shuffled(SLOTS)[:REQUESTS], pending
+
+
+def _scan_arguments(rig: Rig, make: Callable[..., recurrent.Subject], **sizes: int) -> tuple[Any, ...]:
+    subject = make(rig, **sizes)
+    rows = (rig.randn(3 * 4, columns) for columns in subject.columns)
+    return *rows, subject.layer, subject.state, rig.shuffled(recurrent.SLOTS - 1)[:3] + 1, rig.randint(5, 3)
+
+
+def _experts_arguments(rig: Rig) -> tuple[Any, ...]:
+    chosen = torch.stack([rig.shuffled(4)[:2] for _ in range(5)]).to(torch.int32)
+    return rig.randn(5, 32), chosen, wide(rig.randn(5, 2)).sigmoid()
+
+
+_ARGUMENTS: dict[str, Callable[[Rig], tuple[Any, ...]]] = {
+    "linear": lambda rig: (rig.randn(19, 64),),
+    "rms_norm": lambda rig: (rig.randn(19, 75), random_norm(rig, 75)),
+    "swiglu": lambda rig: (rig.randn(19, 74),),
+    "conv": partial(_scan_arguments, make=recurrent.conv, channels=139),
+    "selective_scan": partial(_scan_arguments, make=recurrent.selective_scan, channels=19, rank=3, size=5),
+    "gated_delta": partial(
+        _scan_arguments, make=recurrent.gated_delta, heads=2, key_heads=2, key_size=7, value_size=19
+    ),
+    "route": lambda rig: (rig.randn(18, 75), Router(rig.randn(5, 75, scale=1 / 8), count=3)),
+    "experts": _experts_arguments,
+    "sample": _sample_arguments,
+    "lookup": lambda rig: (rig.randint(2, 10, 13), rig.randint(13, 10) + 1, rig.shuffled(10)[1:], 5, 1, 3),
+}
 
 
 def plain_torch(rig: Rig) -> None:
@@ -199,27 +237,7 @@ _INTERLEAVED = [
 _CASES = [
     Case("graphs/replay/plain-torch", plain_torch),
     Case("graphs/replay/no-python", no_python),
-    *variants(
-        "graphs/replay",
-        new_inputs,
-        {
-            "linear": {"op": "linear", "arguments": lambda rig: (rig.randn(19, 64),)},
-            "rms_norm": {"op": "rms_norm", "arguments": lambda rig: (rig.randn(19, 75), random_norm(rig, 75))},
-            "swiglu": {"op": "swiglu", "arguments": lambda rig: (rig.randn(19, 74),)},
-            "sample": {"op": "sample", "arguments": _sample_arguments},
-        },
-    ),
-    Case(
-        "graphs/replay/lookup",
-        partial(
-            new_inputs,
-            op="lookup",
-            arguments=lambda rig: (rig.randint(2, 10, 13), rig.randint(13, 10) + 1, rig.shuffled(10)[1:]),
-            count=5,
-            shortest=1,
-            longest=3,
-        ),
-    ),
+    *(Case(f"graphs/replay/{op}", partial(new_inputs, op=op)) for op in _ARGUMENTS),
     *variants("graphs/lengths", replays, {"decode": _lengths(TARGET, 1), "draft-steps": _lengths(DRAFT, 1)}),
     *variants("graphs/lengths", replays, {"verify": _lengths(TARGET, 4)}, each_dtype=True),
     *variants(

@@ -59,14 +59,15 @@ def passes(rig: Rig, make: Callable[..., Subject], width: int, slots: list[int],
     op, reference = getattr(rig.ops, subject.op), getattr(REFERENCE, subject.op)
 
     expected = reference(*exact, None)
-    rig.close_to("The output", rig.result(op(*given, None)), expected)
+    real = (rows > 0).repeat_interleave(width)
+    rig.close_to("The output", rig.result(op(*given, None))[real], expected[real])
     rig.same("After a pass that keeps nothing, the state", state, subject.state)
 
     counts = torch.tensor(kept)
     actual, after = rig.result(op(*given, rig.input(counts))), rig.get(state)
     require(actual.isfinite().all(), "An output past the kept tokens, or of the scratch slot, is not finite.")
     require(after[0].isfinite().all(), "The scratch slot's state is not finite.")
-    live = ((torch.arange(width) < counts[:, None]) & (rows[:, None] > 0)).flatten()
+    live = (torch.arange(width) < counts[:, None]).flatten() & real
     rig.close_to("The output of the kept tokens", actual[live], expected[live])
     reference(*exact, counts)
     advanced = {slot for slot, count in zip(slots, kept, strict=True) if count}

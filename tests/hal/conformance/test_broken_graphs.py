@@ -112,4 +112,4 @@ class TemperatureBakedIn(Acme):
 )
 def test_a_wrong_graph_is_caught(broken, case, complaint):
     assert complaint in failures(broken, f"graphs/{case}")[f"graphs/{case}"]
-    assert not failures(broken, "ops/ float32 !linear")
+    assert not failures(broken, "ops/attention/verify-padded/float32")

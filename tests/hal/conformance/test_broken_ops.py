@@ -90,6 +90,26 @@ def strided_result(x):
     return SOUND.swiglu(x).T.contiguous().T
 
 
+def conv_keeps_rejected_tokens(x, layer, state, slots, kept):
+    return SOUND.conv(x, layer, state, slots, None if kept is None else (kept > 0) * (len(x) // len(slots)))
+
+
+def scan_advances_while_verifying(x, gate, selection, layer, state, slots, kept):
+    return SOUND.selective_scan(x, gate, selection, layer, state, slots, torch.full_like(slots, len(x) // len(slots)))
+
+
+def delta_padding_in_the_last_slot(qkv, gates, layer, state, slots, kept):
+    return SOUND.gated_delta(qkv, gates, layer, state, slots.where(slots > 0, -1), kept)
+
+
+def groups_ignored(x, router):
+    return SOUND.route(x, replace(router, groups=1, kept_groups=1))
+
+
+def shares_in_the_wrong_order(x, layer, chosen, shares, residual):
+    return SOUND.experts(x, layer, chosen, shares.flip(1), residual)
+
+
 def pending_tokens_unpenalised(logits, state, slots, pending, vocabulary):
     return SOUND.sample(logits, state, slots, torch.full_like(pending, -1), vocabulary)
 
@@ -136,6 +156,11 @@ def longest_match_not_preferred(tokens, lengths, slots, count, shortest, longest
         (eps_outside_the_root, "rms_norm/one-row-large-eps/bfloat16", "The norm"),
         (overflowing_sigmoid, "swiglu/odd-large-values/float32", "The activation"),
         (strided_result, "swiglu/odd-large-values/float32", "not contiguous"),
+        (conv_keeps_rejected_tokens, "conv/odd-verify/bfloat16", "The state of slot"),
+        (scan_advances_while_verifying, "selective_scan/odd-verify/bfloat16", "keeps nothing"),
+        (delta_padding_in_the_last_slot, "gated_delta/odd-verify/bfloat16", "The state of slot 5"),
+        (groups_ignored, "route/groups/bfloat16", "The choice"),
+        (shares_in_the_wrong_order, "experts/few-tokens/bfloat16", "The output"),
         (pending_tokens_unpenalised, "sample/frequency-penalty", "The choice of tokens"),
         (noise_by_column, "sample/reduced-vocabulary", "The choice of tokens"),
         (last_of_equal_scores, "sample/greedy-ties/float32", "The choice of tokens"),
