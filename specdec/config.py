@@ -17,7 +17,7 @@ from specdec.textfiles import read_text
 
 DTYPES = ("auto", "float64", "float32", "bfloat16", "float16")
 GRAPH_MODES = ("none", "piecewise", "full_decode_only", "full")
-METHODS = ("ngram", "draft_model", "eagle", "eagle3")
+METHODS = ("ngram", "draft_model", "eagle", "eagle3", "mtp")
 MAX_DRAFT_TOKENS = 64
 MAX_TAPS = 64
 MAX_ROPE_THETA = 1e15
@@ -127,8 +127,6 @@ class EngineConfig(_Options):
             raise SpecdecError("No model was given. Set `model` to a folder or a hub name.")
         if self.backend_options and isinstance(self.backend, hal.Backend):
             raise SpecdecError("backend_options go with a backend's name, not with a backend that already exists.")
-        if self.exact:
-            raise SpecdecError("exact: no backend offers bit-identical 16-bit output. Use dtype float32 instead.")
         if self.tensor_parallel_size != 1:
             raise SpecdecError("tensor_parallel_size must be 1: a model runs on one device.")
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from hal import Batch, Conv, DeltaRule, Experts, KVCache, Linear, Norm, Ops, Router, SamplingState, StateSpace
+from hal import Batch, Conv, DeltaRule, Experts, HalError, KVCache, Linear, Norm, Ops, Router, SamplingState, StateSpace
 from hal_cuda.kernels import attention, conv, experts, linear, lookup, rope, route, rowwise, sampling, scans
 from hal_cuda.kernels.card import Card
 
@@ -17,6 +17,9 @@ class CudaOps(Ops):
     def pack(self, layer: Linear) -> Linear:
         # float16 lacks the range: a small gain would push weights into its subnormals.
         return linear.fold(layer) if layer.weight.dtype in (torch.bfloat16, torch.float32) else layer
+
+    def exact(self) -> Ops:
+        return ExactOps(self._card)
 
     def linear(self, x: Tensor, layer: Linear, residual: Tensor | None = None) -> Tensor:
         tile = linear.choose_tile(self._card, len(x), layer)
@@ -97,3 +100,23 @@ class CudaOps(Ops):
         self, tokens: Tensor, lengths: Tensor, slots: Tensor, count: int, shortest: int, longest: int
     ) -> tuple[Tensor, Tensor]:
         return lookup.lookup(self._card, tokens, lengths, slots, count, shortest, longest)
+
+
+class ExactOps(CudaOps):
+    """The norm, the rotation and the sampler already work row by row. Products and attention get one fixed order."""
+
+    def pack(self, layer: Linear) -> Linear:
+        if layer.weight.itemsize > 4:
+            raise HalError("Exact mode has no float64 kernels. Use bfloat16, float16 or float32.")
+        return layer  # unfolded, so the norm is its own kernel at every batch size
+
+    def linear(self, x: Tensor, layer: Linear, residual: Tensor | None = None) -> Tensor:
+        tile = linear.exact_tile(self._card, len(x), layer)
+        return linear.linear(self._card, tile, x, layer, residual, exact=True)
+
+    def attention(
+        self, queries: Tensor, cache: KVCache, batch: Batch, scale: float, window: int | None = None
+    ) -> Tensor:
+        if queries.shape[2] > attention.MAX_HEAD_SIZE:
+            raise HalError(f"Exact mode takes heads of up to {attention.MAX_HEAD_SIZE}, not {queries.shape[2]}.")
+        return attention.attention(self._card, queries, cache, batch, scale, window, exact=True)

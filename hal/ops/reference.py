@@ -51,6 +51,13 @@ class Ops:
         """At load: one layer's zeroed cache of (blocks, block size, KV heads, head size), in any memory layout."""
         return KVCache(*(torch.zeros(shape, dtype=dtype, device=device) for _ in range(2)))
 
+    def exact(self) -> "Ops | None":
+        """At load: ops that give a token the same bits whatever else is in its pass, or None if there are none.
+
+        The promise covers `linear`, `rms_norm`, `rope_cache`, `attention` and `sample`.
+        """
+        return None
+
     def linear(self, x: Tensor, layer: Linear, residual: Tensor | None = None) -> Tensor:
         """(tokens, inputs) -> (tokens, outputs) by a packed layer: norm, product, bias, gate, then `residual`."""
         y = functional.linear(self.rms_norm(x, layer.norm) if layer.norm else x, layer.weight, layer.bias)

@@ -23,13 +23,13 @@ class _Rate:
     trials: float = 4
 
     def add(self, hits: int, trials: int) -> None:
-        kept = max(0.5, 0.97**trials)
+        kept = max(0.5, 0.99**trials)
         self.hits, self.trials = self.hits * kept + hits, self.trials * kept + trials
 
     def age(self) -> None:
         """Old evidence weighs less against the next probe's."""
-        if self.trials > 4:
-            self.hits, self.trials = self.hits * 0.98, self.trials * 0.98
+        if self.trials > 8:
+            self.hits, self.trials = self.hits * 0.99, self.trials * 0.99
 
     @property
     def value(self) -> float:

@@ -9,6 +9,8 @@ import hal
 from specdec.config import EngineConfig
 from specdec.drafters.base import Blueprint
 from specdec.drafters.select import select_drafter
+from specdec.engine.images import ImageFeed, image_bytes
+from specdec.engine.exact import make_exact
 from specdec.engine.memory import MemoryBudget, size_text
 from specdec.engine.runner import Runner
 from specdec.engine.settings import Settings, settle
@@ -66,22 +68,29 @@ def _load(
     survey = Site(hal.Ops(), torch.device("meta"), torch.float32, 0, sizes.append)
     model = source.build(survey)
     drafter = blueprint.build(survey, model)
+    source.build_tower(survey)
+    if config.exact:
+        make_exact(backend, model)
     settings = settle(config, backend, model.shape, blueprint, model.layers, drafter.layers)
-    budget = MemoryBudget(config, backend, settings, model, drafter, sum(sizes))
+    budget = MemoryBudget(config, backend, settings, model, drafter, sum(sizes), image_bytes(source, settings))
 
     with progress("Loading weights", sum(sizes)) as advance:
         site = Site(backend.ops, backend.device, settings.dtype, settings.capacity, advance)
         model = source.build(site)
         drafter = blueprint.build(site, model)
+        tower = source.build_tower(site)
     settings = budget.fit()
     blocks, seats = settings.num_blocks + settings.spare_blocks, settings.max_num_seqs + 1
     for layers, copies in ((model.layers, 1), (drafter.layers, drafter.state_copies)):
         for layer in layers:
             layer.mixer.allocate(blocks, settings.block_size, seats * copies)
     vocabulary = source.shape.vocabulary
-    slots = Slots(backend, settings.max_num_seqs, settings.capacity, settings.block_size, vocabulary)
+    slots = Slots(
+        backend, settings.max_num_seqs, settings.capacity, settings.block_size, vocabulary, images=bool(tower)
+    )
     drafter.bind(backend.ops, slots)
-    step = Step(backend, model, drafter, slots, Buffers(registry, settings, vocabulary))
+    images = ImageFeed(registry, settings, source, tower) if tower else None
+    step = Step(backend, model, drafter, slots, Buffers(registry, settings, vocabulary), images)
     runner = Runner(backend, registry, step, settings)
 
     graph_bytes = None if backend.capabilities.lazy_capture else _capture_all(backend, registry)

@@ -41,6 +41,7 @@ def copy(tiny, tmp_path):
         ({"graph_config": {"capture_sizes": [0]}}, "capture size"),
         ({"backend": "tpu"}, "Unknown backend 'tpu'"),
         ({"backend": "cpu", "backend_options": {"sanitise": True}}, "Did you mean 'sanitize'"),
+        ({"backend": "cpu", "exact": True}, "backend 'cpu' has no batch-invariant kernels"),
         ({"dtype": "int8"}, "Unknown dtype"),
         ({"memory_utilization": float("nan")}, "memory_utilization must be"),
         ({"max_num_seqs": True}, "max_num_seqs must be an integer"),

@@ -3,6 +3,8 @@
 A program's rows are (token, query head) pairs of one request and KV head, so keys are read once for all of them.
 When that makes too few programs to fill the card, each also takes only a split of the keys, and a second kernel
 merges the splits. The grid is fixed; the splits' bounds follow the lengths on the device.
+
+In exact mode every pass has the same tile and the same splits, which take tiles of keys in turn from position 0.
 """
 
 import math
@@ -19,6 +21,7 @@ from hal_cuda.kernels.rope import page_offsets
 
 MAX_HEAD_SIZE = 256
 _MAX_SPLITS = 32
+_EXACT_SPLITS = 8
 _PROGRAMS_PER_PROCESSOR = 2
 
 
@@ -39,16 +42,18 @@ def choose_tile(card: Card, rows: int, channels: int, dtype: torch.dtype) -> Til
     return Tile(128, keys, stages, 8) if rows > 256 and stages == 5 and channels <= 128 else Tile(64, keys, 3)
 
 
-def attention(card: Card, queries: Tensor, cache: KVCache, batch: Batch, scale: float, window: int | None) -> Tensor:
+def attention(
+    card: Card, queries: Tensor, cache: KVCache, batch: Batch, scale: float, window: int | None, exact: bool = False
+) -> Tensor:
     tokens, heads, size = queries.shape
     _, block_size, kv_heads, _ = cache.keys.shape
     requests, blocks = batch.block_table.shape
     group, capacity, channels = heads // kv_heads, blocks * block_size, max(16, triton.next_power_of_2(size))
-    tile = choose_tile(card, batch.width * group, channels, queries.dtype)
+    tile = choose_tile(card, 64 if exact else batch.width * group, channels, queries.dtype)
     tiles = triton.cdiv(batch.width * group, tile.rows)
     window = capacity if window is None else min(window, capacity)
     spare = _PROGRAMS_PER_PROCESSOR * card.processors // (tiles * kv_heads * requests)
-    splits = max(1, min(spare, _MAX_SPLITS, window // tile.keys))
+    splits = _EXACT_SPLITS if exact else max(1, min(spare, _MAX_SPLITS, window // tile.keys))
 
     out = queries.new_empty(tokens, heads * size)
     parts, masses = out, None
@@ -78,11 +83,15 @@ def attention(card: Card, queries: Tensor, cache: KVCache, batch: Batch, scale: 
         CHANNELS=channels,
         ROWS=tile.rows,
         KEYS=tile.keys,
+        IN_TURN=exact,
+        enable_fp_fusion=not exact,
         num_stages=tile.stages,
         num_warps=tile.warps,
     )
     if splits > 1:
-        card.launch(_merge, (len(parts),), parts, masses, out, splits, SIZE=size, CHANNELS=channels, SPLITS=_MAX_SPLITS)
+        most, warps = (_EXACT_SPLITS, 1) if exact else (_MAX_SPLITS, 4)
+        shape = {"SIZE": size, "CHANNELS": channels, "SPLITS": most}
+        card.launch(_merge, (len(parts),), parts, masses, out, splits, **shape, num_warps=warps)
     return out
 
 
@@ -91,7 +100,7 @@ def _attend(
     queries, keys, values, key_strides, value_strides, table, lengths, out, masses,
     scale, width, group, blocks, window, splits,
     BLOCK_SIZE: tl.constexpr, SIZE: tl.constexpr, CHANNELS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
-    CHAINED: tl.constexpr,
+    IN_TURN: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     program = tl.num_programs(0) - 1 - tl.program_id(0)  # Late tokens see the most keys, so they start first.
     first_row, split = program // splits * ROWS, program % splits
@@ -106,9 +115,12 @@ def _attend(
     query = tl.load(queries + head[:, None] * SIZE + channel, live, 0.0)
     first, last = past + first_row // group, past + tl.minimum((first_row + ROWS - 1) // group, width - 1)
     low, high = tl.maximum(first - window + 1, 0), last + 1
-    span = tl.cdiv(high - low, splits * KEYS) * KEYS
-    low += split * span
-    high = tl.minimum(high, low + span)
+    if IN_TURN:
+        low = (low // (splits * KEYS) * splits + split) * KEYS
+    else:
+        span = tl.cdiv(high - low, splits * KEYS) * KEYS
+        low += split * span
+        high = tl.minimum(high, low + span)
     part = head * splits + split
     if masses is not None:  # noqa: SIM102 (Triton settles this test when it compiles, and the next when it runs)
         if low >= high:
@@ -119,7 +131,7 @@ def _attend(
     top = tl.full((ROWS,), -1e30, tl.float32)
     mass = tl.zeros((ROWS,), tl.float32)
     mixed = tl.zeros((ROWS, CHANNELS), tl.float32)
-    for start in range(low, high, KEYS):
+    for start in range(low, high, splits * KEYS if IN_TURN else KEYS):
         at = start + tl.arange(0, KEYS)
         block = tl.load(table + request * blocks + at // BLOCK_SIZE, at < high, 0)[:, None]
         offset, stored = (at % BLOCK_SIZE)[:, None], (at < high)[:, None] & (channel < SIZE)

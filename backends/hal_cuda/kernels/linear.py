@@ -1,4 +1,4 @@
-"""A projection of few tokens: one pass over the weights, with the norm, bias, gate and residual fused in."""
+"""A projection: one pass over the weights, with the norm, bias, gate and residual fused in."""
 
 from typing import NamedTuple
 
@@ -28,6 +28,7 @@ class Tile(NamedTuple):
     slices: int
     depth: int
     stages: int
+    warps: int = 4
 
 
 def fold(layer: Linear) -> Linear:
@@ -48,6 +49,20 @@ def choose_tile(card: Card, tokens: int, layer: Linear) -> Tile | None:
     copies = 2 if _fused_norm(layer, tile) else 1
     stage_bytes = (tile.rows + copies * tile.tokens) * tile.slices * tile.depth * 2
     return tile._replace(stages=min(tile.stages, card.shared_bytes // stage_bytes))
+
+
+def exact_tile(card: Card, tokens: int, layer: Linear) -> Tile:
+    """With one slice and 64 rows or more, every tile sums a token's products in one order, by one instruction."""
+    if layer.weight.dtype == torch.float32:
+        return Tile(32, 16, 1, 32, 3)
+    rows = len(layer.weight)
+    if tokens <= 16:
+        tile = Tile(128, 16, 1, 128, 4) if 12288 <= rows < 65536 else Tile(64, 16, 1, 256, 4)
+    elif tokens <= 256:
+        tile = Tile(128, 64, 1, 64, 4) if rows >= 12288 else Tile(64, 32 if tokens <= 64 else 64, 1, 128, 5)
+    else:
+        tile = Tile(128, 128, 1, 64, 3, 8)
+    return tile._replace(stages=min(tile.stages, card.shared_bytes // ((tile.rows + tile.tokens) * tile.depth * 2)))
 
 
 def _fastest_tile(processors: int, tokens: int, rows: int, inputs: int) -> Tile:
@@ -72,14 +87,14 @@ def _fused_norm(layer: Linear, tile: Tile) -> Norm | None:
     return layer.norm if isinstance(layer, Folded) and tile.tokens <= _MAX_NORMED_TOKENS else None
 
 
-def linear(card: Card, tile: Tile, x: Tensor, layer: Linear, residual: Tensor | None) -> Tensor:
+def linear(card: Card, tile: Tile, x: Tensor, layer: Linear, residual: Tensor | None, exact: bool = False) -> Tensor:
     rows, inputs = layer.weight.shape
     fused = _fused_norm(layer, tile)
     x = rms_norm(card, x, layer.norm) if layer.norm and not fused else x.contiguous()
     y = x.new_empty(len(x), rows // 2 if layer.gated else rows)
     card.launch(
         _linear,
-        (triton.cdiv(rows, tile.rows),),
+        (triton.cdiv(len(x), tile.tokens), triton.cdiv(rows, tile.rows)),  # programs that share weights run together
         x,
         layer.weight.contiguous(),
         layer.bias,
@@ -95,6 +110,8 @@ def linear(card: Card, tile: Tile, x: Tensor, layer: Linear, residual: Tensor | 
         SLICES=tile.slices,
         DEPTH=tile.depth,
         STAGES=tile.stages,
+        num_warps=tile.warps,
+        enable_fp_fusion=not exact,
     )
     return y
 
@@ -102,7 +119,7 @@ def linear(card: Card, tile: Tile, x: Tensor, layer: Linear, residual: Tensor | 
 @triton.jit
 def _weight_rows(index, outputs, GATED: tl.constexpr, ROWS: tl.constexpr):
     """The weight row at each index of this program's tile: gate and up alternate, and the last repeats at the edge."""
-    index += tl.program_id(0) * ROWS
+    index += tl.program_id(1) * ROWS
     HALVES: tl.constexpr = 2 if GATED else 1
     return (tl.minimum(index // HALVES, outputs - 1) + index % HALVES * outputs).to(tl.int64)
 
@@ -113,6 +130,8 @@ def _linear(
     GATED: tl.constexpr, ROWS: tl.constexpr, TOKENS: tl.constexpr, SLICES: tl.constexpr, DEPTH: tl.constexpr,
     STAGES: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
+    first = tl.program_id(0).to(tl.int64) * TOKENS
+    x, y, tokens = x + first * inputs, y + first * outputs, tokens - first.to(tl.int32)
     # Tensor cores want 64 rows a program, which would leave most processors idle on a narrow layer. So each weight
     # row and each token is cut into slices that count as rows and columns, and matching slices are summed at the end.
     row, column, k = tl.arange(0, ROWS * SLICES), tl.arange(0, TOKENS * SLICES), tl.arange(0, DEPTH)
@@ -125,10 +144,10 @@ def _linear(
 
     token = tl.arange(0, TOKENS)[:, None]
     WIDTH: tl.constexpr = ROWS // 2 if GATED else ROWS
-    output = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)[None, :]
+    output = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)[None, :]
     at, live = token * outputs + output, (token < tokens) & (output < outputs)
     if residual is not None:  # read first, so that the loop hides the wait
-        carried = tl.load(residual + at, live)
+        carried = tl.load(residual + first * outputs + at, live)
 
     sums = tl.zeros((ROWS * SLICES, TOKENS * SLICES), tl.float32)
     squares = tl.zeros((TOKENS, SLICES * DEPTH), tl.float32)

@@ -65,6 +65,8 @@ def main(architecture):
         batch = hal.Batch(width, table, lengths, empty(width, dtype=torch.int64))
         ops.linear(empty(width, 2048), layer, empty(width, 1024))
         ops.attention(empty(width, 32, 128), cache, batch, 0.1)
+    ops.exact().attention(empty(4, 32, 128), cache, batch, 0.1)
+    ops.exact().linear(empty(300, 2048), hal.Linear(layer.weight, gated=True))
     if architecture != 90:  # The other kernels are the same on every card.
         return
     ops.swiglu(ops.rms_norm(empty(4, 2048), norm))

@@ -1,0 +1,192 @@
+"""Step times of real models' shapes against the bandwidth floor, by `specdec bench`'s method.
+
+    python benchmarks/gpu_targets.py [--profile] CASE...
+
+The weights are random, so acceptance means nothing. `--profile` adds each case's costliest kernels.
+"""
+
+import argparse
+import gc
+import random
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+import hal
+from specdec import LLM, SamplingParams
+from specdec.bench.bandwidth import read_bandwidth
+from specdec.bench.peer import Peer
+from specdec.bench.sweep import stream_batch
+from specdec.bench.timing import Figures, measure
+from specdec.bench.workload import Item, Workload
+from specdec.models.checkpoint import Checkpoint
+from specdec.models.source import ModelSource
+
+SHAPES = Path(__file__).parent / "shapes"
+LLAMA, SMALL, EAGLE = "llama-3.1-8b", "llama-3.2-1b", "llama-3.1-8b-eagle3"
+SAMPLED = {"temperature": 0.8, "top_p": 0.95}
+profiling = False
+
+
+@triton.jit
+def _sum_blocks(data, sums, BLOCK: tl.constexpr):
+    block = tl.program_id(0).to(tl.int64)
+    tl.store(sums + block, tl.sum(tl.load(data + block * BLOCK + tl.arange(0, BLOCK))))
+
+
+@cache
+def bandwidth() -> float:
+    """A kernel of our own can read faster than any of torch's, and the floor goes by the fastest."""
+    by_torch, data = read_bandwidth(hal.load_backend("cuda")), torch.rand(2**31, device="cuda")
+    sums = data.new_empty(len(data) // 4096)
+    least = triton.testing.do_bench(lambda: _sum_blocks[(len(sums),)](data, sums, 4096), return_mode="min")
+    rate = max(by_torch, data.nbytes / least * 1000)
+    print(f"{torch.cuda.get_device_name()}: reads {rate / 1e12:.2f} TB/s ({by_torch / 1e12:.2f} by torch's kernels)")
+    data = sums = torch.empty(0)
+    torch.cuda.empty_cache()
+    return rate
+
+
+def drafter(name: str, k: int | str = 3) -> dict[str, Any]:
+    source = {"method": name} if name in ("ngram", "mtp") else {"model": SHAPES / name}
+    return {"speculative_config": source | {"num_speculative_tokens": k}}
+
+
+@contextmanager
+def engine(model: str, **options: Any) -> Iterator[LLM]:
+    bandwidth()
+    defaults = {"backend": "cuda", "load_format": "dummy", "enable_prefix_caching": False, "max_num_seqs": 32}
+    with LLM(SHAPES / model, **(defaults | options)) as llm:
+        yield llm
+    gc.collect()
+
+
+def workload(requests: int, prompt: int, tokens: int, **sampling: Any) -> Workload:
+    options = {"temperature": 0, "ignore_eos": True, "max_tokens": tokens} | sampling
+    prompts = [random.Random(at).choices(range(1000, 60000), k=prompt) for at in range(requests)]
+    return Workload([Item(each, SamplingParams(seed=at, **options)) for at, each in enumerate(prompts)], one_batch=True)
+
+
+def timed(llm: LLM, work: Workload, repeats: int) -> Figures:
+    return measure(partial(stream_batch, llm), work, len(work.items), repeats, llm.stats()["step_bytes"], lambda: None)
+
+
+def report(title: str, llm: LLM, requests: int = 1, prompt: int = 256, **sampling: Any) -> None:
+    work = workload(requests, prompt, 64, **sampling)
+    figures = timed(llm, work, 3 if requests * prompt < 10_000 else 1)
+    assert figures.step_ms and figures.step_bytes
+    floor = 1000 * figures.step_bytes / bandwidth()
+    print(
+        f"{title:44} {figures.step_ms:7.3f} ms, floor {floor:6.3f}, {figures.step_ms / floor:.3f}x; "
+        f"first token {figures.ttft_ms:.1f} ms; eager steps {llm.stats()['eager_decode_steps']}"
+    )
+    if profiling:
+        profile(llm, work)
+
+
+def profile(llm: LLM, work: Workload, steps: int = 8) -> None:
+    deltas = llm.stream(
+        [{"prompt_token_ids": item.tokens} for item in work.items], [item.params for item in work.items]
+    )
+    for _ in range(16 * len(work.items)):
+        next(deltas)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as trace:
+        for _ in range(steps * len(work.items)):
+            next(deltas)
+    deltas.close()
+    for event in sorted(trace.key_averages(), key=lambda event: -event.device_time_total)[:12]:
+        print(f"    {event.device_time_total / steps:8.1f} us {event.count / steps:6.1f}x {event.key[:70]}")
+
+
+def plain() -> None:
+    with engine(LLAMA) as llm:
+        report("8B plain", llm)
+        report("8B plain, sampled", llm, **SAMPLED)
+        report("8B plain, 2,048-token prompt", llm, prompt=2048)
+
+
+def draft() -> None:
+    with engine(LLAMA, **drafter(SMALL), max_num_seqs=1) as llm:
+        report("8B + 1B, k=3", llm)
+
+
+def eagle() -> None:
+    with engine(LLAMA, **drafter(EAGLE)) as llm:
+        for requests, prompt in ((1, 256), (32, 1024)):
+            report(f"8B + EAGLE-3, {requests} x {prompt}", llm, requests, prompt)
+            report(f"8B + EAGLE-3, {requests} x {prompt}, sampled", llm, requests, prompt, **SAMPLED)
+        report("8B + EAGLE-3, 1 x 32768", llm, prompt=32768)
+
+
+def exact() -> None:
+    for title, options in (("plain", {}), ("+ EAGLE-3", drafter(EAGLE))):
+        with engine(LLAMA, exact=True, **options) as llm:
+            report(f"8B {title}, exact", llm)
+            report(f"8B {title}, exact, 32 x 1024", llm, 32, 1024)
+
+
+def peer() -> None:
+    model = Peer(ModelSource(Checkpoint(str(SHAPES / LLAMA)), dummy=True), torch.bfloat16, torch.device("cuda"))
+    figures = measure(model, workload(1, 2048, 8), 1, 5, {"weights": 0, "kv": []}, lambda: None)
+    print(f"transformers, 2,048-token prompt: first token {figures.ttft_ms:.1f} ms, {figures.step_ms:.2f} ms a token")
+
+
+def start() -> None:
+    """Run it first in its process: imports are counted from the process's start."""
+    import psutil
+
+    with LLM(SHAPES / LLAMA, backend="cuda", load_format="dummy", **drafter(EAGLE, "auto")) as llm:
+        llm.generate({"prompt_token_ids": list(range(256))}, SamplingParams(max_tokens=1))
+        print(f"start to first token: {time.time() - psutil.Process().create_time():.1f} s, {llm.stats()['graphs']}")
+
+
+def graph_memory() -> None:
+    for sizes in ([136], list(range(4, 137, 4))):
+        torch.cuda.empty_cache()
+        free = torch.cuda.mem_get_info()[0]
+        options = {"max_num_seqs": 34, "max_model_len": 1024, "graph_config": {"capture_sizes": sizes}}
+        with engine(LLAMA, **drafter(EAGLE), **options) as llm:
+            used, stats = free - torch.cuda.mem_get_info()[0], llm.stats()
+            print(
+                f"{len(sizes)} sizes, {stats['graphs']}: {used / 2**20:.0f} MiB in all, of which graphs "
+                f"{stats['graph_bytes'] / 2**20:.0f} MiB and static buffers {stats['static_buffer_bytes']} bytes"
+            )
+
+
+def auto() -> None:
+    """Drafter and target share the sampler's noise, so a high temperature makes even a random drafter useful."""
+    for k in (0, 1, 3, 5, 7, "auto"):
+        with engine(LLAMA, **drafter(SMALL, k), max_num_seqs=256, max_model_len=512) as llm:
+            for temperature in (0, 4):
+                runs = [timed(llm, workload(n, 16, 96, temperature=temperature), 1) for n in (1, 8, 32, 256)]
+                cells = [f"{run.tokens_per_s:7.0f} ({run.tokens_per_step:.2f})" for run in runs]
+                print(f"k={k:<4} T={temperature}: tokens/s (a step) at 1, 8, 32, 256:", *cells)
+
+
+def single(model: str, name: str | None = None) -> None:
+    with engine(model, max_num_seqs=1, max_model_len=8192, **(drafter(name) if name else {})) as llm:
+        report(f"{model} + {name}, k=3" if name else model, llm)
+
+
+CASES: dict[str, Callable[[], None]] = {
+    **{case.__name__: case for case in (plain, draft, eagle, exact, peer, start, graph_memory, auto)},
+    "qwen3.5": partial(single, "qwen3.5-9b", "mtp"),
+    "jamba": partial(single, "jamba-reasoning-3b", "ngram"),
+    "moe": partial(single, "qwen3-30b-a3b"),
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="+", choices=CASES)
+    parser.add_argument("--profile", action="store_true")
+    arguments = parser.parse_args()
+    profiling = arguments.profile
+    for name in arguments.cases:
+        CASES[name]()
