@@ -9,6 +9,7 @@ from specdec.models.architecture import Architecture
 from specdec.models.layer import Layer, Mixer, Mlp
 from specdec.models.reads import Reads
 from specdec.models.weights import Weights, joined
+from specdec.parallel.group import Share
 from specdec.state.rows import Span
 
 
@@ -21,7 +22,8 @@ class Attention(Mixer):
         """`prefix` is the layer's. With `bare_inputs`, there is no input norm, and it takes that many channels."""
         self._shape, self._window, self._site = shape, window, weights.site
         inputs, size, own = bare_inputs or shape.hidden, shape.head_size, f"{prefix}.self_attn"
-        heads = {"q": shape.heads, "k": shape.kv_heads, "v": shape.kv_heads}
+        queries, keys = weights.site.group.heads(shape.heads), weights.site.group.kv_heads(shape.kv_heads)
+        heads = {"q": queries, "k": keys, "v": keys}
         self._qkv = self._take_qkv(
             weights,
             {f"{own}.{part}_proj": count * size for part, count in heads.items()},
@@ -33,26 +35,27 @@ class Attention(Mixer):
             if shape.qk_norm
             else None
         )
-        self._output = weights.linear({f"{own}.o_proj": shape.hidden}, shape.heads * size, bias=shape.output_bias)
-        self.attention_shape = shape.heads, shape.kv_heads, size
-        self.cache_channels = 2 * shape.kv_heads * size
-        products = (sum(heads.values()) * inputs + shape.heads * shape.hidden) * size
+        self._output = weights.linear({f"{own}.o_proj": shape.hidden}, queries * size, bias=shape.output_bias)
+        self._kv_heads = len(keys)
+        self.attention_shape = len(queries), len(keys), size
+        self.cache_channels = 2 * len(keys) * size
+        products = (sum(map(len, heads.values())) * inputs + len(queries) * shape.hidden) * size
         self.reads = Reads(products, Counter({window: self.cache_channels}))
 
     def allocate(self, blocks: int, block_size: int, slots: int) -> None:
         site, shape = self._site, self._shape
-        self.cache = site.ops.new_cache((blocks, block_size, shape.kv_heads, shape.head_size), site.dtype, site.device)
+        self.cache = site.ops.new_cache((blocks, block_size, self._kv_heads, shape.head_size), site.dtype, site.device)
 
     def __call__(self, x: Tensor, rotary: Tensor, span: Span, residual: Tensor) -> Tensor:
         attended = self._attend(x, rotary, span)
-        return self._site.ops.linear(attended, self._output, residual)
+        return self._site.group.summed(self._site.ops.linear, attended, self._output, onto=residual)
 
     def remember(self, x: Tensor, rotary: Tensor, span: Span) -> Tensor:
         """Write the keys and values of `x`, and return its queries."""
         ops = self._site.ops
         return ops.rope_cache(ops.linear(x, self._qkv), rotary, self.cache, span.batch, self._norms)
 
-    def _take_qkv(self, weights: Weights, parts: dict[str, int], inputs: int, norm: hal.Norm | None) -> hal.Linear:
+    def _take_qkv(self, weights: Weights, parts: dict[str, Share], inputs: int, norm: hal.Norm | None) -> hal.Linear:
         return weights.linear(parts, inputs, bias=self._shape.qkv_bias, norm=norm)
 
     def _attend(self, x: Tensor, rotary: Tensor, span: Span) -> Tensor:
@@ -67,15 +70,15 @@ class GatedAttention(Attention):
         super().__init__(weights, prefix, shape, window)
         self.reads += Reads(shape.heads * shape.head_size * shape.hidden)
 
-    def _take_qkv(self, weights: Weights, parts: dict[str, int], inputs: int, norm: hal.Norm | None) -> hal.Linear:
+    def _take_qkv(self, weights: Weights, parts: dict[str, Share], inputs: int, norm: hal.Norm | None) -> hal.Linear:
         qkv, gate = self._take_apart(weights, parts, "weight", inputs)
         qkv_bias, gate_bias = self._take_apart(weights, parts, "bias") if self._shape.qkv_bias else (None, None)
         self._gate = self._site.ops.pack(hal.Linear(gate, gate_bias, norm))
         return self._site.ops.pack(hal.Linear(qkv, qkv_bias, norm))
 
-    def _take_apart(self, weights: Weights, parts: dict[str, int], kind: str, *inputs: int) -> tuple[Tensor, Tensor]:
+    def _take_apart(self, weights: Weights, parts: dict[str, Share], kind: str, *inputs: int) -> tuple[Tensor, Tensor]:
         (query, rows), *others = parts.items()
-        both = weights.take(f"{query}.{kind}", 2 * rows, *inputs).unflatten(0, (self._shape.heads, 2, -1))
+        both = weights.take(f"{query}.{kind}", rows * 2, *inputs).unflatten(0, (-1, 2, self._shape.head_size))
         queries, gate = (half.flatten(0, 1).clone() for half in both.unbind(1))
         return joined([queries, *(weights.take(f"{name}.{kind}", count, *inputs) for name, count in others)]), gate
 

@@ -10,6 +10,7 @@ from specdec import checks
 from specdec.errors import SpecdecError
 from specdec.models.reads import Reads
 from specdec.models.weights import Weights
+from specdec.parallel.group import Share, Size
 
 MAX_EXPERTS = 1024
 
@@ -40,21 +41,28 @@ class Mixture:
 
 
 class Experts:
+    """Every rank routes every token, and holds a share of each expert's width."""
+
     def __init__(self, weights: Weights, prefix: str, hidden: int, mixture: Mixture, norm: hal.Norm) -> None:
-        self._ops, self._norm = weights.site.ops, norm
+        self._ops, self._group, self._norm = weights.site.ops, weights.site.group, norm
+        routed, inner = self._group.channels(mixture.inner), Share.of(0)
         self._router = _take_router(weights, f"{prefix}.{mixture.router_name}", hidden, mixture)
-        self._routed = self._ops.pack_experts(_take_experts(weights, f"{prefix}.experts", hidden, mixture))
+        self._routed = self._ops.pack_experts(
+            _take_experts(weights, f"{prefix}.experts", hidden, mixture.experts, routed)
+        )
         self._shared = None
-        if inner := mixture.shared_inner:
-            own = f"{prefix}.shared_experts"
+        if mixture.shared_inner:
+            own, inner = f"{prefix}.shared_experts", self._group.channels(mixture.shared_inner)
             gate_up = weights.linear({f"{own}.gate_proj": inner, f"{own}.up_proj": inner}, hidden, gated=True)
             self._shared = gate_up, weights.linear({f"{own}.down_proj": hidden}, inner)
         # One token's share: more tokens may choose more experts, but need not.
-        self.reads = Reads(hidden * (mixture.experts + 3 * (mixture.count * mixture.inner + inner)))
+        self.reads = Reads(hidden * (mixture.experts + 3 * (mixture.count * len(routed) + len(inner))))
 
     def __call__(self, x: Tensor) -> Tensor:
+        return self._group.summed(self._mix, self._ops.rms_norm(x, self._norm), onto=x)
+
+    def _mix(self, normed: Tensor, x: Tensor | None) -> Tensor:
         ops = self._ops
-        normed = ops.rms_norm(x, self._norm)
         if self._shared:
             x = ops.linear(ops.linear(normed, self._shared[0]), self._shared[1], x)
         chosen, shares = ops.route(normed, self._router)
@@ -73,16 +81,18 @@ def _take_router(weights: Weights, prefix: str, hidden: int, mixture: Mixture) -
     )
 
 
-def _take_experts(weights: Weights, prefix: str, hidden: int, mixture: Mixture) -> hal.Experts:
+def _take_experts(weights: Weights, prefix: str, hidden: int, experts: int, own: Share) -> hal.Experts:
     """A checkpoint holds them either stacked already, or as three tensors each."""
-    site, experts, inner = weights.site, mixture.experts, mixture.inner
-    shapes = (experts, 2 * inner, hidden), (experts, hidden, inner)
+    site, inner = weights.site, len(own)
     if weights.has(f"{prefix}.gate_up_proj", dummy=True):
         return hal.Experts(
-            weights.take(f"{prefix}.gate_up_proj", *shapes[0]), weights.take(f"{prefix}.down_proj", *shapes[1])
+            weights.take(f"{prefix}.gate_up_proj", experts, own + own, hidden),
+            weights.take(f"{prefix}.down_proj", experts, hidden, own),
         )
+    shapes = (experts, 2 * inner, hidden), (experts, hidden, inner)
     gate_up, down = (torch.empty(shape, dtype=site.dtype, device=site.device) for shape in shapes)
     for name, stack in {"gate": gate_up[:, :inner], "up": gate_up[:, inner:], "down": down}.items():
+        sizes: tuple[Size, Size] = (hidden, own) if stack is down else (own, hidden)
         for expert, into in enumerate(stack):
-            into.copy_(weights.take(f"{prefix}.{expert}.{name}_proj.weight", *into.shape))
+            into.copy_(weights.take(f"{prefix}.{expert}.{name}_proj.weight", *sizes))
     return hal.Experts(gate_up, down)

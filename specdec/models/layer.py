@@ -17,7 +17,9 @@ class Mixer(ABC):
     """Attention or a recurrence, with its input norm. It owns the layer's memory of earlier tokens."""
 
     reads: Reads
-    attention_shape: tuple[int, int, int] | None = None  # heads, KV heads, head size; None if it calls no `attention`
+    attention_shape: tuple[int, int, int] | None = (
+        None  # this rank's heads, KV heads, head size; None if no `attention`
+    )
     cache_channels = 0  # paged cache elements for each token
     state_elements = (0, 0)  # recurrent state for each request: in the model's dtype, and in at least float32
     states: Sequence[Tensor] = ()  # after `allocate`, each indexed by slot; all zeros is the start of a sequence
@@ -45,14 +47,15 @@ class Mlp:
     def __init__(
         self, weights: Weights, prefix: str, hidden: int, inner: int, norm: hal.Norm, bias: bool = False
     ) -> None:
-        self._ops = weights.site.ops
-        parts = {f"{prefix}.gate_proj": inner, f"{prefix}.up_proj": inner}
+        self._ops, self._group = weights.site.ops, weights.site.group
+        own = self._group.channels(inner)
+        parts = {f"{prefix}.gate_proj": own, f"{prefix}.up_proj": own}
         self._gate_up = weights.linear(parts, hidden, bias=bias, norm=norm, gated=True)
-        self._down = weights.linear({f"{prefix}.down_proj": hidden}, inner, bias=bias)
-        self.reads = Reads(3 * hidden * inner)
+        self._down = weights.linear({f"{prefix}.down_proj": hidden}, own, bias=bias)
+        self.reads = Reads(3 * hidden * len(own))
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self._ops.linear(self._ops.linear(x, self._gate_up), self._down, x)
+        return self._group.summed(self._ops.linear, self._ops.linear(x, self._gate_up), self._down, onto=x)
 
 
 @dataclass(frozen=True)

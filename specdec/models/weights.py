@@ -19,9 +19,12 @@ import hal
 from specdec.errors import SpecdecError
 from specdec.models.architecture import Architecture
 from specdec.models.checkpoint import Checkpoint
+from specdec.parallel.group import Group, Share, Size
 
 _DUMMY_PERIOD = 262_139  # a prime, so that no two rows of a real-sized matrix repeat
 _FLOATS = ("F64", "F32", "BF16", "F16")
+
+Index = tuple[slice, ...]  # one for each dimension
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,7 @@ class Site:
     dtype: torch.dtype
     positions: int  # rows of each rotary table
     on_take: Callable[[int], None]  # told each tensor's element count
+    group: Group = Group()
 
     @property
     def wide(self) -> torch.dtype:
@@ -54,6 +58,10 @@ class Stored:
     shape: tuple[int, ...]
     dtype: str  # as safetensors spells it
     read: Callable[[], Tensor]
+    read_part: Callable[[Index], Tensor] | None = None  # where that costs less than reading it all
+
+    def part(self, index: Index) -> Tensor:
+        return self.read_part(index) if self.read_part else self.read()[index]
 
 
 def stored_tensors(checkpoint: Checkpoint) -> dict[str, Stored]:
@@ -66,7 +74,8 @@ def stored_tensors(checkpoint: Checkpoint) -> dict[str, Stored]:
             with safe_open(path, "pt") as file:
                 for name in file.keys():  # noqa: SIM118 (the handle is not iterable)
                     header = file.get_slice(name)
-                    tensors[name] = Stored(tuple(header.get_shape()), header.get_dtype(), partial(_read, path, name))
+                    read = partial(_read, path, name)
+                    tensors[name] = Stored(tuple(header.get_shape()), header.get_dtype(), read, read)
         except (SafetensorError, OSError) as error:
             raise SpecdecError(f"{path} is truncated or damaged ({error}). Download it again.") from error
     return tensors
@@ -89,16 +98,25 @@ class Weights:
         """Whether an optional tensor is there. `dummy` is the answer for random weights."""
         return dummy if self._stored is None else name in self._stored
 
-    def take(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-        """A tensor on the device. It must hold floats, and gets the site's dtype, unless `dtype` is given."""
+    def take(self, name: str, *sizes: Size, dtype: torch.dtype | None = None) -> Tensor:
+        """A tensor on the device. It must hold floats, and gets the site's dtype, unless `dtype` is given.
+
+        One of `sizes` may be a share, and only that much is read.
+        """
+        shares = [Share.of(size) for size in sizes]
+        shape, own = tuple(share.whole for share in shares), tuple(map(len, shares))
         stored = None if self._stored is None else self._checked(name, shape, floats=dtype is None)
-        self.site.on_take(math.prod(shape))
+        self.site.on_take(math.prod(own))
         device, dtype = self.site.device, dtype or self.site.dtype
         if device.type == "meta":
-            return torch.empty(shape, dtype=dtype, device=device)
-        if stored is None:
-            return self._dummy(name, shape, dtype)
-        return stored.read().to(device, dtype, copy=True)
+            return torch.empty(own, dtype=dtype, device=device)
+        if own == shape:
+            return stored.read().to(device, dtype, copy=True) if stored else self._dummy(name, shape, dtype)
+        read = stored.part if stored else self._dummy(name, shape, dtype).__getitem__
+        dim = next(dim for dim, share in enumerate(shares) if share.partial)
+        whole = tuple(slice(0, size) for size in shape)
+        parts = [read((*whole[:dim], slice(run.start, run.stop), *whole[dim + 1 :])) for run in shares[dim].runs]
+        return torch.cat(parts, dim).to(device, dtype)
 
     def take_wide(self, name: str, *shape: int, dummy_mean: float = 0) -> Tensor:
         tensor = self.take(name, *shape, dtype=self.site.wide)
@@ -110,16 +128,21 @@ class Weights:
 
     def linear(
         self,
-        parts: Mapping[str, int],
-        inputs: int,
+        parts: Mapping[str, Size],
+        inputs: Size,
         *,
         bias: bool = False,
         norm: hal.Norm | None = None,
         gated: bool = False,
     ) -> hal.Linear:
-        """One packed projection from `parts`, which maps each module's name to its outputs."""
+        """One packed projection from `parts`, which maps each module's name to its outputs.
+
+        Given a share of its inputs, it yields a partial sum, and is to be called through `Group.summed`.
+        """
         weight = joined([self.take(f"{name}.weight", outputs, inputs) for name, outputs in parts.items()])
         offset = joined([self.take(f"{name}.bias", outputs) for name, outputs in parts.items()]) if bias else None
+        if offset is not None and isinstance(inputs, Share):
+            offset = self.site.group.once(offset)
         return self.site.ops.pack(hal.Linear(weight, offset, norm, gated))
 
     def finish(self, ignoring: Sequence[str] = ()) -> None:
@@ -153,9 +176,9 @@ class Weights:
         return values.to(self.site.device, dtype).repeat(-(-count // len(values)))[:count].view(shape)
 
 
-def _read(path: Path, name: str) -> Tensor:
+def _read(path: Path, name: str, index: Index | None = None) -> Tensor:
     with safe_open(path, "pt") as file:
-        return file.get_tensor(name)
+        return file.get_tensor(name) if index is None else file.get_slice(name)[index]
 
 
 def joined(parts: list[Tensor]) -> Tensor:

@@ -12,6 +12,8 @@ TRUNK = Trunk(lambda weights, prefix, shape, at: dense_layer(weights, prefix, sh
 
 
 class Llama(Family):
+    shardable = True
+
     def __init__(self, config: Any) -> None:
         kind = config.model_type
         bias = kind in ("llama", "qwen3") and config.attention_bias

@@ -13,6 +13,8 @@ from specdec.models.weights import Weights
 
 
 class Qwen3Moe(Family):
+    shardable = True
+
     def __init__(self, config: Any) -> None:
         bias = config.attention_bias
         self.shape = Architecture.read(config, all_sliding=True, qkv_bias=bias, output_bias=bias, qk_norm=True)

@@ -1,0 +1,1 @@
+"""Tensor parallelism: one model over several processes, each with a device and a share of the weights."""
