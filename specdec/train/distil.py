@@ -10,7 +10,8 @@ from specdec.train.head import Batch, Chains
 from specdec.train.student import Student, TargetTables
 
 DRAFT_STEPS = 3
-_RATE = 1.0  # over the hidden size
+_RATE = 1.0  # over the hidden size, or over this if that is less:
+_LEAST_WIDTH = 256
 _NORM_RATE = 0.01
 _DECAY = 0.1
 _TEACHER_TEMPERATURE = 0.7  # a draft counts only if it is the target's own choice
@@ -34,7 +35,7 @@ class Distiller:
         self._lm_head, self._teacher_head = student.lm_head(tables), tables.head[self._vocabulary].float()
         self._popularity = (student.fixed["counts"].cpu() + 0.1).log()
         parameters = [parameter.requires_grad_() for parameter in student.parameters.values()]
-        self._rates = _RATE / student.shape.hidden, _NORM_RATE
+        self._rates = _RATE / max(student.shape.hidden, _LEAST_WIDTH), _NORM_RATE
         groups = [
             {"params": [parameter for parameter in parameters if parameter.ndim == 2], "weight_decay": _DECAY},
             {"params": [parameter for parameter in parameters if parameter.ndim == 1], "weight_decay": 0},

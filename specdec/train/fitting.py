@@ -75,7 +75,7 @@ class Fitting:
         exact, ids = student.weights() | {"lm_head": student.lm_head(tables)}, student.fixed["vocabulary"]
         weights = {name: weight.to(self._source.shape.dtype) for name, weight in exact.items()}
         if not all(weight.isfinite().all() for weight in weights.values()):
-            raise SpecdecError("Training diverged, and the last checkpoint is kept. Try --dtype bfloat16 or float32.")
+            raise SpecdecError("The head's weights are no longer finite, so they were not saved. Run again to retry.")
         save_checkpoint(self._folder, self._distiller)
         export(self._folder, student.shape, weights, ids, self._source)
         rounded = {name: weight.float() for name, weight in weights.items()} | {"ids": ids}

@@ -8,6 +8,7 @@ from torch import Tensor
 import hal
 from hal.backend import upload
 from specdec.drafters.base import Drafter
+from specdec.errors import SpecdecError
 from specdec.models.weights import Site
 from specdec.state.rows import Span
 from specdec.state.slots import Slots
@@ -22,12 +23,18 @@ class Recorder(Drafter):
     def bind(self, ops: hal.Ops, slots: Slots) -> None:
         super().bind(ops, slots)
         shape = slots.block_table.numel() * slots.block_size, len(self.taps), self._hidden
-        self._table = torch.empty(shape, dtype=self._site.dtype, device=self._site.device)
+        self._table = torch.full(shape, torch.nan, dtype=self._site.dtype, device=self._site.device)
 
     def observe(self, span: Span, features: list[Tensor], kept: Tensor, prompt: bool) -> None:
+        self.idle(span, features)
+
+    def idle(self, span: Span, features: list[Tensor]) -> None:
         self._table[span.batch.cache_slots] = torch.stack(features, 1)
 
     def read(self, backend: hal.Backend, blocks: Sequence[int], count: int) -> Tensor:
         """The first `count` states in `blocks`, on the host. Call it before a later step can reuse the blocks."""
         paged = self._table.unflatten(0, (-1, self.slots.block_size))
-        return paged[upload(backend, blocks)].flatten(0, 1)[:count].cpu()
+        states = paged[upload(backend, blocks)].flatten(0, 1)[:count].cpu()
+        if not states[:, -1, 0].isfinite().all():  # the final norm spreads an overflow to every channel
+            raise SpecdecError("The target's hidden states are not finite. Use --dtype bfloat16 or float32.")
+        return states

@@ -92,6 +92,7 @@ def _work(
     backend: hal.Backend,
 ) -> dict[str, Any]:
     run, shards = folder.run, Shards(folder)
+    run.report = None
     if run.answers:
         log.info("%s Resuming with %d answers.", budget, run.answers)
     config = replace(config, max_num_seqs=config.max_num_seqs or _seats(backend, source, config, len(run.taps)))

@@ -20,7 +20,8 @@ class TargetTables:
     @classmethod
     def read(cls, source: ModelSource, site: Site) -> "TargetTables":
         weights, size = source.weights(site), (source.shape.vocabulary, source.shape.hidden)
-        embedding = weights.take("model.embed_tokens.weight", *size)
+        nested = "model.language_model.embed_tokens.weight"
+        embedding = weights.take(nested if weights.has(nested) else "model.embed_tokens.weight", *size)
         return cls(embedding, weights.take("lm_head.weight", *size) if weights.has("lm_head.weight") else embedding)
 
 
