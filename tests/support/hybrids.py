@@ -1,5 +1,6 @@
 """Tiny configs of the families with recurrent layers or routed experts, for `models.make_model`."""
 
+import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
@@ -39,3 +40,14 @@ def make_hybrid(folder, family, **config):
             tensor.copy_(torch.randn_like(tensor) - 3)
     save_file(tensors, path, {"format": "pt"})
     return folder
+
+
+@torch.no_grad()
+def assert_exact(model, outputs):
+    """Greedy tokens and logprobs are those of transformers' cache-free forward."""
+    for output in outputs:
+        prompt, sample = output.prompt_token_ids, output.outputs[0]
+        expected = model(torch.tensor([prompt + sample.token_ids]), use_cache=False).logits[0, len(prompt) - 1 : -1]
+        assert sample.token_ids == expected.argmax(-1).tolist()
+        for row, entries in zip(expected.log_softmax(-1), sample.logprobs, strict=True):
+            assert [entry.logprob for entry in entries.values()] == pytest.approx(row[list(entries)].tolist(), abs=5e-4)
