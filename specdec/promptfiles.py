@@ -21,7 +21,7 @@ _FORMS = ("prompt", "prompt_token_ids", "messages", "turns")
 _BOM = "\ufeff"
 # Bytes that cannot be decoded become a lone surrogate, which no sound file holds, so only their own line is lost.
 _BAD_BYTES, _MARK_BAD_BYTES = "\udc80", "specdec.mark"
-codecs.register_error(_MARK_BAD_BYTES, lambda error: (_BAD_BYTES, error.end))  # type: ignore[attr-defined]
+codecs.register_error(_MARK_BAD_BYTES, lambda error: (_BAD_BYTES, error.end))
 
 
 @dataclass(frozen=True)

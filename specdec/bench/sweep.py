@@ -80,7 +80,8 @@ class Sweep:
 
     def _engine_cells(self, name: str, options: dict[str, Any]) -> tuple[list[Cell], dict[str, Any]]:
         cells = []
-        with LLM(**{"max_num_seqs": max(self.concurrencies)} | options | {"enable_prefix_caching": False}) as llm:
+        options = {"max_num_seqs": max(self.concurrencies), **options, "enable_prefix_caching": False}
+        with LLM(**options) as llm:
             stats = llm.stats()
             self._check_limits(llm, stats["max_num_seqs"])
             k, config = stats["num_speculative_tokens"], options.get("speculative_config")
@@ -99,7 +100,7 @@ class Sweep:
                 f"A concurrency of {most} is over the {seats} requests that this engine runs at once. "
                 "Lower it, or raise max_num_seqs and max_num_batched_tokens."
             )
-        llm.encode({"prompt_token_ids": max((item.tokens for item in self.workload.items), key=len)})
+        llm.encode(max(self.workload.items, key=lambda item: len(item.tokens)).prompt)
 
     def _peer_cells(self, backend: hal.Backend, plain: dict[str, Any]) -> list[Cell]:
         peer = Peer(self.preflight.source, getattr(torch, plain["dtype"]), backend.device)
@@ -118,7 +119,7 @@ def label(name: str, k: int | str) -> str:
 
 
 def stream_batch(llm: LLM, batch: Sequence[Item], on_tokens: Callable[[int, int], None]) -> None:
-    prompts = [{"prompt_token_ids": item.tokens} for item in batch]
+    prompts = [item.prompt for item in batch]
     with closing(llm.stream(prompts, [item.params for item in batch])) as deltas:
         for delta in deltas:
             on_tokens(delta.prompt_index, len(delta.token_ids))

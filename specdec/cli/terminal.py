@@ -26,7 +26,8 @@ def printable(text: str) -> str:
 
 def result(text: str, end: str = "\n") -> None:
     """A pipe or a file gets `text` exactly."""
-    sys.stdout.write((printable(text) if sys.stdout.isatty() else text) + end)
+    stream = getattr(sys.stdout, "rich_proxied_file", sys.stdout)  # a progress bar may stand in for it
+    sys.stdout.write((printable(text) if stream.isatty() else text) + end)
     sys.stdout.flush()
 
 

@@ -14,11 +14,9 @@ _SMALL_FILES = ["*.json", "*.jinja", "*.model", "merges.txt"]
 _INDEX = "model.safetensors.index.json"
 
 
-class _DownloadBar(tqdm):
-    """Shown only on a terminal, and only if there is something to wait for."""
-
+class _NoBar(tqdm):
     def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, **options | {"disable": options.get("disable") or None, "delay": 1, "leave": False})
+        super().__init__(*args, **options | {"disable": True})
 
 
 class Checkpoint:
@@ -31,7 +29,7 @@ class Checkpoint:
             self._on_hub = not path.exists()
         except (OSError, ValueError) as error:
             raise SpecdecError(f"Cannot open the model {name!r:.200}: {error.__class__.__name__}.") from error
-        self.folder = self._download(_SMALL_FILES) if self._on_hub else path
+        self.folder = self._download(_SMALL_FILES, quiet=True) if self._on_hub else path
         if not (self.folder / "config.json").is_file():
             raise SpecdecError(f"{name} is not a model: it is no folder with a config.json in it.")
         self.config = read_json_object(self.folder / "config.json")
@@ -50,7 +48,8 @@ class Checkpoint:
 
     def find(self, *names: str) -> list[Path]:
         """Those of these files that the checkpoint has."""
-        folder = self._download(list(names)) if self._on_hub else self.folder
+        cached = all((self.folder / name).is_file() for name in names)
+        folder = self._download(list(names), quiet=cached) if self._on_hub else self.folder
         return [folder / name for name in names if (folder / name).is_file()]
 
     @cached_property
@@ -67,11 +66,12 @@ class Checkpoint:
             raise SpecdecError(f"{self.name} lacks the weight file {missing[0]}. Download the model again.")
         return found
 
-    def _download(self, patterns: list[str]) -> Path:
+    def _download(self, patterns: list[str], quiet: bool) -> Path:
         if self.name.startswith((".", "/", "~")) or self.name.count("/") > 1:
             raise SpecdecError(f"The model folder {self.name} does not exist.")
+        bar = _NoBar if quiet else None
         try:
-            return Path(huggingface_hub.snapshot_download(self.name, allow_patterns=patterns, tqdm_class=_DownloadBar))
+            return Path(huggingface_hub.snapshot_download(self.name, allow_patterns=patterns, tqdm_class=bar))
         except Exception as error:  # the hub client lets its transport's own errors through
             cause = next((line for line in str(error).splitlines() if line.strip()), type(error).__name__)
             raise SpecdecError(
