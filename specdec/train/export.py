@@ -13,7 +13,7 @@ from specdec.train.folder import CONFIG, WEIGHTS, Folder
 from specdec.train.head import HeadShape
 
 _PREFIXES = {
-    **dict.fromkeys(("fc", "norm", "lm_head"), ""),
+    **dict.fromkeys(("embed_tokens", "fc", "norm", "lm_head"), ""),
     **dict.fromkeys(("input_layernorm", "hidden_norm", "post_attention_layernorm"), "layers.0."),
     **dict.fromkeys(("q_proj", "k_proj", "v_proj", "o_proj"), "layers.0.self_attn."),
     **dict.fromkeys(("gate_proj", "up_proj", "down_proj"), "layers.0.mlp."),
@@ -21,7 +21,7 @@ _PREFIXES = {
 
 
 def export(folder: Folder, shape: HeadShape, weights: Mapping[str, Tensor], ids: Tensor, target: ModelSource) -> None:
-    """`ids` are the target's tokens for the rows of `lm_head`. Engines share the target's embedding."""
+    """`ids` are the target's tokens for the rows of `lm_head`."""
     tensors = {f"{_PREFIXES[name]}{name}.weight": weight for name, weight in weights.items()}
     if len(ids) < target.shape.vocabulary:
         tensors["d2t"] = ids.cpu() - torch.arange(len(ids))

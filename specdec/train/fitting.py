@@ -77,7 +77,8 @@ class Fitting:
         if not all(weight.isfinite().all() for weight in weights.values()):
             raise SpecdecError("The head's weights are no longer finite, so they were not saved. Run again to retry.")
         save_checkpoint(self._folder, self._distiller)
-        export(self._folder, student.shape, weights, ids, self._source)
+        # The embedding is the target's, but speculators leaves it random if the file lacks it.
+        export(self._folder, student.shape, weights | {"embed_tokens": tables.embedding}, ids, self._source)
         rounded = {name: weight.float() for name, weight in weights.items()} | {"ids": ids}
         acceptance = measure(student.shape, rounded, tables.embedding, self._shards.held_out(), DRAFT_STEPS)
         self._saving_takes = self._budget.spent() - began

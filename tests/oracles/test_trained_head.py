@@ -16,14 +16,16 @@ pytestmark = pytest.mark.skipif(
 
 @pytest.mark.parametrize("size", [100, models.VOCABULARY], ids=["reduced", "whole vocabulary"])
 def test_speculators_loads_a_trained_head(drafts_of, target, tmp_path, monkeypatch, size):
-    from speculators import SpeculatorModel
+    from speculators import SpeculatorModel, SpeculatorModelConfig
 
     for_target = HeadShape.for_target
     monkeypatch.setattr(HeadShape, "for_target", lambda shape: replace(for_target(shape), draft_vocabulary=size))
     prompts = training.write_prompts(tmp_path / "prompts.jsonl", models.random_prompts(range(5, 25)))
-    training.train(target, tmp_path / "head", data=prompts, passes=8)
+    training.train(target, tmp_path / "head", data=prompts, passes=4)
 
-    head, model, logits = SpeculatorModel.from_pretrained(tmp_path / "head").eval(), models.oracle(target), []
+    config = SpeculatorModelConfig.from_pretrained(tmp_path / "head")
+    config.transformer_layer_config._attn_implementation = "eager"  # its default takes only multiples of 128 tokens
+    head, model, logits = SpeculatorModel.from_pretrained(tmp_path / "head", config=config), models.oracle(target), []
     head.lm_head.register_forward_hook(lambda module, inputs, output: logits.append(output[0, -3]))
 
     @torch.no_grad()
