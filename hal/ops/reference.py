@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from hal.errors import HalError, unknown
-from hal.ops import experts, recurrent, sampling
-from hal.ops.arithmetic import normalise, wide
+from hal.ops import experts, latent, recurrent, sampling
+from hal.ops.arithmetic import SCORES_AT_ONCE, normalise, rotate, wide
 from hal.ops.types import Batch, Conv, DeltaRule, Experts, KVCache, Linear, Norm, Router, SamplingState, StateSpace
 
 # The ops that run in a step, as opposed to at load.
@@ -21,6 +21,8 @@ KERNELS = (
     "swiglu",
     "rope_cache",
     "attention",
+    "latent_cache",
+    "latent_attention",
     "sample",
     "lookup",
     "conv",
@@ -29,8 +31,6 @@ KERNELS = (
     "route",
     "experts",
 )
-
-_SCORES_AT_ONCE = 2**25
 
 
 class Ops:
@@ -50,6 +50,10 @@ class Ops:
     def new_cache(self, shape: tuple[int, int, int, int], dtype: torch.dtype, device: torch.device) -> KVCache:
         """At load: one layer's zeroed cache of (blocks, block size, KV heads, head size), in any memory layout."""
         return KVCache(*(torch.zeros(shape, dtype=dtype, device=device) for _ in range(2)))
+
+    def new_latent_cache(self, shape: tuple[int, int, int], dtype: torch.dtype, device: torch.device) -> Tensor:
+        """At load: one layer's zeroed cache of (blocks, block size, [latent ; turned key]), in any memory layout."""
+        return torch.zeros(shape, dtype=dtype, device=device)
 
     def exact(self) -> "Ops | None":
         """At load: ops that give a token the same bits whatever else is in its pass, or None if there are none.
@@ -87,9 +91,9 @@ class Ops:
         if norms:
             queries, keys = normalise(queries, norms[0]), normalise(keys, norms[1])
         where = batch.cache_slots // block_size, batch.cache_slots % block_size
-        cache.keys[where] = _rotate(keys, rotary)
+        cache.keys[where] = rotate(keys, rotary)
         cache.values[where] = values
-        return _rotate(queries, rotary)
+        return rotate(queries, rotary)
 
     def attention(
         self, queries: Tensor, cache: KVCache, batch: Batch, scale: float, window: int | None = None
@@ -105,7 +109,7 @@ class Ops:
         values = values.masked_fill((at >= batch.lengths[:, None])[..., None, None], 0)
         grouped = wide(queries).view(requests, width, kv_heads, -1, size)
         index = batch.lengths[:, None] - width + torch.arange(width, device=device)
-        step = max(1, _SCORES_AT_ONCE // (requests * queries.shape[1] * capacity))
+        step = max(1, SCORES_AT_ONCE // (requests * queries.shape[1] * capacity))
         parts = []
         for some, own in zip(grouped.split(step, 1), index[..., None].split(step, 1), strict=True):
             hidden = at > own if window is None else (at > own) | (at <= own - window)
@@ -113,6 +117,24 @@ class Ops:
             weights = scores.masked_fill(hidden[:, None, None], -torch.inf).softmax(-1)
             parts.append(torch.einsum("bhgqk,bkhd->bqhgd", weights, values))
         return torch.cat(parts, 1).reshape(requests * width, -1).to(queries.dtype)
+
+    def latent_cache(
+        self, queries: Tensor, rows: Tensor, rotary: Tensor, norm: Norm, cache: Tensor, batch: Batch
+    ) -> Tensor:
+        """Store `rows`, (tokens, [latent ; key]), with each latent normed and each key rotated.
+
+        A key is as wide as `rotary`: r > 0, paired as in `rope_cache`. `queries` is (tokens, heads, head size), and
+        the result is each one's last r channels rotated, as (heads, tokens, r).
+        """
+        return latent.latent_cache(queries, rows, rotary, norm, cache, batch)
+
+    def latent_attention(self, absorbed: Tensor, turned: Tensor, cache: Tensor, batch: Batch, scale: float) -> Tensor:
+        """Causal paged attention in which all heads share one cached row a token -> (heads, tokens, latent size).
+
+        A query is [`absorbed` ; `turned`], a key is a whole row, and a value is its latent. Heads come first, as the
+        products on either side have them. Rows from a request's length on may be NaN.
+        """
+        return latent.latent_attention(absorbed, turned, cache, batch, scale)
 
     def conv(self, x: Tensor, layer: Conv, state: Tensor, slots: Tensor, kept: Tensor | None) -> Tensor:
         """(tokens, channels) -> SiLU of their convolution. `state` is (slots, taps - 1, channels): the last inputs.
@@ -220,10 +242,3 @@ def check_kernels(names: Iterable[str]) -> frozenset[str]:
         if name not in KERNELS:
             raise HalError(unknown("op", name, KERNELS))
     return frozenset(names)
-
-
-def _rotate(heads: Tensor, rotary: Tensor) -> Tensor:
-    cos, sin = rotary[:, None].chunk(2, -1)
-    half = cos.shape[-1]
-    first, second, still = wide(heads).split([half, half, heads.shape[-1] - 2 * half], -1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin, still], -1).to(heads.dtype)
