@@ -5,9 +5,11 @@ from dataclasses import fields
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 import transformers
+from PIL.Image import Image
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import PydanticCustomError
 
+from specdec.images import MAX_PIXELS, decode_data_url
 from specdec.prompts import Prompt
 from specdec.sampling import MAX_LOGPROBS, SamplingParams
 from specdec.server.errors import ApiError, to_json
@@ -127,6 +129,22 @@ class ImageUrl(_Strict):
         return self
 
 
+class _Images:
+    """One request's images share the pixel limit, because a few kilobytes can decode to hundreds of megabytes."""
+
+    def __init__(self) -> None:
+        self._pixels = 0
+
+    def decode(self, url: str) -> Image:
+        image = decode_data_url(url)
+        self._pixels += image.width * image.height
+        if self._pixels > MAX_PIXELS:
+            raise ApiError(
+                400, f"The images have over {MAX_PIXELS:,} pixels in all. Scale them down.", param="messages"
+            )
+        return image
+
+
 class Part(_Strict):
     type: Literal["text", "image_url"]
     text: str | None = None
@@ -139,12 +157,10 @@ class Part(_Strict):
             raise _refusal(self.type, f"a part of type {self.type} must have this field, and no other content")
         return self
 
-    def for_engine(self) -> dict[str, Any]:
+    def for_engine(self, images: _Images) -> dict[str, Any]:
         if self.image_url is None:
             return {"type": "text", "text": self.text}
-        from specdec.images import decode_data_url
-
-        return {"type": "image", "image": decode_data_url(self.image_url.url)}
+        return {"type": "image", "image": images.decode(self.image_url.url)}
 
 
 class Message(_Strict):
@@ -157,9 +173,9 @@ class Message(_Strict):
     refusal: Any = _unsupported()
     tool_calls: Any = _unsupported([])
 
-    def for_engine(self) -> dict[str, Any]:
+    def for_engine(self, images: _Images) -> dict[str, Any]:
         role = "system" if self.role == "developer" else self.role
-        content = self.content if isinstance(self.content, str) else [part.for_engine() for part in self.content]
+        content = self.content if isinstance(self.content, str) else [p.for_engine(images) for p in self.content]
         return {"role": role, "content": content} | ({"name": self.name} if self.name else {})
 
 
@@ -205,7 +221,8 @@ class ChatBody(Body):
         return self
 
     def prompts(self) -> list[Prompt]:
-        messages = [message.for_engine() for message in self.messages]
+        images = _Images()
+        messages = [message.for_engine(images) for message in self.messages]
         return [{"messages": messages, "chat_template_kwargs": self.chat_template_kwargs}]
 
     def sampling(self) -> dict[str, Any]:

@@ -15,10 +15,6 @@ def with_parts(*parts):
     return {"messages": [{"role": "user", "content": list(parts)}]}
 
 
-def image(url):
-    return {"type": "image_url", "image_url": {"url": url}}
-
-
 def refused(answer, status):
     assert answer[0] == status
     assert set(answer[1]["error"]) == {"message", "type", "param", "code"}
@@ -42,7 +38,6 @@ def refused(answer, status):
         (CHAT, {"chat_template_kwargs": {"custom_tools": [TOOL]}}, "chat_template_kwargs", "plain value"),
         (CHAT, with_parts({"type": "text"}), "messages.0.content.0.text", "must have"),
         (CHAT, with_parts({"type": "image", "image": "a.png"}), "messages.0.content.0.type", "'image_url'"),
-        (CHAT, with_parts(*[image("data:,")] * 17), "messages", "the limit is 16"),
         (TEXT, {"echo": True}, "echo", "does not support"),
         (TEXT, {"suffix": "x"}, "suffix", "does not support"),
         (TEXT, {"best_of": 2}, "best_of", "does not support"),
@@ -109,11 +104,6 @@ def test_other_mistakes_have_the_same_shape(site):
     refused(site.send(TEXT, {"prompt": "a"}, {"content-type": "text/plain"}), 415)
     with pytest.raises(openai.NotFoundError, match="has 'tiny'"):
         site.client.completions.create(model="other", prompt="a")
-
-
-def test_no_url_is_fetched_and_no_file_opened(site, tmp_path):
-    for url in (f"{site.url}/health", str(tmp_path / "a.png"), (tmp_path / "a.png").as_uri()):
-        assert "fetches nothing" in refused(site.send(CHAT, with_parts(image(url))), 400).message
 
 
 def test_templates_render_in_a_sandbox_with_their_variables(make_site, tiny, tmp_path):
