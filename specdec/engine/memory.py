@@ -1,6 +1,7 @@
 """Sizing the KV cache from what the weights, the tables, a pass and the graphs leave."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import replace
 
 import hal
@@ -24,15 +25,16 @@ class MemoryBudget:
     def __init__(
         self,
         config: EngineConfig,
-        backend: hal.Backend,
+        memory: Callable[[], hal.Memory | None],
         settings: Settings,
         model: Decoder,
         drafter: Drafter,
         parameters: int,
+        image_bytes: int = 0,
     ) -> None:
         """Refuses at once if even the least cache would not fit."""
-        self._config, self._backend, self._settings = config, backend, settings
-        self._before = backend.memory()
+        self._config, self._memory, self._settings = config, memory, settings
+        self._before = memory()
         item, shape = settings.dtype.itemsize, model.shape
         self.weights = parameters * item
         channels = sum(layer.mixer.cache_channels for layer in (*model.layers, *drafter.layers))
@@ -57,23 +59,27 @@ class MemoryBudget:
             + rows * shape.vocabulary * item
             + working(settings.token_budget, min(rows, settings.token_budget))
             + self.graphs
+            + image_bytes
         )
-        self._blocks(self.weights)
+        self._blocks(self._before.free if self._before else 0)
 
-    def fit(self) -> Settings:
-        """Once the weights are loaded: the settings with the cache's size, and a context that it can hold."""
-        settings, before, now = self._settings, self._before, self._backend.memory()
-        taken = before.free - now.free if before and now else self.weights
-        if taken < 0:
-            log.info("Free memory rose by %s while loading; going by the weights' own size.", size_text(-taken))
-        blocks = self._blocks(max(taken, self.weights))
+    def fit(self, least: Callable[[int], int]) -> Settings:
+        """Once the weights are loaded: the settings with the cache's size, and a context that it can hold.
+
+        `least` turns this rank's count of blocks into the one that all ranks use.
+        """
+        settings, before, now = self._settings, self._before, self._memory()
+        if before and now and (risen := now.free - before.free) > 0:
+            log.info("Free memory rose by %s while loading; going by the first reading.", size_text(risen))
+        blocks = least(self._blocks(min(before.free, now.free + self.weights) if before and now else 0))
         if (tokens := blocks * settings.block_size) < settings.max_model_len:
             log.warning("max_model_len is %d, not %d: the KV cache holds no more.", tokens, settings.max_model_len)
             settings = shortened(settings, tokens)
         return replace(settings, num_blocks=blocks)
 
-    def _blocks(self, weights: int) -> int:
-        config, settings = self._config, self._settings
+    def _blocks(self, free: int) -> int:
+        """`free` counts the weights' own memory as free."""
+        config, settings, weights = self._config, self._settings, self.weights
         per_request = -(-settings.max_model_len // settings.block_size)
         least = per_request if config.max_model_len else min(per_request, -(-_SHORTEST_CONTEXT // settings.block_size))
         if config.num_blocks and (held := config.num_blocks * settings.block_size) < (config.max_model_len or 2):
@@ -84,7 +90,7 @@ class MemoryBudget:
         wanted, least = config.num_blocks or settings.max_num_seqs * per_request, config.num_blocks or least
         if self._before is None:
             return wanted
-        available = min(self._before.free, int(self._before.total * config.memory_utilization))
+        available = min(free, int(self._before.total * config.memory_utilization))
         fitting = (available - weights - self._fixed - self._state) // self._block - settings.spare_blocks
         if fitting < least:
             cache = (least + settings.spare_blocks) * self._block + self._state

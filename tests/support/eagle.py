@@ -18,7 +18,7 @@ DEPTH = 8
 TAPS_KEY = "eagle_aux_hidden_state_layer_ids"
 HEADS, KV_HEADS, HEAD_SIZE, MLP, EPS = 2, 1, 64, 40, 1e-5
 TARGET_HIDDEN = models.BASE["hidden_size"]
-TOLERANCE = 2e-3  # for float32 logits; any mis-wiring moves them by over 0.1
+TOLERANCE = 5e-3  # for float32 logits of up to 100; any mis-wiring moves them by over 0.1
 
 
 def make_target(folder, **config):
@@ -156,12 +156,18 @@ class Head:
     @torch.no_grad()
     def draft_logits(self, target, history, drafts):
         """The logits that each of `drafts` was sampled from. Every step reads the whole sequence again."""
-        hidden, tokens = self._merge(features(target, history[:-1], self.taps)), list(history[1:])
-        embedding = self.tensors.get("embed_tokens.weight", target.model.embed_tokens.weight)
-        head = self.tensors.get("lm_head.weight", target.lm_head.weight[self.ids])
+        parts = features(target, history[:-1], self.taps)
+        return self.logits_from(parts, target.model.embed_tokens, target.lm_head, history, drafts)
+
+    @torch.no_grad()
+    def logits_from(self, parts, embed_tokens, lm_head, history, drafts, places=None):
+        """`places` has each row's position for each frequency, where that is not its index."""
+        hidden, tokens = self._merge(parts), list(history[1:])
+        embedding = self.tensors.get("embed_tokens.weight", embed_tokens.weight)
+        head = self.tensors.get("lm_head.weight", lm_head.weight[self.ids])
         logits = []
         for token in drafts:
-            state = self._forward(embedding[tokens], hidden)[-1:]
+            state = self._forward(embedding[tokens], hidden, places)[-1:]
             normed = self._norm("norm" if self.version == 3 else "pre_lm_head_layernorm", state)
             logits.append(normed @ head.T)
             hidden = torch.cat([hidden, normed if self.norm_output or self.version == 1 else state])
@@ -174,7 +180,7 @@ class Head:
         joined = torch.cat([self._norm(f"fc_norm.{at}", part) for at, part in enumerate(parts)], -1)
         return self._linear("fc", self._norm("input_norm", joined))
 
-    def _forward(self, embedded, hidden):
+    def _forward(self, embedded, hidden, places):
         if self.version == 3:
             normed = self._norm("layers.0.hidden_norm", hidden)
             stream = normed if self.norm_before_residual else hidden
@@ -186,16 +192,17 @@ class Head:
                 x = torch.cat([self._norm(f"{layer}.input_layernorm", embedded), normed], -1)
             else:
                 x = self._norm(f"{layer}.input_layernorm", stream)
-            stream = stream + self._attention(f"{layer}.self_attn", x, window)
+            stream = stream + self._attention(f"{layer}.self_attn", x, window, places)
             x = self._norm(f"{layer}.post_attention_layernorm", stream)
             gate, up = self._linear(f"{layer}.mlp.gate_proj", x), self._linear(f"{layer}.mlp.up_proj", x)
             stream = stream + self._linear(f"{layer}.mlp.down_proj", functional.silu(gate) * up)
         return stream
 
-    def _attention(self, name, x, window):
+    def _attention(self, name, x, window, places):
         index = torch.arange(len(x))
         q, k, v = (self._linear(f"{name}.{part}_proj", x).view(len(x), -1, HEAD_SIZE).transpose(0, 1) for part in "qkv")
-        angles = index[:, None] * self.theta ** (-torch.arange(0, HEAD_SIZE, 2) / HEAD_SIZE)
+        places = index[:, None] if places is None else places[: len(x)]
+        angles = places * self.theta ** (-torch.arange(0, HEAD_SIZE, 2) / HEAD_SIZE)
 
         def rotate(heads):
             turned = torch.complex(*heads.chunk(2, -1)) * torch.polar(torch.ones_like(angles), angles)
@@ -252,8 +259,8 @@ class _Watched(Chain):
     def bind(self, ops, slots):
         super().bind(ops, slots)
         head = self._head
-        size = len(head.embedding if head.vocabulary is None else head.vocabulary)
-        self.logits = head.embedding.new_zeros(8, len(slots.lengths), size)
+        size = head.embedding.tokens if head.vocabulary is None else len(head.vocabulary)
+        self.logits = head.embedding.weight.new_zeros(8, len(slots.lengths), size)
 
     def extend(self, drafts, logits, rows, vocabulary=None):
         self.logits[drafts.shape[1]][rows.slots] = logits

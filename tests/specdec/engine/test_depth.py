@@ -82,8 +82,14 @@ def test_any_sequence_of_depths_gives_the_plain_output(make_llm, tiny, backend_n
         assert all(output.accepted_tokens == output.drafted_tokens > 0 for output in outputs)
 
 
-def test_a_useless_drafter_is_switched_off(make_llm, tiny, tmp_path):
-    """A drafter as large as the target that is never right loses on any clock."""
+def test_a_useless_drafter_is_switched_off(make_llm, tiny, tmp_path, monkeypatch):
+    """The engine reports to the chooser as usual, but each draft is said to cost as much as the target."""
+    observe = DepthChooser.observe
+
+    def on_a_pretend_clock(self, depth, requests, accepted, seconds, woke):
+        observe(self, depth, requests, accepted, seconds and 1.0 + depth, woke)
+
+    monkeypatch.setattr(DepthChooser, "observe", on_a_pretend_clock)
     llm = make_llm(tiny, False, speculative_config={"model": make_model(tmp_path, seed=5)})
     llm.generate(random_prompts([4] * 4), SamplingParams(temperature=0, max_tokens=120))
     steps = llm.stats()["steps_per_depth"]

@@ -40,6 +40,14 @@ def test_free_memory_that_rises_does_not_enlarge_the_cache(make_llm, long, caplo
     assert "Free memory rose" in caplog.text
 
 
+def test_memory_that_another_program_takes_meanwhile_counts_only_against_what_is_free(make_llm, long):
+    def blocks(then):
+        backend = device(400 * MIB, itertools.chain([400 * MIB], itertools.repeat(then)))
+        return make_llm(long, backend=backend, memory_utilization=0.25).stats()["num_blocks"]
+
+    assert blocks(400 * MIB) == blocks(200 * MIB) > blocks(80 * MIB)
+
+
 @pytest.mark.parametrize("fraction", [0.9, 0.99])
 def test_cache_and_graphs_together_fit_the_fraction(make_llm, long, fraction):
     backend = device(100 * MIB, itertools.repeat(100 * MIB))
