@@ -13,6 +13,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from specdec import checks
 from specdec.errors import SpecdecError
+from specdec.textfiles import unreadable
 
 MAX_PIXELS = 50_000_000
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")  # of pillow's others, some run an outside program
@@ -35,8 +36,8 @@ def read_image(path: str) -> Image.Image:
     try:
         with Path(path).expanduser().open("rb") as file:
             return _decode(file, f"The image {path}")
-    except (OSError, ValueError) as error:
-        raise SpecdecError(f"Cannot read the image {path}: {getattr(error, 'strerror', None) or error}.") from error
+    except (OSError, ValueError, RuntimeError) as error:
+        raise unreadable(path, error) from error
 
 
 def as_rgb(image: Any, name: str = "An image") -> Image.Image:
@@ -85,4 +86,4 @@ def _reading(name: str) -> Iterator[None]:
     except UnidentifiedImageError as error:
         raise SpecdecError(f"{name} is unreadable: it is none of {', '.join(FORMATS)}.") from error
     except Exception as error:  # pillow's decoders raise many types for a damaged file
-        raise SpecdecError(f"{name} is unreadable: {error or type(error).__name__}.") from error
+        raise SpecdecError(f"{name} is unreadable: {str(error) or type(error).__name__}.") from error

@@ -6,19 +6,23 @@ from typing import Any
 
 from specdec import checks
 from specdec.errors import SpecdecError
+from specdec.images import as_rgb, decode_data_url
 from specdec.models.source import ModelSource
 from specdec.models.tokenizer import Tokenizer
 from specdec.sampling import SamplingParams
+from specdec.state.images import PromptImage
 from specdec.state.request import Request
 from specdec.state.text import TextStream
 
 Prompt = str | Mapping[str, Any]
 
 MAX_MESSAGES = 100_000
+MAX_IMAGES = 1024
 # Longer text is refused without being tokenized. Real text has 3 to 5 characters a token.
 MAX_CHARACTERS_PER_TOKEN = 128
 
 _FORMS = ("prompt", "prompt_token_ids", "messages")
+_CONTENT = "a string or a list of text, image and image_url parts"
 _DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
@@ -26,6 +30,7 @@ _DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 class Encoded:
     text: str | None
     tokens: list[int]
+    images: tuple[PromptImage, ...] = ()
 
 
 class Intake:
@@ -47,26 +52,32 @@ class Intake:
         if not isinstance(prompt, str | Mapping):
             raise checks.refuse("A prompt", 'a string or {"prompt_token_ids": [...]}', prompt)
         given = {"prompt": prompt} if isinstance(prompt, str) else dict(prompt)
-        if given.pop("multi_modal_data", None):
-            raise SpecdecError(f"{self._source.checkpoint.name} is a text model, so it takes no images.")
-        checks.mapping("prompt", given, (*_FORMS, "chat_template_kwargs"))
+        checks.mapping("prompt", given, (*_FORMS, "chat_template_kwargs", "multi_modal_data"))
         if sum(form in given for form in _FORMS) != 1:
             raise SpecdecError(f"A prompt has exactly one of: {', '.join(_FORMS)}.")
+        pictures = _pictures(given.get("multi_modal_data"))
+        messages = _messages(given["messages"], pictures) if "messages" in given else []
+        if pictures:
+            _ = self._source.preprocessor  # a text model refuses here, before its template does
         if "prompt_token_ids" in given:
             encoded = Encoded(None, checks.sequence("prompt_token_ids", given["prompt_token_ids"], 2**24))
         elif "messages" in given:
             variables = checks.mapping("chat_template_kwargs", given.get("chat_template_kwargs") or {})
-            encoded = self._tokenize(self._tokenizer().render(_messages(given["messages"]), variables), False)
+            encoded = self._tokenize(self._tokenizer().render(messages, variables), False)
         else:
             encoded = self._tokenize(given["prompt"], True)
         if not encoded.tokens:
             raise SpecdecError("The prompt is empty.")
         if len(encoded.tokens) >= self._max_model_len:
             raise self._too_long(f"{len(encoded.tokens)} tokens")
-        return Encoded(encoded.text, self._token_ids("A prompt's token id", encoded.tokens))
+        return self._expanded(encoded.text, self._token_ids("A prompt's token id", encoded.tokens), pictures)
 
     def requests(
-        self, tokens: list[int], params: SamplingParams, on_update: Callable[[Request], None]
+        self,
+        tokens: list[int],
+        params: SamplingParams,
+        on_update: Callable[[Request], None],
+        images: tuple[PromptImage, ...] = (),
     ) -> list[Request]:
         """One for each sample."""
         if not isinstance(params, SamplingParams):
@@ -87,9 +98,33 @@ class Intake:
                 text=TextStream(tokenizer.decode, tokens, params.stop or ()) if tokenizer else None,
                 sample_index=index,
                 on_update=on_update,
+                images=images,
             )
             for index in range(params.n)
         ]
+
+    def _expanded(self, text: str | None, tokens: list[int], pictures: list[Any]) -> Encoded:
+        """Each picture's one placeholder becomes one for each of its tokens."""
+        if (vision := self._source.family.vision) is None:
+            return Encoded(text, tokens)
+        places = [at for at, token in enumerate(tokens) if token == vision.placeholder]
+        if len(places) != len(pictures):
+            spelt = f", {self._source.tokenizer.spell(vision.placeholder)}" if self._source.tokenizer else ""
+            raise SpecdecError(
+                f"The prompt has {len(places)} image placeholder(s) (token {vision.placeholder}{spelt}) but "
+                f"{len(pictures)} image(s). Give one placeholder for each image, or let the chat template write them."
+            )
+        images, added, preprocessor = [], 0, self._source.preprocessor
+        for number, (place, given) in enumerate(zip(places, pictures, strict=True), 1):
+            picture = as_rgb(given, name := f"Image {number}")
+            (rows, columns), start = preprocessor.grid(picture, name), place + added
+            added += rows * columns - 1
+            if len(tokens) + added >= self._max_model_len:
+                raise self._too_long(f"{len(tokens) + added} tokens with the {rows * columns} of image {number}")
+            images.append(preprocessor.scaled(picture, start, rows, columns))
+        for image in images:
+            tokens[image.start : image.start + 1] = [vision.placeholder] * (image.end - image.start)
+        return Encoded(text, tokens, tuple(images))
 
     def _tokenizer(self) -> Tokenizer:
         if self._source.tokenizer is None:
@@ -117,22 +152,47 @@ class Intake:
         return [t if type(t) is int and 0 <= t < size else checks.integer(name, t, 0, size - 1) for t in tokens]
 
 
-def _messages(given: Any) -> list[dict[str, Any]]:
+def _pictures(data: Any) -> list[Any]:
+    given = checks.mapping("multi_modal_data", {} if data is None else data, ["image"]).get("image")
+    if given is None:
+        return []
+    return checks.sequence("multi_modal_data.image", given, MAX_IMAGES) if isinstance(given, list | tuple) else [given]
+
+
+def _messages(given: Any, pictures: list[Any]) -> list[dict[str, Any]]:
+    """Their images move to `pictures`."""
+    apart = len(pictures)
     messages = [checks.mapping("A message", message) for message in checks.sequence("messages", given, MAX_MESSAGES)]
     if not messages:
         raise SpecdecError("The conversation is empty.")
     for message in messages:
         checks.text("A message's role", message.get("role"))
-        message["content"] = _content(message.get("content"))
+        message["content"] = _content(message.get("content"), pictures)
+    if 0 < apart < len(pictures):
+        raise SpecdecError("Give images either in the messages or as multi_modal_data, not in both.")
     return messages
 
 
-def _content(content: Any) -> str:
+def _content(content: Any, pictures: list[Any]) -> str | list[dict[str, str]]:
+    """Text alone becomes one string, which every template takes."""
     if isinstance(content, str):
         return content
-    if isinstance(content, list) and all(
-        isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str)
-        for part in content
-    ):
-        return "\n".join(part["text"] for part in content)
-    raise checks.refuse("A message's content", "a string or a list of text parts", content)
+    if not isinstance(content, list):
+        raise checks.refuse("A message's content", _CONTENT, content)
+    parts = [_part(part, pictures) for part in content]
+    return "\n".join(part["text"] for part in parts) if all("text" in part for part in parts) else parts
+
+
+def _part(part: Any, pictures: list[Any]) -> dict[str, str]:
+    match part:
+        case {"type": "text", "text": str(text)}:
+            return {"type": "text", "text": text}
+        case {"type": "image", "image": picture}:
+            pictures.append(picture)
+        case {"type": "image_url", "image_url": {"url": url} | (str() as url)}:
+            pictures.append(decode_data_url(url))
+        case _:
+            raise checks.refuse("A message's content", _CONTENT, part)
+    if len(pictures) > MAX_IMAGES:
+        raise SpecdecError(f"The conversation has over {MAX_IMAGES} images.")
+    return {"type": "image"}

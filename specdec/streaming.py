@@ -45,7 +45,9 @@ class Stream:
         for index, (prompt, options) in enumerate(zip(prompts, params, strict=True)):
             try:
                 job = Job(index, intake.encode(prompt))
-                job.requests = intake.requests(job.prompt.tokens, options, partial(self._update, job))
+                job.requests = intake.requests(
+                    job.prompt.tokens, options, partial(self._update, job), job.prompt.images
+                )
             except SpecdecError as error:
                 raise SpecdecError(f"prompts[{index}]: {error}" if len(prompts) > 1 else str(error)) from None
             self.requests += job.requests

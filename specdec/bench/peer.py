@@ -21,7 +21,8 @@ def check_comparable(params: SamplingParams) -> None:
 class Peer:
     def __init__(self, source: ModelSource, dtype: torch.dtype, device: torch.device) -> None:
         transformers.logging.disable_progress_bar()
-        models, folder = transformers.AutoModelForCausalLM, source.checkpoint.folder
+        models = transformers.AutoModelForImageTextToText if source.family.vision else transformers.AutoModelForCausalLM
+        folder = source.checkpoint.folder
         if source.dummy:
             with device:
                 model = models.from_config(transformers.AutoConfig.from_pretrained(folder), dtype=dtype)

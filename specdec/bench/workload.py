@@ -2,12 +2,18 @@
 
 import logging
 import random
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from PIL import Image
+
+from specdec import checks
 from specdec.errors import SpecdecError
+from specdec.images import MAX_PIXELS
 from specdec.preflight import Preflight
 from specdec.promptfiles import as_chat, read_prompts
+from specdec.prompts import Prompt
 from specdec.sampling import SamplingParams
 
 log = logging.getLogger(__name__)
@@ -18,6 +24,11 @@ class Item:
     tokens: list[int]
     params: SamplingParams
     category: str | None = None
+    illustrated: Prompt | None = None  # what `tokens` were expanded from, if they hold an image
+
+    @property
+    def prompt(self) -> Prompt:
+        return self.illustrated or {"prompt_token_ids": self.tokens}
 
 
 @dataclass(frozen=True)
@@ -32,10 +43,25 @@ class Workload:
             yield [self.items[at % len(self.items)] for at in range(start, start + size)]
 
 
-def synthetic(preflight: Preflight, params: SamplingParams, length: int, count: int, one_batch: bool) -> Workload:
-    generator, vocabulary = random.Random(0), range(preflight.source.shape.vocabulary)
-    prompts = [preflight.encode({"prompt_token_ids": generator.choices(vocabulary, k=length)}) for _ in range(count)]
-    return Workload([Item(tokens, _reseeded(params, at)) for at, tokens in enumerate(prompts)], one_batch)
+def synthetic(
+    preflight: Preflight,
+    params: SamplingParams,
+    length: int,
+    count: int,
+    one_batch: bool,
+    image_size: str | None = None,
+) -> Workload:
+    """With `image_size`, as WxH, the same picture of noise comes before each prompt's `length` tokens."""
+    generator, vision = random.Random(0), preflight.source.family.vision
+    vocabulary = [
+        token for token in range(preflight.source.shape.vocabulary) if not vision or token != vision.placeholder
+    ]
+    pictures, items = [] if image_size is None else [_noise(image_size)], []
+    for at in range(count):
+        tokens = ([vision.placeholder] if vision and pictures else []) + generator.choices(vocabulary, k=length)
+        prompt = {"prompt_token_ids": tokens, "multi_modal_data": {"image": pictures}}
+        items.append(Item(preflight.encode(prompt), _reseeded(params, at), illustrated=prompt if pictures else None))
+    return Workload(items, one_batch)
 
 
 def from_file(preflight: Preflight, params: SamplingParams, path: str, chat: bool, count: int | None) -> Workload:
@@ -55,6 +81,16 @@ def from_file(preflight: Preflight, params: SamplingParams, path: str, chat: boo
         raise SpecdecError(f"No prompt in {path} can be run.")
     kept = min(count or len(items), len(items))
     return Workload([items[at * len(items) // kept] for at in range(kept)], bad_lines=tuple(bad))
+
+
+def _noise(size: str) -> Image.Image:
+    sides = re.fullmatch(r"(\d{1,8})x(\d{1,8})", size)
+    width, height = map(int, sides.groups()) if sides else (0, 0)
+    if not 0 < width * height <= MAX_PIXELS:
+        raise checks.refuse(
+            "--image-size", f"a width and height such as 640x480, of at most {MAX_PIXELS:,} pixels", size
+        )
+    return Image.frombytes("RGB", (width, height), random.Random(0).randbytes(3 * width * height))
 
 
 def _reseeded(params: SamplingParams, offset: int) -> SamplingParams:

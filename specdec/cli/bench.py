@@ -22,7 +22,7 @@ def bench(
     sampling: Options,
     drafter: Annotated[
         list[str] | None,
-        typer.Option(metavar="WHICH", help="ngram, a drafter's folder or hub name, or JSON. May be repeated."),
+        typer.Option(metavar="WHICH", help="ngram, mtp, a drafter's folder or hub name, or JSON. May be repeated."),
     ] = None,
     k: Annotated[
         str | None,
@@ -37,6 +37,9 @@ def bench(
     chat: Annotated[bool, typer.Option("--chat", help="Put each text prompt in the model's chat template.")] = False,
     prompt_tokens: Annotated[
         int | None, typer.Option(metavar="N", help=f"With no file: random prompts this long. Default: {PROMPT_TOKENS}.")
+    ] = None,
+    image_size: Annotated[
+        str | None, typer.Option(metavar="WxH", help="Put a random picture of this size before each random prompt.")
     ] = None,
     num_prompts: Annotated[
         int | None, typer.Option(metavar="N", help="Default: the whole file, or one batch of random prompts.")
@@ -61,6 +64,8 @@ def bench(
         raise SpecdecError("--k needs a drafter. Add one, as in --drafter ngram.")
     if path is not None and prompt_tokens:
         raise SpecdecError("Give either --input FILE or --prompt-tokens N.")
+    if image_size is not None and (path is not None or with_peer):
+        raise SpecdecError("--image-size goes with neither --input nor --transformers.")
     if sampling.get("n", 1) != 1:
         raise SpecdecError("A benchmark takes one sample of each prompt. For more requests, use --concurrency.")
     if plot_path is not None:
@@ -75,7 +80,7 @@ def bench(
     drafters = contenders.contenders(configs, _depths(k or ""), preflight.source)
     if path is None:
         length, count = prompt_tokens or PROMPT_TOKENS, num_prompts or max(sizes)
-        prompts = workload.synthetic(preflight, params, length, count, one_batch=not num_prompts)
+        prompts = workload.synthetic(preflight, params, length, count, not num_prompts, image_size)
     else:
         prompts = workload.from_file(preflight, params, path, chat, num_prompts)
     planned = sweep.Sweep(
@@ -106,7 +111,7 @@ def bench(
 def _drafter_config(given: str) -> Options:
     if given.lstrip().startswith("{"):
         return parse_json("--drafter", given)
-    return {"method": given} if given == "ngram" else {"model": given}
+    return {"method": given} if given in ("ngram", "mtp") else {"model": given}
 
 
 def _depths(given: str) -> list[int | str]:

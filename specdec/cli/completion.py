@@ -11,6 +11,7 @@ from specdec.cli import terminal
 from specdec.cli.options import Options
 from specdec.cli.tally import Tally
 from specdec.errors import SpecdecError
+from specdec.images import read_image
 from specdec.llm import LLM
 from specdec.outputs import RequestOutput
 from specdec.preflight import Preflight
@@ -30,8 +31,9 @@ class Completion:
         self._preflight = Preflight(engine)
         self._params = self._preflight.sampling_params({"max_tokens": None} | sampling)
 
-    def of_prompt(self, text: str) -> None:
-        prompt, streamed = self._wrapped(text), self._params.n == 1 and not self._as_json
+    def of_prompt(self, text: str, images: list[str]) -> None:
+        prompt = self._illustrated(text, images) if images else self._wrapped(text)
+        streamed = self._params.n == 1 and not self._as_json
         self._preflight.encode(prompt)
         with LLM(**self._engine) as llm, closing(llm.stream(prompt, self._params)) as deltas:
             tally = Tally()
@@ -86,6 +88,13 @@ class Completion:
 
     def _wrapped(self, prompt: Prompt) -> Prompt:
         return as_chat(prompt) if self._chat and isinstance(prompt, str) else prompt
+
+    def _illustrated(self, text: str, paths: list[str]) -> Prompt:
+        pictures = [read_image(path) for path in paths]
+        if not self._chat:
+            return {"prompt": text, "multi_modal_data": {"image": pictures}}
+        parts = [*({"type": "image", "image": picture} for picture in pictures), {"type": "text", "text": text}]
+        return {"messages": [{"role": "user", "content": parts}]}
 
     def _print_line(self, path: str, line: int, outcome: Outcome) -> None:
         if isinstance(outcome, RequestOutput):

@@ -19,6 +19,12 @@ def generate(
         str | None, typer.Option("--input", metavar="FILE", help="Prompts: JSON Lines, or .txt with one a line.")
     ] = None,
     chat: Annotated[bool, typer.Option("--chat", help="Put each text prompt in the model's chat template.")] = False,
+    image: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="FILE", help="A picture: before the text with --chat, else at a placeholder. May be repeated."
+        ),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Continue one prompt, or each prompt of a file. Sampling defaults are the checkpoint's."""
@@ -26,12 +32,14 @@ def generate(
         raise SpecdecError("Give either --prompt TEXT or --input FILE.")
     if prompt == "":
         raise SpecdecError("The prompt is empty.")
+    if image and prompt is None:
+        raise SpecdecError("--image goes with --prompt, not with --input.")
     if "logprobs" in sampling and not as_json:
         raise SpecdecError("--logprobs are only printed with --json.")
     from specdec.cli.completion import Completion
 
     completion = Completion(engine, sampling, chat, as_json)
     if prompt is not None:
-        completion.of_prompt(prompt)
+        completion.of_prompt(prompt, image or [])
     elif path is not None and not completion.of_file(path):
         raise typer.Exit(terminal.MISTAKE)

@@ -10,6 +10,8 @@ import hal
 from specdec.drafters.base import Drafter
 from specdec.models.layer import Layer
 from specdec.models.reads import Reads
+from specdec.models.rotary import Rotary
+from specdec.models.vocabulary import Embedding
 from specdec.state.rows import Rows, Span
 from specdec.state.slots import Slots
 
@@ -19,8 +21,9 @@ class Head(ABC):
 
     layers: Sequence[Layer]
     taps: tuple[int, ...]
-    embedding: Tensor  # a state is as wide as one of its rows, and of the same type
-    rotary: Tensor  # [cos ; sin] by position
+    embedding: Embedding  # a state is as wide as one of its rows, and of the same type
+    rotary: Rotary
+    sees_images = False  # it takes an image's features where others take the placeholder's embedding
     vocabulary: Tensor | None = None  # the target's id for each logit, if they are not all there
 
     @abstractmethod
@@ -52,7 +55,7 @@ class Chain(Drafter):
 
     def bind(self, ops: hal.Ops, slots: Slots) -> None:
         super().bind(ops, slots)
-        embedding = self._head.embedding
+        embedding = self._head.embedding.weight
         # For each slot's newest row: its state or, after a step with no drafts, the hidden state that it reads.
         self._states = embedding.new_zeros(len(slots.lengths), embedding.shape[1])
 
@@ -81,11 +84,12 @@ class Chain(Drafter):
         return drafts, torch.full_like(rows.slots, count)
 
     def _following(self, span: Span) -> Tensor:
-        return self._head.embedding[self.slots.read(span.slots, span.index + 1).flatten()]
+        embedded = self._head.embedding[self.slots.read(span.slots, span.index + 1).flatten()]
+        return span.images.embed(embedded, following=True) if span.images and self._head.sees_images else embedded
 
     def _advance(self, embedded: Tensor, hidden: Tensor, span: Span, cache_only: bool = False) -> Tensor:
         """Write the cache at `span`, and return each row's state unless `cache_only`."""
-        (x, residual), rotary = self._head.enter(embedded, hidden), self._head.rotary[span.index.flatten()]
+        (x, residual), rotary = self._head.enter(embedded, hidden), self._head.rotary(span)
         for layer in self.layers:
             if cache_only and layer is self.layers[-1]:
                 layer.mixer.remember(x, rotary, span)

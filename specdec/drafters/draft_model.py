@@ -12,6 +12,7 @@ from specdec.models.layer import is_recurrent
 from specdec.models.reads import Reads
 from specdec.models.source import ModelSource
 from specdec.models.weights import Site
+from specdec.parallel.group import Group
 from specdec.state.rows import Rows, Span
 
 # Embeddings are padded to a multiple of at most this, so without tokenizers a larger gap is another vocabulary.
@@ -56,6 +57,7 @@ class DraftModel(Drafter):
 
     def _run(self, tokens: Tensor, span: Span) -> Tensor:
         own = self._model.shape.vocabulary
+        span = replace(span, shifts=None, images=None)  # the features are the target's, so it reads placeholders
         return self._model(tokens.clamp(max=own - 1) if own < self._target_vocabulary else tokens, span)[0]
 
 
@@ -88,7 +90,7 @@ def blueprint(draft: ModelSource, target: ModelSource) -> Blueprint:
     _check_vocabulary(draft, target)
 
     def build(site: Site, _: Decoder) -> Drafter:
-        model = draft.build(site)
+        model = draft.build(replace(site, group=Group()))  # every rank holds all of it
         return (RecurrentDraftModel if is_recurrent(model.layers) else DraftModel)(model, target.shape.vocabulary)
 
     return Blueprint("draft_model", 3, build)

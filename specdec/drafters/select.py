@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from specdec.config import SpeculativeConfig
-from specdec.drafters import draft_model, eagle, ngram
+from specdec.drafters import draft_model, eagle, mtp, ngram
 from specdec.drafters.base import Blueprint
 from specdec.drafters.eagle.source import HeadSource
 from specdec.errors import SpecdecError
@@ -20,7 +20,7 @@ _METHODS_OF_KEY = {
 
 
 def select_drafter(config: SpeculativeConfig | None, target: ModelSource) -> Blueprint:
-    if config is None or config == SpeculativeConfig():
+    if config is None or (config == SpeculativeConfig() and not mtp.has_head(target)):
         return Blueprint()
     blueprint = _blueprint(config, target)
     count = config.num_speculative_tokens
@@ -35,6 +35,9 @@ def _blueprint(config: SpeculativeConfig, target: ModelSource) -> Blueprint:
             raise SpecdecError("speculative_config: the ngram method takes no model.")
         _check_keys(config, "ngram")
         return ngram.blueprint(config)
+    if config.method == "mtp" or (not config.method and not config.model and mtp.has_head(target)):
+        _check_keys(config, "mtp")
+        return mtp.blueprint(target, config.model)
     if not config.model:
         raise SpecdecError("speculative_config needs a drafter's `model`, or `method: ngram`.")
     checkpoint = Checkpoint(config.model)

@@ -6,8 +6,9 @@ from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
 
-def block_hash(parent: bytes, tokens: Sequence[int]) -> bytes:
-    return hashlib.sha256(parent + array("q", tokens).tobytes()).digest()
+def block_hash(parent: bytes, tokens: Sequence[int], images: Sequence[bytes] = ()) -> bytes:
+    """`images` are the digests of those that have a token here, since all placeholders are alike."""
+    return hashlib.sha256(parent + array("q", tokens).tobytes() + b"".join(images)).digest()
 
 
 class BlockPool:

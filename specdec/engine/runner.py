@@ -72,7 +72,11 @@ class Runner:
             packing.bucketed(schedule.prefills, buckets) if buckets else packing.grouped(schedule.prefills, budget)
         ):
             self._write_chunks(works)
+            if self.step.images:
+                self.step.images.write(works, width)
             passes.append(self._fetch(works, None, self._registry.run(GraphType.PREFILL, len(works), width)))
+        if self.step.images:
+            self.step.images.release(schedule.prefills)
         typical = not schedule.prefills and self._registry.captures == captures
         return Launch(passes, self._backend.fence(), began, typical, bool(schedule.catch_ups))
 

@@ -4,6 +4,7 @@ from collections import OrderedDict
 from dataclasses import dataclass, field, replace
 
 from specdec.engine.blocks import BlockPool, block_hash
+from specdec.state.images import overlapping
 from specdec.state.request import Placement, Request
 
 
@@ -178,5 +179,6 @@ class Scheduler:
         hashes, size = request.block_hashes, self.policy.block_size
         for at in range(len(hashes), place + 1):
             tokens = request.tokens[at * size : (at + 1) * size + self.policy.peek]
-            hashes.append(block_hash(hashes[-1] if hashes else b"", tokens))
+            images = [image.digest for image in overlapping(request.images, at * size, at * size + len(tokens))]
+            hashes.append(block_hash(hashes[-1] if hashes else b"", tokens, images))
         return hashes[place]

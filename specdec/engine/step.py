@@ -7,6 +7,7 @@ from torch import Tensor
 
 import hal
 from specdec.drafters.base import Drafter
+from specdec.engine.images import ImageFeed
 from specdec.engine.settings import Settings
 from specdec.models.decoder import Decoder
 from specdec.models.layer import is_recurrent
@@ -34,9 +35,17 @@ class Buffers:
 class Step:
     """Each pass takes the graph's shape and finds everything else in the buffers and the slot tables."""
 
-    def __init__(self, backend: hal.Backend, model: Decoder, drafter: Drafter, slots: Slots, buffers: Buffers) -> None:
+    def __init__(
+        self,
+        backend: hal.Backend,
+        model: Decoder,
+        drafter: Drafter,
+        slots: Slots,
+        buffers: Buffers,
+        images: ImageFeed | None,
+    ) -> None:
         self._ops, self._mirrored = backend.ops, not backend.capabilities.overlap
-        self.model, self.drafter, self.slots, self.buffers = model, drafter, slots, buffers
+        self.model, self.drafter, self.slots, self.buffers, self.images = model, drafter, slots, buffers, images
         self._states = [state for layer in (*model.layers, *drafter.layers) for state in layer.mixer.states]
         self._recurrent = is_recurrent(model.layers)
 
@@ -47,7 +56,7 @@ class Step:
 
     def draft(self, requests: int, width: int) -> None:
         drafts, lengths = self.drafter.propose(self._rows(requests), width - 1)
-        self.buffers.drafts.view(requests)[:, : width - 1] = drafts
+        self.buffers.drafts.view(requests)[:, : width - 1] = self.model.group.agreed(drafts)
         self.buffers.draft_lengths.view(requests).copy_(lengths)
 
     def verify(self, requests: int, width: int) -> None:
@@ -76,6 +85,8 @@ class Step:
         rows = self._rows(requests, self.buffers.chunk_starts.view(requests))
         counts = self.buffers.chunk_lengths.view(requests)
         span = rows.span(0, width, counts)
+        if self.images:
+            span = replace(span, images=self.images.rows(requests, width))
         hidden, features = self.model(self.slots.read(rows.slots, span.index), span, self.drafter.taps)
         sampled = self._sample(span.pick(hidden, counts - 1), rows, counts.new_empty(requests, 0))
         ends_prompt = rows.starts + counts == self.slots.lengths[rows.slots]
@@ -90,7 +101,7 @@ class Step:
         requests, width = len(drafts), drafts.shape[1] + 1
         logits = self.model.logits(hidden).view(requests, width, -1)
         self.buffers.logits.view(requests)[:, :width] = logits
-        return self._ops.sample(logits, self.slots.sampling, rows.slots, drafts)
+        return self.model.group.agreed(self._ops.sample(logits, self.slots.sampling, rows.slots, drafts))
 
     def _commit(self, rows: Rows, sampled: Tensor, counts: Tensor, drafted: Tensor) -> Tensor:
         committed = self.slots.commit(rows.slots, sampled, counts)

@@ -31,10 +31,12 @@ class Architecture:
     init_std: float
     frequencies: torch.Tensor  # on the host: one for each pair of channels that turn
     rotary_scale: float
+    rotary_axes: torch.Tensor | None = None  # with M-RoPE, on the host: the axis that turns each frequency
     qkv_bias: bool = False
     output_bias: bool = False
     mlp_bias: bool = False
     qk_norm: bool = False
+    norm_offset: float = 0  # a norm's gain is its stored weight plus this
 
     @classmethod
     def read(cls, config: Any, all_sliding: bool = False, **traits: Any) -> "Architecture":

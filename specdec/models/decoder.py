@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-import hal
 from specdec.models.architecture import Architecture
 from specdec.models.layer import Layer
 from specdec.models.reads import Reads
+from specdec.models.rotary import Rotary
+from specdec.models.vocabulary import Embedding, OutputHead
 from specdec.models.weights import Weights
 from specdec.state.rows import Span
 
@@ -25,33 +26,33 @@ class Trunk:
 class Decoder:
     def __init__(self, weights: Weights, shape: Architecture, trunk: Trunk) -> None:
         site, prefix = weights.site, trunk.prefix
-        self.shape, self._ops = shape, site.ops
-        self.embedding = weights.take(f"{prefix}.embed_tokens.weight", shape.vocabulary, shape.hidden)
+        self.shape, self._ops, self.group = shape, site.ops, site.group
+        self.embedding = Embedding(weights, f"{prefix}.embed_tokens", shape.vocabulary, shape.hidden)
         self.layers = [trunk.layer(weights, f"{prefix}.layers.{at}", shape, at) for at in range(len(shape.windows))]
         self.norm = weights.norm(f"{prefix}.{trunk.norm}", shape.hidden, shape.eps)
-        if shape.tied and not weights.has("lm_head.weight"):
-            self.head = site.ops.pack(hal.Linear(self.embedding))
-        else:
-            self.head = weights.linear({"lm_head": shape.vocabulary}, shape.hidden)
-        self._rotary = site.rotary_table(shape)
+        tied = shape.tied and not weights.has("lm_head.weight")
+        self.head = OutputHead(weights, self.embedding if tied else "lm_head", shape.vocabulary, shape.hidden)
+        self.rotary = Rotary(site, shape)
 
     def __call__(self, tokens: Tensor, span: Span, taps: Sequence[int] = ()) -> tuple[Tensor, list[Tensor]]:
         """(requests, width) tokens -> the final, normed hidden state of each, and the stream at each of `taps`.
 
         Tap j is the residual stream entering layer j. The tap numbered like the layer count is the final state.
         """
-        x, rotary = self.embedding[tokens.flatten()], self._rotary[span.index.flatten()]
+        x, rotary = self.embedding[tokens.flatten()], self.rotary(span)
+        x = span.images.embed(x) if span.images else x
         tapped = {}
         for at, layer in enumerate(self.layers):
             if at in taps:
                 tapped[at] = x
             x = layer(x, rotary, span)
+            x = span.images.deepen(x, at) if span.images else x
         x = tapped[len(self.layers)] = self._ops.rms_norm(x, self.norm)
         return x, [tapped[at] for at in taps]
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self._ops.linear(hidden, self.head)
+        return self.head(hidden)
 
     def reads(self) -> Reads:
         """What one pass and its logits must read."""
-        return sum((layer.reads for layer in self.layers), Reads(self.shape.vocabulary * self.shape.hidden))
+        return sum((layer.reads for layer in self.layers), self.head.reads)

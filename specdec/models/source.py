@@ -1,11 +1,15 @@
 """A decoder's checkpoint, understood but not loaded."""
 
+from collections.abc import Callable
 from functools import cached_property
 
+from specdec.errors import SpecdecError
 from specdec.models.checkpoint import Checkpoint
 from specdec.models.decoder import Decoder
 from specdec.models.families import read_family
 from specdec.models.tokenizer import Tokenizer
+from specdec.models.vision.preprocessing import Preprocessor
+from specdec.models.vision.tower import PREFIXES, Tower
 from specdec.models.weights import Site, Weights, stored_tensors
 
 
@@ -20,14 +24,26 @@ class ModelSource:
     def tokenizer(self) -> Tokenizer | None:
         return Tokenizer.find(self.checkpoint)
 
+    @cached_property
+    def preprocessor(self) -> Preprocessor:
+        if self.family.vision is None:
+            raise SpecdecError(f"{self.checkpoint.name} is a text model, so it takes no images.")
+        return Preprocessor(self.checkpoint, self.family.vision)
+
     @property
     def eos_token_ids(self) -> frozenset[int]:
         ends = {*self.checkpoint.eos_token_ids, self.tokenizer.eos_token_id if self.tokenizer else None}
         return frozenset(token for token in ends if token is not None and 0 <= token < self.shape.vocabulary)
 
-    def weights(self, site: Site) -> Weights:
-        stored = None if self.dummy else stored_tensors(self.checkpoint)
-        return Weights(self.checkpoint.name, stored, site, self.shape.init_std)
+    def weights(self, site: Site, wanted: Callable[[str], bool] = lambda name: True) -> Weights:
+        stored = None if self.dummy else {n: t for n, t in stored_tensors(self.checkpoint).items() if wanted(n)}
+        return Weights(self.checkpoint.name, stored, site, self.shape.init_std, self.shape.norm_offset)
 
     def build(self, site: Site) -> Decoder:
-        return self.family.build(self.weights(site))
+        vision, mtp = self.family.vision, self.family.mtp
+        others = (*(PREFIXES if vision else ()), *((mtp.prefix, *mtp.spare) if mtp else ()))
+        return self.family.build(self.weights(site, lambda name: not name.startswith(others)))
+
+    def build_tower(self, site: Site) -> Tower | None:
+        vision = self.family.vision
+        return Tower(self.weights(site, lambda name: name.startswith(PREFIXES)), vision) if vision else None

@@ -7,6 +7,7 @@ import transformers
 
 from specdec.errors import SpecdecError
 from specdec.models.checkpoint import Checkpoint
+from specdec.textfiles import read_json_object
 
 _FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
@@ -20,9 +21,12 @@ class Tokenizer:
         if not any((checkpoint.folder / name).is_file() for name in _FILES):
             return None
         try:
-            return cls(transformers.AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False))
+            inner = transformers.AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
         except Exception as error:  # the Rust tokenizer raises plain Exception
             raise SpecdecError(f"The tokenizer of {checkpoint.name} cannot be loaded: {error}") from error
+        if (path := checkpoint.folder / "chat_template.json").is_file():  # a vision model's, which knows of images
+            inner.chat_template = read_json_object(path).get("chat_template")
+        return cls(inner)
 
     @property
     def eos_token_id(self) -> int | None:

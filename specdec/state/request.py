@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from specdec.outputs import CompletionOutput, Logprob
 from specdec.sampling import SamplingParams
+from specdec.state.images import PromptImage
 from specdec.state.text import TextStream
 
 
@@ -34,6 +35,7 @@ class Request:
     text: TextStream | None = None
     sample_index: int = 0
     on_update: Callable[["Request"], None] = lambda request: None
+    images: tuple[PromptImage, ...] = ()
 
     placement: Placement | None = None
     block_hashes: list[bytes] = field(default_factory=list)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 import hal
+from specdec.state.images import ImageRows
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,8 @@ class Span:
     batch: hal.Batch
     state_slots: Tensor  # (requests,): where recurrent state is
     kept: Tensor | None  # (requests,): how many of the tokens become history, or None until drafts are accepted
+    shifts: Tensor | None = None  # (requests,), for a vision model: position minus index, past the prompt's images
+    images: ImageRows | None = None  # for a vision model's pass over prompts
     _updates: list[Callable[[Tensor], object]] = field(default_factory=list, init=False)
 
     def recur(self, op: Callable[[Tensor | None], Tensor]) -> Tensor:
@@ -46,6 +49,7 @@ class Rows:
     block_table: Tensor
     block_size: int
     mirror: Tensor | None  # `starts`, on the host
+    shifts: Tensor | None = None  # as on `Span`
 
     def span(self, offset: int, width: int, counts: Tensor | None = None) -> Span:
         """The `width` tokens from `starts + offset`. Those past `counts`, or past a request's blocks, go to scratch."""
@@ -57,4 +61,4 @@ class Rows:
         cache_slots = torch.add(index % self.block_size, blocks, alpha=self.block_size).flatten()
         lengths = (self.starts + (offset + width)).to(torch.int32)
         batch = hal.Batch(width, self.block_table, lengths, cache_slots, self.mirror, offset + width)
-        return Span(self.slots, index, batch, self.slots, counts)
+        return Span(self.slots, index, batch, self.slots, counts, self.shifts)

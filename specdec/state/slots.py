@@ -8,6 +8,7 @@ from torch import Tensor
 
 import hal
 from hal.backend import upload
+from specdec.state.images import position_shift
 from specdec.state.request import Request
 from specdec.state.rows import Rows
 
@@ -21,7 +22,9 @@ _TINY = 1e-30  # a positive top_p must stay positive in float32
 class Slots:
     """A request is done when its length has reached its limit; a stop token pulls the limit in."""
 
-    def __init__(self, backend: hal.Backend, requests: int, capacity: int, block_size: int, vocabulary: int) -> None:
+    def __init__(
+        self, backend: hal.Backend, requests: int, capacity: int, block_size: int, vocabulary: int, images: bool = False
+    ) -> None:
         """`capacity` is the furthest that any pass reaches, padding and drafts included."""
         count, zeros = requests + 1, partial(torch.zeros, device=backend.device)
         self._upload = partial(upload, backend)
@@ -29,6 +32,7 @@ class Slots:
         self.tokens = zeros(count, capacity + 1, dtype=torch.int64)
         self.block_table = zeros(count, -(-capacity // block_size), dtype=torch.int32)
         self._integers = zeros(7, count, dtype=torch.int64)
+        self._shifts = zeros(count, dtype=torch.int64) if images else None
         self._floats = zeros(6, count, dtype=torch.float32)
         self.limits, *integers = self._integers
         tables = [zeros(count, vocabulary, dtype=dtype) for dtype in (torch.int32, torch.int8, torch.float32)]
@@ -51,6 +55,8 @@ class Slots:
         self._integers[:, slot] = self._upload(
             [request.limit, len(tokens), prompt, params.min_tokens, *request.noise_key, max(params.top_k, 0)]
         )
+        if self._shifts is not None:
+            self._shifts[slot].fill_(position_shift(request.images))
         temperature = params.temperature if params.temperature >= _GREEDY_BELOW else 0
         penalties = params.repetition_penalty, params.frequency_penalty, params.presence_penalty
         floats = [temperature, max(params.top_p, _TINY), params.min_p, *penalties]
@@ -75,7 +81,8 @@ class Slots:
     def rows(self, slots: Tensor, mirror: Tensor | None, starts: Tensor | None = None) -> Rows:
         """Without `starts`, the requests are decoding: the target has read all but their last token."""
         starts = self.lengths[slots] - 1 if starts is None else starts
-        return Rows(slots, starts, self.block_table[slots], self.block_size, mirror)
+        shifts = None if self._shifts is None else self._shifts[slots]
+        return Rows(slots, starts, self.block_table[slots], self.block_size, mirror, shifts)
 
     def read(self, slots: Tensor, index: Tensor) -> Tensor:
         """The tokens at `index` (requests, width)."""

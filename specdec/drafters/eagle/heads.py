@@ -10,6 +10,8 @@ from specdec.models.architecture import Architecture
 from specdec.models.attention import dense_layer
 from specdec.models.decoder import Decoder
 from specdec.models.reads import Reads
+from specdec.models.rotary import Rotary
+from specdec.models.vocabulary import Embedding, OutputHead
 from specdec.models.weights import Weights
 
 
@@ -26,26 +28,24 @@ class _Eagle(Head):
         vocabulary: Tensor | None = None,
     ) -> None:
         site, can_share = weights.site, shape.hidden == target.shape.hidden
-        self._ops, self.rotary = site.ops, site.rotary_table(shape)
+        self._ops, self.rotary = site.ops, Rotary(site, shape)
         self.vocabulary = None if vocabulary is None else vocabulary.to(site.device)
         self.embedding, self._head, self._columns = target.embedding, target.head, self.vocabulary
-        outputs = target.shape.vocabulary
         if weights.has("embed_tokens.weight") or not can_share:
-            self.embedding = weights.take("embed_tokens.weight", shape.vocabulary, shape.hidden)
+            self.embedding = Embedding(weights, "embed_tokens", shape.vocabulary, shape.hidden)
         if weights.has("lm_head.weight", dummy=vocabulary is not None) or not can_share:
             outputs = shape.vocabulary if vocabulary is None else len(vocabulary)
-            self._head, self._columns = weights.linear({"lm_head": outputs}, shape.hidden), None
-        self._head_reads = Reads(outputs * shape.hidden)
+            self._head, self._columns = OutputHead(weights, "lm_head", outputs, shape.hidden), None
         self.layers = [
             dense_layer(weights, prefix, shape, window, None if at else bare_inputs)
             for at, (prefix, window) in enumerate(zip(prefixes, shape.windows, strict=True))
         ]
 
     def reads(self, count: int) -> Reads:
-        return super().reads(count) + self._head_reads * count
+        return super().reads(count) + self._head.reads * count
 
     def _logits(self, x: Tensor) -> Tensor:
-        logits = self._ops.linear(x, self._head)
+        logits = self._head(x)
         return logits if self._columns is None else logits.index_select(1, self._columns)
 
     def _normed(self, x: Tensor, norm: hal.Norm | None) -> Tensor:
@@ -78,7 +78,7 @@ class Eagle1(_Eagle):
         return self._logits(hidden), hidden
 
     def reads(self, count: int) -> Reads:
-        return super().reads(count) + Reads(2 * self.embedding.shape[1] ** 2) * count
+        return super().reads(count) + Reads(2 * self.embedding.weight.shape[1] ** 2) * count
 
 
 class Eagle3(_Eagle):

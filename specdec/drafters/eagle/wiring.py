@@ -13,6 +13,7 @@ from specdec.drafters.eagle.source import HeadSource
 from specdec.errors import SpecdecError
 from specdec.models.architecture import MAX_LAYERS, Architecture
 from specdec.models.families import read_family
+from specdec.models.rotary import rotary_axes
 
 log = logging.getLogger(__name__)
 
@@ -109,7 +110,11 @@ def _shape(source: HeadSource, target: Architecture, options: SpeculativeConfig)
         qk_norm = source.architecture.removeprefix("Eagle3") == "Qwen3ForCausalLM"
     else:
         qk_norm = any(name.endswith(".q_norm.weight") for name in source.tensors)
-    shape = read_family(source.name, _layer_config(source.name, given, options.rope_theta)).shape
+    config = _layer_config(source.name, given, options.rope_theta)
+    section, interleaved = (config["rope_parameters"].pop(f"mrope_{key}", None) for key in ("section", "interleaved"))
+    shape = read_family(source.name, config).shape
+    if section is not None:
+        shape = replace(shape, rotary_axes=rotary_axes(shape, section, bool(interleaved)))
     if shape.vocabulary != target.vocabulary:
         raise _other_model(source, "vocabulary", "vocab_size", shape.vocabulary, target.vocabulary)
     return replace(shape, qk_norm=qk_norm, mlp_bias=bool(given.get("mlp_bias")))
@@ -138,6 +143,7 @@ def _rope(name: str, given: dict[str, Any], override: float | None) -> dict[str,
     label = f"The RoPE parameters of {name}"
     rope = checks.mapping(label, given.get("rope_scaling") or given.get("rope_parameters") or {})
     rope = checks.mapping(label, rope.get("sliding_attention") or rope.get("full_attention") or rope)
+    rope |= {key: "default" for key in ("type", "rope_type") if rope.get(key) == "mrope"}
     theta = override or rope.get("rope_theta") or given.get("rope_theta") or _ROPE_THETA
     return rope | {"rope_theta": checks.number(f"rope_theta of {name}", theta, 1, MAX_ROPE_THETA)}
 

@@ -5,6 +5,8 @@ from typing import Any
 
 from specdec.models.architecture import Architecture
 from specdec.models.decoder import Decoder
+from specdec.models.mtp import MtpLayout
+from specdec.models.vision.tower import Vision
 from specdec.models.weights import Weights
 
 
@@ -12,6 +14,9 @@ class Family(ABC):
     """One checkpoint's config, as its family reads it. Whatever the constructor raises is reported as a bad config."""
 
     shape: Architecture
+    shardable = False  # every layer that it builds takes its share from `Site.group`
+    vision: Vision | None = None  # `build` is shown neither its tensors nor those of `mtp`
+    mtp: MtpLayout | None = None
 
     @abstractmethod
     def __init__(self, config: Any) -> None:

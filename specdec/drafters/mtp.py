@@ -1,0 +1,79 @@
+"""Drafting with the multi-token prediction head inside a checkpoint."""
+
+import torch
+from torch import Tensor
+
+from specdec.drafters.base import Blueprint
+from specdec.drafters.chain import Chain, Head
+from specdec.errors import SpecdecError
+from specdec.models.checkpoint import Checkpoint
+from specdec.models.decoder import Decoder
+from specdec.models.mtp import MtpLayout
+from specdec.models.reads import Reads
+from specdec.models.source import ModelSource
+from specdec.models.vocabulary import Embedding, OutputHead
+from specdec.models.weights import Weights, stored_tensors
+
+DRAFT_TOKENS = 3
+
+
+class Mtp(Head):
+    """One more of the target's layers, between its final hidden state and its logits."""
+
+    sees_images = True
+
+    def __init__(self, weights: Weights, layout: MtpLayout, target: Decoder) -> None:
+        vocabulary, hidden = target.shape.vocabulary, target.shape.hidden
+        self._ops, self.rotary, self.taps = weights.site.ops, target.rotary, (len(target.layers),)
+        self._embedding_norm, self._hidden_norm, self._norm = (
+            weights.norm(name, hidden, target.shape.eps)
+            for name in (layout.embedding_norm, layout.hidden_norm, layout.final_norm)
+        )
+        self._projection = weights.linear({layout.projection: hidden}, 2 * hidden)
+        self.layers = [layout.layer(weights)]
+        self.embedding, self._head = target.embedding, target.head
+        if weights.has(f"{layout.embedding}.weight"):
+            self.embedding = Embedding(weights, layout.embedding, vocabulary, hidden)
+        if weights.has(f"{layout.output}.weight"):
+            self._head = OutputHead(weights, layout.output, vocabulary, hidden)
+        self._reads = Reads(2 * hidden * hidden) + self._head.reads
+        weights.finish()
+
+    def merge(self, features: list[Tensor]) -> Tensor:
+        return features[0]
+
+    def enter(self, embedded: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor | None]:
+        ops = self._ops
+        both = torch.cat([ops.rms_norm(embedded, self._embedding_norm), ops.rms_norm(hidden, self._hidden_norm)], 1)
+        return ops.linear(both, self._projection), None
+
+    def predict(self, state: Tensor) -> tuple[Tensor, Tensor]:
+        hidden = self._ops.rms_norm(state, self._norm)
+        return self._head(hidden), hidden
+
+    def reads(self, count: int) -> Reads:
+        return super().reads(count) + self._reads * count
+
+
+def has_head(source: ModelSource) -> bool:
+    layout = source.family.mtp
+    return layout is not None and (source.dummy or any(map(layout.holds, stored_tensors(source.checkpoint))))
+
+
+def blueprint(target: ModelSource, model: str | None) -> Blueprint:
+    """`model` is another checkpoint of the target's shape to take the head from."""
+    if (layout := target.family.mtp) is None:
+        raise SpecdecError(
+            f"speculative_config: method is mtp, but the architecture of {target.checkpoint.name} has no MTP head. "
+            "Use `method: ngram`, or give a drafter's `model`."
+        )
+    source = ModelSource(Checkpoint(model), target.dummy) if model else target
+    if not has_head(source):
+        raise SpecdecError(
+            f"speculative_config: method is mtp, but {source.checkpoint.name} has no MTP head: it lacks the tensors "
+            f"{layout.prefix}*, which transformers drops when it saves a model. Set speculative_config.model to the "
+            "original checkpoint, or use another method."
+        )
+    return Blueprint(
+        "mtp", DRAFT_TOKENS, lambda site, model: Chain(Mtp(source.weights(site, layout.holds), layout, model))
+    )

@@ -1,0 +1,45 @@
+"""Qwen2.5-VL and Qwen3-VL: a Qwen2 or Qwen3 trunk with M-RoPE, behind a vision tower."""
+
+from dataclasses import replace
+from typing import Any
+
+from transformers.utils.constants import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
+
+from specdec.models.architecture import Architecture
+from specdec.models.decoder import Decoder
+from specdec.models.families.base import Family
+from specdec.models.families.llama import TRUNK
+from specdec.models.rotary import rotary_axes
+from specdec.models.vision.tower import Vision
+from specdec.models.weights import Weights
+
+_NESTED = "model.language_model"
+
+
+class _QwenVl(Family):
+    def _read(self, config: Any, section: list[int], interleaved: bool, **traits: bool) -> None:
+        text = config.text_config
+        text.tie_word_embeddings, text.dtype = config.tie_word_embeddings, config.dtype or text.dtype
+        shape = Architecture.read(text, **traits)
+        section = text.rope_parameters.get("mrope_section", section)
+        self.shape = replace(shape, rotary_axes=rotary_axes(shape, section, interleaved))
+
+    def build(self, weights: Weights) -> Decoder:
+        nested = weights.has(f"{_NESTED}.embed_tokens.weight")
+        decoder = Decoder(weights, self.shape, replace(TRUNK, prefix=_NESTED) if nested else TRUNK)
+        weights.finish()
+        return decoder
+
+
+class Qwen25Vl(_QwenVl):
+    def __init__(self, config: Any) -> None:
+        self._read(config, [16, 24, 24], interleaved=False, qkv_bias=True)
+        colours = OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
+        self.vision = Vision.read(config, self.shape, "Qwen2_5_VisionTransformerPretrainedModel", colours)
+
+
+class Qwen3Vl(_QwenVl):
+    def __init__(self, config: Any) -> None:
+        bias = config.text_config.attention_bias
+        self._read(config, [24, 20, 20], interleaved=True, qkv_bias=bias, output_bias=bias, qk_norm=True)
+        self.vision = Vision.read(config, self.shape, "Qwen3VLVisionModel")
