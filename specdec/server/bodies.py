@@ -14,6 +14,8 @@ from specdec.prompts import Prompt
 from specdec.sampling import MAX_LOGPROBS, SamplingParams
 from specdec.server.errors import ApiError, to_json
 
+MAX_VALUES = 2**20
+MAX_STRUCTURES = 2**16  # strings, keys, lists and objects
 MAX_CHOICES = 128  # prompts times n
 MAX_STOPS = 16
 MAX_ID_ENTRIES = 1024
@@ -87,6 +89,7 @@ class Body(_Strict):
 
     @classmethod
     def parse(cls, raw: bytes) -> Self:
+        _check_counts(raw)
         try:
             return cls.model_validate_json(raw)
         except ValidationError as error:
@@ -228,6 +231,16 @@ class ChatBody(Body):
     def sampling(self) -> dict[str, Any]:
         logprobs = (self.top_logprobs or 0) if self.logprobs else None
         return {"max_tokens": self.max_completion_tokens} | super().sampling() | {"logprobs": logprobs}
+
+
+def _check_counts(raw: bytes) -> None:
+    """Parsing holds the interpreter lock, so millions of tiny values would stall every stream for seconds."""
+    pieces = raw.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"', 2 * MAX_STRUCTURES + 2)
+    outside = b"".join(pieces[::2])  # of strings
+    if len(pieces) // 2 + outside.count(b"[") + outside.count(b"{") > MAX_STRUCTURES:
+        raise ApiError(400, f"The request body has over {MAX_STRUCTURES:,} strings, lists and objects.")
+    if outside.count(b",") >= MAX_VALUES:
+        raise ApiError(400, f"The request body has over {MAX_VALUES:,} values.")
 
 
 def _explained(error: ValidationError) -> ApiError:

@@ -1,5 +1,6 @@
 """What the server turns away, and how."""
 
+import json
 import logging
 import shutil
 
@@ -83,6 +84,19 @@ def test_a_body_that_is_no_json_object(site, body):
 def test_nesting_is_limited(site, depth, status):
     body = b'{"messages": [{"role": "user", "content": "a"}], "max_tokens": 1, "metadata": %s}'
     assert site.send(CHAT, body % (b"[" * depth + b"]" * depth))[0] == status
+
+
+@pytest.mark.parametrize(
+    ("item", "count", "words"), [([], 2**16, "lists and objects"), ("\\", 2**16, "strings"), (1, 2**20 + 1, "values")]
+)
+def test_a_body_of_countless_values_is_not_parsed(item, count, words):
+    with pytest.raises(bodies.ApiError, match=f"has over .*{words}"):
+        bodies.CompletionBody.parse(json.dumps({"prompt": [item] * count}).encode())
+
+
+def test_json_inside_a_string_is_not_counted():
+    prompt = '["\\",{' * 2**20
+    assert bodies.CompletionBody.parse(json.dumps({"user": "\\", "prompt": prompt}).encode()).prompt == prompt
 
 
 def test_a_large_body_is_refused_before_it_is_sent(site):
