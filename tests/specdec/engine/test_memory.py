@@ -63,7 +63,7 @@ def test_cache_and_graphs_together_fit_the_fraction(make_llm, long, fraction):
 
 
 def test_a_default_context_shrinks_to_fit_and_says_so(make_llm, long, caplog):
-    stats = make_llm(long, backend=device(66 * MIB, itertools.repeat(66 * MIB)), memory_utilization=1).stats()
+    stats = make_llm(long, backend=device(46 * MIB, itertools.repeat(46 * MIB)), memory_utilization=1).stats()
     assert 256 <= stats["max_model_len"] == stats["num_blocks"] * 16 < 2**15
     assert f"max_model_len is {stats['max_model_len']}" in caplog.text
 
