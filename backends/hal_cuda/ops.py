@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from hal import Batch, Conv, DeltaRule, Experts, HalError, KVCache, Linear, Norm, Ops, Router, SamplingState, StateSpace
-from hal_cuda.kernels import attention, conv, experts, linear, lookup, rope, route, rowwise, sampling, scans
+from hal_cuda.kernels import attention, conv, experts, latent, linear, lookup, rope, route, rowwise, sampling, scans
 from hal_cuda.kernels.card import Card
 
 
@@ -50,6 +50,19 @@ class CudaOps(Ops):
         if queries.dtype == torch.float64 or queries.shape[2] > attention.MAX_HEAD_SIZE:
             return super().attention(queries, cache, batch, scale, window)
         return attention.attention(self._card, queries, cache, batch, scale, window)
+
+    def latent_cache(
+        self, queries: Tensor, rows: Tensor, rotary: Tensor, norm: Norm, cache: Tensor, batch: Batch
+    ) -> Tensor:
+        if rows.dtype == torch.float64:
+            return super().latent_cache(queries, rows, rotary, norm, cache, batch)
+        return latent.latent_cache(self._card, queries, rows, rotary, norm, cache, batch)
+
+    def latent_attention(self, absorbed: Tensor, turned: Tensor, cache: Tensor, batch: Batch, scale: float) -> Tensor:
+        too_wide = absorbed.shape[2] > latent.MAX_LATENT or turned.shape[2] > latent.MAX_TURNING
+        if absorbed.dtype == torch.float64 or too_wide:
+            return super().latent_attention(absorbed, turned, cache, batch, scale)
+        return latent.latent_attention(self._card, absorbed, turned, cache, batch, scale)
 
     def conv(self, x: Tensor, layer: Conv, state: Tensor, slots: Tensor, kept: Tensor | None) -> Tensor:
         if x.dtype == torch.float64:
@@ -120,3 +133,11 @@ class ExactOps(CudaOps):
         if queries.shape[2] > attention.MAX_HEAD_SIZE:
             raise HalError(f"Exact mode takes heads of up to {attention.MAX_HEAD_SIZE}, not {queries.shape[2]}.")
         return attention.attention(self._card, queries, cache, batch, scale, window, exact=True)
+
+    def route(self, x: Tensor, router: Router) -> tuple[Tensor, Tensor]:
+        return route.route(self._card, x, router, exact=True)
+
+    def experts(
+        self, x: Tensor, layer: Experts, chosen: Tensor, shares: Tensor, residual: Tensor | None = None
+    ) -> Tensor:
+        return experts.experts(self._card, x, layer, chosen, shares, residual, exact=True)

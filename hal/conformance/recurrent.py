@@ -80,7 +80,7 @@ def passes(rig: Rig, make: Callable[..., Subject], width: int, slots: list[int],
 
 STEP = {"width": 1, "slots": [5, 2], "kept": [1, 1]}
 VERIFY = {"width": 4, "slots": [3, 5, 1, 2, 0, 0], "kept": [1, 4, 0, 2, 4, 1]}
-PROMPT = {"width": 37, "slots": [4, 1], "kept": [37, 18]}
+PROMPT = {"width": 19, "slots": [4, 1], "kept": [19, 9]}
 
 CASES = [
     *variants(

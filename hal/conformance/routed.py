@@ -63,7 +63,7 @@ CASES = [
         {
             "few-tokens": {"tokens": (1, 4), "hidden": 160, "inner": 48, "experts": 8, "count": 2},
             "odd-residual": {"tokens": (3, 19), "hidden": 43, "inner": 21, "experts": 6, "count": 3, "residual": True},
-            "prompt": {"tokens": (70,), "hidden": 32, "inner": 32, "experts": 4, "count": 2},
+            "prompt": {"tokens": (40, 70), "hidden": 32, "inner": 32, "experts": 4, "count": 2},
         },
         each_dtype=True,
     ),

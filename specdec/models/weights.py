@@ -60,6 +60,10 @@ class Stored:
     read: Callable[[], Tensor]
     read_part: Callable[[Index], Tensor] | None = None  # where that costs less than reading it all
 
+    @property
+    def is_float(self) -> bool:
+        return self.dtype in _FLOATS
+
     def part(self, index: Index) -> Tensor:
         return self.read_part(index) if self.read_part else self.read()[index]
 
@@ -146,11 +150,8 @@ class Weights:
         return self.site.ops.pack(hal.Linear(weight, offset, norm, gated))
 
     def finish(self, ignoring: Sequence[str] = ()) -> None:
-        """A tensor that nothing took means that the model is not the one its config describes.
-
-        `ignoring` holds the starts of names that may be left.
-        """
-        if unused := sorted(name for name in self._unused if not name.startswith(tuple(ignoring))):
+        """A tensor that nothing took means that the model is not the one its config describes."""
+        if unused := sorted(self._unused.difference(ignoring)):
             more = f" and {len(unused) - 3} more" if len(unused) > 3 else ""
             raise SpecdecError(
                 f"{self._name} holds tensors that its config does not call for: {', '.join(unused[:3])}{more}."
@@ -160,7 +161,7 @@ class Weights:
         if not self._stored or name not in self._stored:
             raise SpecdecError(f"{self._name} is missing the tensor {name}.")
         stored = self._stored[name]
-        if floats and stored.dtype not in _FLOATS:
+        if floats and not stored.is_float:
             raise SpecdecError(f"{name} in {self._name} is {stored.dtype}: quantized weights are not supported.")
         if stored.shape != shape:
             raise SpecdecError(f"{name} in {self._name} has shape {stored.shape}, but its config calls for {shape}.")

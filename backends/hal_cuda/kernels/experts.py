@@ -24,9 +24,12 @@ class _Tile(NamedTuple):
 _FLOAT32, _SPARSE, _CROWDED = _Tile(32, 16, 32), _Tile(64, 16, 128), _Tile(128, 64, 64)
 
 
-def experts(card: Card, x: Tensor, layer: Experts, chosen: Tensor, shares: Tensor, residual: Tensor | None) -> Tensor:
+def experts(
+    card: Card, x: Tensor, layer: Experts, chosen: Tensor, shares: Tensor, residual: Tensor | None, exact: bool = False
+) -> Tensor:
+    """`exact` takes the same tile for any number of tokens."""
     (tokens, count), hidden = chosen.shape, x.shape[1]
-    crowded = chosen.numel() > _SPARSE.pairs * len(layer.down)
+    crowded = not exact and chosen.numel() > _SPARSE.pairs * len(layer.down)
     tile = _FLOAT32 if x.dtype == torch.float32 else _CROWDED if crowded else _SPARSE
     order = _grouped(card, chosen, len(layer.down), tile) if tokens > tile.pairs else None
     inner = _product(card, tile, x, layer.gate_up, chosen, order, first=True)

@@ -13,10 +13,11 @@ _DEPTH = 64
 _WORST = tl.constexpr(-1e30)  # the merit of NaN: still above an expert that is taken or barred
 
 
-def route(card: Card, x: Tensor, router: Router) -> tuple[Tensor, Tensor]:
+def route(card: Card, x: Tensor, router: Router, exact: bool = False) -> tuple[Tensor, Tensor]:
+    """`exact` takes the same tile for any number of tokens."""
     tokens, (experts, hidden) = len(x), router.weight.shape
     logits = x.new_empty(tokens, _PARTS, experts, dtype=torch.float32)
-    tile = 16 if tokens <= 256 else 64
+    tile = 16 if exact or tokens <= 256 else 64
     grid = triton.cdiv(tokens, tile), triton.cdiv(experts, tile), _PARTS
     span = triton.cdiv(hidden, _PARTS * _DEPTH) * _DEPTH
     card.launch(_logits, grid, x, router.weight, logits, tokens, experts, hidden, span, TILE=tile, DEPTH=_DEPTH)

@@ -22,8 +22,9 @@ def test_kernels_compile(architecture):
         [sys.executable, __file__, str(architecture)], env=environment, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
-    layer = {"_linear", "_attend"}
+    layer = {"_linear", "_attend", "_expert_product"}
     rest = {"_merge", "_rms_norm", "_swiglu", "_rope_cache", "_score", "_choose", "_lookup"}
+    rest |= {"_conv", "_selective_scan", "_gated_delta", "_logits", "_pick", "_group", "_combine"}
     assert set(done.stdout.split()) >= (layer | rest if architecture == 90 else layer)
 
 
@@ -67,6 +68,8 @@ def main(architecture):
         ops.attention(empty(width, 32, 128), cache, batch, 0.1)
     ops.exact().attention(empty(4, 32, 128), cache, batch, 0.1)
     ops.exact().linear(empty(300, 2048), hal.Linear(layer.weight, gated=True))
+    chosen, shares = empty(70, 2, dtype=torch.int32), empty(70, 2, dtype=torch.float32)
+    ops.experts(empty(70, 2048), hal.Experts(empty(4, 1536, 2048), empty(4, 2048, 768)), chosen, shares)
     if architecture != 90:  # The other kernels are the same on every card.
         return
     ops.swiglu(ops.rms_norm(empty(4, 2048), norm))
@@ -76,6 +79,12 @@ def main(architecture):
     state = hal.SamplingState(*[slots] * 6, *[empty(1, dtype=torch.float32)] * 6, *tables)
     ops.sample(empty(1, 4, 4096), state, slots, history)
     ops.lookup(history, slots, slots, 3, 1, 3)
+    x, wide = empty(4, 2048), empty(2048, 16, dtype=torch.float32)
+    ops.route(x, hal.Router(empty(256, 2048), 8, True, wide, groups=8, kept_groups=4))
+    ops.conv(x, hal.Conv(x), empty(1, 3, 2048), slots, slots)
+    ops.selective_scan(x, x, x, hal.StateSpace((norm,) * 3, empty(2048, 160), *[wide] * 3), wide[None], slots, slots)
+    memory = empty(1, 8, 128, 128, dtype=torch.float32)
+    ops.gated_delta(x, x, hal.DeltaRule(wide, wide, norm), memory, slots, slots)
 
 
 if __name__ == "__main__":
