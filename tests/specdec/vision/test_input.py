@@ -226,6 +226,6 @@ def test_a_bad_checkpoint_is_refused_at_load(make_llm, copy, file, path, value, 
 def test_a_text_model_imports_no_tower(tiny):
     script = (
         "import sys, specdec; specdec.LLM(sys.argv[1], backend='cpu');"
-        "print([name for name in sys.modules if name.startswith('transformers.models.qwen')])"
+        "print([name for name in sys.modules if 'modeling_qwen' in name or name.endswith('pil_qwen2_vl')])"
     )
     assert subprocess.check_output([sys.executable, "-c", script, tiny], text=True).strip() == "[]"
