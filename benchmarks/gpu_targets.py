@@ -15,6 +15,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 import triton
 import triton.language as tl
@@ -25,9 +26,10 @@ from specdec.bench.bandwidth import read_bandwidth
 from specdec.bench.peer import Peer
 from specdec.bench.sweep import stream_batch
 from specdec.bench.timing import Figures, measure
-from specdec.bench.workload import Item, Workload
+from specdec.bench.workload import Item, Workload, synthetic
 from specdec.models.checkpoint import Checkpoint
 from specdec.models.source import ModelSource
+from specdec.preflight import Preflight
 
 SHAPES = Path(__file__).parent / "shapes"
 LLAMA, SMALL, EAGLE = "llama-3.1-8b", "llama-3.2-1b", "llama-3.1-8b-eagle3"
@@ -79,8 +81,11 @@ def timed(llm: LLM, work: Workload, repeats: int) -> Figures:
 
 
 def report(title: str, llm: LLM, requests: int = 1, prompt: int = 256, **sampling: Any) -> None:
-    work = workload(requests, prompt, 64, **sampling)
-    figures = timed(llm, work, 3 if requests * prompt < 10_000 else 1)
+    report_on(title, llm, workload(requests, prompt, 64, **sampling))
+
+
+def report_on(title: str, llm: LLM, work: Workload) -> None:
+    figures = timed(llm, work, 3 if sum(len(item.tokens) for item in work.items) < 10_000 else 1)
     assert figures.step_ms and figures.step_bytes
     floor = 1000 * figures.step_bytes / bandwidth()
     print(
@@ -140,11 +145,11 @@ def peer() -> None:
 
 def start() -> None:
     """Run it first in its process: imports are counted from the process's start."""
-    import psutil
-
+    born = psutil.Process().create_time()
+    imported = time.time() - born
     with LLM(SHAPES / LLAMA, backend="cuda", load_format="dummy", **drafter(EAGLE, "auto")) as llm:
         llm.generate({"prompt_token_ids": list(range(256))}, SamplingParams(max_tokens=1))
-        print(f"start to first token: {time.time() - psutil.Process().create_time():.1f} s, {llm.stats()['graphs']}")
+        print(f"first token after {time.time() - born:.1f} s, {imported:.1f} of them imports; {llm.stats()['graphs']}")
 
 
 def graph_memory() -> None:
@@ -162,12 +167,14 @@ def graph_memory() -> None:
 
 def auto() -> None:
     """Drafter and target share the sampler's noise, so a high temperature makes even a random drafter useful."""
-    for k in (0, 1, 3, 5, 7, "auto"):
-        with engine(LLAMA, **drafter(SMALL, k), max_num_seqs=256, max_model_len=512) as llm:
-            for temperature in (0, 4):
-                runs = [timed(llm, workload(n, 16, 96, temperature=temperature), 1) for n in (1, 8, 32, 256)]
+    batches = (1, 8, 32, 256)
+    for k, temperatures in ((0, [0]), ("auto", [0, 4]), (1, [4]), (3, [4]), (5, [4])):
+        graphs = {} if isinstance(k, str) else {"capture_sizes": [n * (1 + k) for n in batches]}
+        with engine(LLAMA, **drafter(SMALL, k), max_num_seqs=256, max_model_len=512, graph_config=graphs) as llm:
+            for temperature in temperatures:
+                runs = [timed(llm, workload(n, 16, 96, temperature=temperature), 1) for n in batches]
                 cells = [f"{run.tokens_per_s:7.0f} ({run.tokens_per_step:.2f})" for run in runs]
-                print(f"k={k:<4} T={temperature}: tokens/s (a step) at 1, 8, 32, 256:", *cells)
+                print(f"k={k:<4} T={temperature}: tokens/s (a step) at {batches}:", *cells)
 
 
 def single(model: str, name: str | None = None) -> None:
@@ -175,11 +182,25 @@ def single(model: str, name: str | None = None) -> None:
         report(f"{model} + {name}, k=3" if name else model, llm)
 
 
+def vision() -> None:
+    model, params = "qwen2.5-vl-7b", SamplingParams(temperature=0, ignore_eos=True, max_tokens=64)
+    work = synthetic(Preflight({"model": SHAPES / model, "load_format": "dummy"}), params, 256, 1, True, "640x480")
+    with engine(model, max_num_seqs=1, max_model_len=8192, **drafter(f"{model}-eagle3")) as llm:
+        report_on(f"{model} + EAGLE-3, after an image", llm, work)
+
+
+def deepseek() -> None:
+    """The floor counts one token's experts, though a verifying pass reads those of up to four."""
+    for name in (None, "mtp"):
+        single("deepseek-v3-cut", name)
+
+
 CASES: dict[str, Callable[[], None]] = {
-    **{case.__name__: case for case in (plain, draft, eagle, exact, peer, start, graph_memory, auto)},
+    **{case.__name__: case for case in (plain, draft, eagle, exact, peer, start, graph_memory, auto, vision)},
     "qwen3.5": partial(single, "qwen3.5-9b", "mtp"),
     "jamba": partial(single, "jamba-reasoning-3b", "ngram"),
     "moe": partial(single, "qwen3-30b-a3b"),
+    "deepseek": deepseek,
 }
 
 if __name__ == "__main__":
