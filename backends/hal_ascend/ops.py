@@ -5,6 +5,7 @@ import torch_npu
 from torch import Tensor
 
 import hal
+from hal.ops.latent import attention_by_lengths
 from hal_ascend.attention import AttentionCall, causal_mask
 from hal_ascend.graphs import Recorder
 from hal_ascend.limits import BLOCK_SIZE, DTYPES, MAX_EXPERTS, check_heads
@@ -64,6 +65,12 @@ class AscendOps(hal.Ops):
         call = AttentionCall(queries, cache, batch, self._mask, scale, window)
         recording = self._recorder.active
         return (recording.attention(call) if recording else call.run()).flatten(1)
+
+    def latent_attention(
+        self, absorbed: Tensor, turned: Tensor, cache: Tensor, batch: hal.Batch, scale: float
+    ) -> Tensor:
+        """The reference, between graph pieces: the fused kernel's manual settles neither prompts nor few heads."""
+        return attention_by_lengths(absorbed, turned, cache, batch, scale, batch.host_lengths())
 
     def experts(
         self, x: Tensor, layer: hal.Experts, chosen: Tensor, shares: Tensor, residual: Tensor | None = None

@@ -1,11 +1,14 @@
 """The CPU's ops: Numba kernels, and the reference for float64 and for caches that were not made here."""
 
+import math
+
 import torch
 from torch import Tensor
 
 from hal import Batch, DeltaRule, Experts, KVCache, Linear, Norm, Ops, SamplingState, StateSpace
+from hal.ops.latent import attention_by_lengths
 from hal_cpu.kernels.attention import attention
-from hal_cpu.kernels.cache import has_layout, new_cache, rope_cache
+from hal_cpu.kernels.cache import has_layout, new_cache, rope_cache, untouched_zeros
 from hal_cpu.kernels.experts import PanelledExperts, experts, pack_experts
 from hal_cpu.kernels.linear import Panels, linear, pack
 from hal_cpu.kernels.lookup import lookup
@@ -27,6 +30,9 @@ class CpuOps(Ops):
     def new_cache(self, shape: tuple[int, int, int, int], dtype: torch.dtype, device: torch.device) -> KVCache:
         return new_cache(shape, dtype)
 
+    def new_latent_cache(self, shape: tuple[int, int, int], dtype: torch.dtype, device: torch.device) -> Tensor:
+        return untouched_zeros(math.prod(shape), dtype).view(shape)
+
     def linear(self, x: Tensor, layer: Linear, residual: Tensor | None = None) -> Tensor:
         return linear(x, layer, residual) if isinstance(layer, Panels) else super().linear(x, layer, residual)
 
@@ -44,6 +50,9 @@ class CpuOps(Ops):
     ) -> Tensor:
         kernel = attention if has_layout(cache) else super().attention
         return kernel(queries, cache, batch, scale, window)
+
+    def latent_attention(self, absorbed: Tensor, turned: Tensor, cache: Tensor, batch: Batch, scale: float) -> Tensor:
+        return attention_by_lengths(absorbed, turned, cache, batch, scale, batch.lengths.tolist())
 
     def selective_scan(
         self,

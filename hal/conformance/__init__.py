@@ -4,13 +4,14 @@ for case in select(CASES, "attention float32"):
     result = case.run(MyBackend)
 """
 
-from hal.conformance import dense, graphs, members, paged, recurrent, routed, tokens
+from hal.conformance import dense, graphs, latent, members, paged, recurrent, routed, tokens
 from hal.conformance.case import Case, Result, Status, select
 
 CASES: tuple[Case, ...] = (
     *members.CASES,
     *dense.CASES,
     *paged.CASES,
+    *latent.CASES,
     *recurrent.CASES,
     *routed.CASES,
     *tokens.CASES,

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from hal.backend import has_graphs
-from hal.conformance import recurrent
+from hal.conformance import latent, recurrent
 from hal.conformance.case import Case, variants
 from hal.conformance.decoder import Decoder, Shapes, Step
 from hal.conformance.dense import random_norm
@@ -240,6 +240,7 @@ _CASES = [
     *(Case(f"graphs/replay/{op}", partial(new_inputs, op=op)) for op in _ARGUMENTS),
     *variants("graphs/lengths", replays, {"decode": _lengths(TARGET, 1), "draft-steps": _lengths(DRAFT, 1)}),
     *variants("graphs/lengths", replays, {"verify": _lengths(TARGET, 4)}, each_dtype=True),
+    Case("graphs/lengths/latent", latent.new_lengths),
     *variants(
         "graphs/batches",
         replays,

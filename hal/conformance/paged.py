@@ -35,9 +35,17 @@ def random_rotary(rig: Rig, tokens: int, size: int) -> Tensor:
 def _scene(
     rig: Rig, shape: Shape, block_size: int, lengths: Lengths, width: int, padding: int, shared: bool = False
 ) -> tuple[KVCache, Batch]:
-    """Requests in shuffled blocks, then padding. Every entry that no request holds is NaN."""
+    """Every entry that no request holds is NaN."""
     block_size = rig.settle(shape, block_size, len(lengths(block_size)) + padding, LONGEST)
-    real = lengths(block_size)
+    held, batch = held_entries(rig, block_size, lengths(block_size), width, padding, shared)
+    pages = (rig.randn(*held.shape, *shape[1:]).masked_fill(~held[..., None, None], torch.nan) for _ in range(2))
+    return KVCache(*pages), batch
+
+
+def held_entries(
+    rig: Rig, block_size: int, real: list[int], width: int, padding: int, shared: bool
+) -> tuple[Tensor, Batch]:
+    """Requests of the `real` lengths in shuffled blocks, then padding, and which (block, offset) they hold."""
     needs = [-(-length // block_size) for length in real]
     columns, rows = max(needs) + 1, len(real) + padding
     tight = shared and rig.backend.capabilities.oversubscribed_blocks
@@ -52,8 +60,7 @@ def _scene(
     for table, length in zip(batch.block_table.long(), batch.host_lengths(), strict=True):
         index = torch.arange(length)
         held[table[index // block_size], index % block_size] = True
-    pages = (rig.randn(blocks, block_size, *shape[1:]).masked_fill(~held[..., None, None], torch.nan) for _ in range(2))
-    return KVCache(*pages), batch
+    return held, batch
 
 
 def rope_cache(
@@ -117,12 +124,12 @@ def attention(
         rig.same(f"Attention changed the cache of {name}, which", pages, getattr(contents, name))
 
 
-def _edges(width: int) -> Lengths:
+def edges(width: int) -> Lengths:
     """The shortest sequence, one that fills a block, and one whose last token opens the next."""
     return lambda block: [width, -(-width // block) * block, -(-width // block) * block + 1]
 
 
-def _past_one_block(block: int) -> list[int]:
+def past_one_block(block: int) -> list[int]:
     return [block + 4, 2 * block + 2, block + 7]
 
 
@@ -133,7 +140,7 @@ CASES = [
         rope_cache,
         {
             "decode-one": {**GROUPED, "lengths": lambda block: [block], "width": 1},
-            "verify-padded": {**GROUPED, "lengths": _edges(4), "width": 4, "padding": 2},
+            "verify-padded": {**GROUPED, "lengths": edges(4), "width": 4, "padding": 2},
             "prompt-qk-norm": {
                 "shape": (3, 1, 128),
                 "block_size": 32,
@@ -141,9 +148,9 @@ CASES = [
                 "width": 37,
                 "normed": True,
             },
-            "partial-rotary": {**GROUPED, "lengths": _edges(1), "width": 1, "turning": 16, "normed": True},
-            "no-rotary": {**GROUPED, "lengths": _edges(1), "width": 1, "turning": 0},
-            "odd-head-size": {"shape": (3, 3, 24), "block_size": 4, "lengths": _edges(3), "width": 3},
+            "partial-rotary": {**GROUPED, "lengths": edges(1), "width": 1, "turning": 16, "normed": True},
+            "no-rotary": {**GROUPED, "lengths": edges(1), "width": 1, "turning": 0},
+            "odd-head-size": {"shape": (3, 3, 24), "block_size": 4, "lengths": edges(3), "width": 3},
         },
         each_dtype=True,
     ),
@@ -151,10 +158,10 @@ CASES = [
         "ops/attention",
         attention,
         {
-            "decode": {**GROUPED, "lengths": _edges(1), "width": 1},
+            "decode": {**GROUPED, "lengths": edges(1), "width": 1},
             "decode-long": {**GROUPED, "lengths": lambda _: [300], "width": 1, "sharpness": 3},
-            "verify-padded": {**GROUPED, "lengths": _edges(4), "width": 4, "padding": 2},
-            "shared-blocks": {**GROUPED, "lengths": _past_one_block, "width": 4, "shared": True},
+            "verify-padded": {**GROUPED, "lengths": edges(4), "width": 4, "padding": 2},
+            "shared-blocks": {**GROUPED, "lengths": past_one_block, "width": 4, "shared": True},
             "window": {**GROUPED, "lengths": lambda block: [4, 7, 2 * block + 3], "width": 4, "window": 5},
             "decode-window": {**GROUPED, "lengths": lambda block: [1, 6, block + 2], "width": 1, "window": 5},
             "prompt": {"shape": (3, 1, 128), "block_size": 32, "lengths": lambda block: [37, block + 45], "width": 37},
@@ -165,7 +172,7 @@ CASES = [
                 "width": 70,
                 "window": 9,
             },
-            "odd-head-size": {"shape": (7, 1, 24), "block_size": 4, "lengths": _edges(3), "width": 3},
+            "odd-head-size": {"shape": (7, 1, 24), "block_size": 4, "lengths": edges(3), "width": 3},
         },
         each_dtype=True,
     ),

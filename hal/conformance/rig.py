@@ -77,8 +77,10 @@ class Rig:
         self.generator = torch.Generator().manual_seed(0)
         self._inputs: list[tuple[Tensor, Tensor]] = []
 
-    def settle(self, shape: tuple[int, int, int], block_size: int, requests: int, length: int, graphs: int = 0) -> int:
-        """Put a workload with this attention shape to the backend, and return the block size that it wants."""
+    def settle(
+        self, shape: tuple[int, int, int] | None, block_size: int, requests: int, length: int, graphs: int = 0
+    ) -> int:
+        """Put a workload to the backend, with this `attention` shape if any, and return the block size it wants."""
         asked = Workload(
             dtype=self.dtype,
             block_size=block_size,
@@ -86,7 +88,7 @@ class Rig:
             max_model_len=length,
             max_num_seqs=requests,
             graph_sizes=graphs,
-            attention_shapes=(shape,),
+            attention_shapes=(shape,) if shape else (),
             graphs_per_size=1,
             attention_calls_per_size=3,
         )

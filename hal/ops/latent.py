@@ -1,10 +1,14 @@
 """The reference ops of latent attention."""
 
+from collections.abc import Iterator, Sequence
+
 import torch
 from torch import Tensor
 
 from hal.ops.arithmetic import SCORES_AT_ONCE, normalise, rotate, wide
 from hal.ops.types import Batch, Norm
+
+_ROWS_AT_ONCE = 2**16
 
 
 def latent_cache(queries: Tensor, rows: Tensor, rotary: Tensor, norm: Norm, cache: Tensor, batch: Batch) -> Tensor:
@@ -30,3 +34,28 @@ def latent_attention(absorbed: Tensor, turned: Tensor, cache: Tensor, batch: Bat
         weights = scores.masked_fill(at > own, -torch.inf).softmax(-1)
         parts.append(torch.einsum("hbqk,bkc->hbqc", weights, rows[..., :latent]).to(absorbed.dtype))
     return torch.cat(parts, 2).flatten(1, 2).contiguous()
+
+
+def attention_by_lengths(
+    absorbed: Tensor, turned: Tensor, cache: Tensor, batch: Batch, scale: float, lengths: Sequence[int]
+) -> Tensor:
+    """For a backend that knows `lengths` on the host: the same, at their cost and not the whole table's."""
+    parts = []
+    for start, stop in _similar_runs(lengths):
+        blocks, rows = -(-max(lengths[start:stop]) // cache.shape[1]), slice(start * batch.width, stop * batch.width)
+        own = Batch(
+            batch.width, batch.block_table[start:stop, :blocks], batch.lengths[start:stop], batch.cache_slots[rows]
+        )
+        parts.append(latent_attention(absorbed[:, rows], turned[:, rows], cache, own, scale))
+    return torch.cat(parts, 1)
+
+
+def _similar_runs(lengths: Sequence[int]) -> Iterator[tuple[int, int]]:
+    """Neighbouring requests go together while padding them to the longest at most doubles their rows."""
+    start = longest = total = 0
+    for at, length in enumerate(lengths):
+        longest, total = max(longest, length), total + length
+        if at > start and (at + 1 - start) * longest > min(2 * total, _ROWS_AT_ONCE):
+            yield start, at
+            start, longest, total = at, length, length
+    yield start, len(lengths)

@@ -1,6 +1,7 @@
 """Settling the user's options against the model and the device, before any weight is read."""
 
 import logging
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 
@@ -19,6 +20,7 @@ from specdec.models.layer import Layer, is_recurrent
 log = logging.getLogger(__name__)
 
 BLOCK_SIZE = 16
+ATTENTION_OPS = frozenset({"attention", "latent_attention"})  # where mode `piecewise` cuts
 _DEEP, _MOST_DEEP_TOKENS = 3, 512  # past both, verifying costs more than it can win, so no graph is made
 _SHOWN_AS = {"draft_tokens": "num_speculative_tokens", "graph_sizes": "the number of graph sizes"}
 
@@ -63,8 +65,10 @@ def settle(
 ) -> Settings:
     """`target` and `drafter` are the layers of a build on the meta device."""
     capabilities, graphs = backend.capabilities, config.graph_config
-    mode = _graph_mode(graphs.mode, backend)
     depths = sorted({*(DEPTHS if blueprint.adaptive else ()), blueprint.draft_tokens})
+    calls = _attention_calls(target, drafter, depths)
+    eager = capabilities.uncapturable - ATTENTION_OPS.difference(calls)
+    mode = _graph_mode(graphs.mode, backend, eager)
     max_num_seqs = config.max_num_seqs or capabilities.max_num_seqs
     max_model_len = _max_model_len(config, shape)
     token_budget = config.max_num_batched_tokens or max(
@@ -72,11 +76,8 @@ def settle(
     )
     buckets = _buckets(mode, graphs, min(token_budget, max_model_len))
     sizes = graphs.capture_sizes or hal.CapturePlan.covering(max_num_seqs).sizes
-    target_shapes, draft_shapes = (
-        [layer.mixer.attention_shape for layer in layers if layer.mixer.attention_shape] for layers in (target, drafter)
-    )
-    calls = sum(len(target_shapes) + len(draft_shapes) * (depth + is_recurrent(drafter)) for depth in depths)
-    cuts = calls if mode == "piecewise" else 0
+    shapes = [layer.mixer.attention_shape for layer in (*target, *drafter) if layer.mixer.attention_shape]
+    cuts = sum(count for op, count in calls.items() if mode == "piecewise" or op in eager)
     asked = hal.Workload(
         dtype=shape.dtype if config.dtype == "auto" else getattr(torch, config.dtype),
         block_size=config.block_size or BLOCK_SIZE,
@@ -84,15 +85,15 @@ def settle(
         max_model_len=max_model_len,
         max_num_seqs=max_num_seqs,
         graph_sizes=0 if mode == "none" else len(sizes) + len(buckets),
-        attention_shapes=tuple(dict.fromkeys(target_shapes + draft_shapes)),
+        attention_shapes=tuple(dict.fromkeys(shapes)),
         graphs_per_size=sum(2 if depth else 1 for depth in depths) + cuts,
-        attention_calls_per_size=calls - cuts,
+        attention_calls_per_size=calls.total() - cuts,
     )
     work = backend.settle(asked)
     _report_changes(backend, config, asked, work)
     if work.dtype not in capabilities.dtypes:
-        offered = ", ".join(map(_spelt, capabilities.dtypes))
-        raise SpecdecError(f"Backend {backend.name!r} has no {_spelt(work.dtype)}. Set dtype to one of: {offered}.")
+        offered = ", ".join(map(spelt, capabilities.dtypes))
+        raise SpecdecError(f"Backend {backend.name!r} has no {spelt(work.dtype)}. Set dtype to one of: {offered}.")
 
     depths = sorted({min(depth, work.draft_tokens) for depth in depths})
     max_num_seqs = _seats(work, token_budget, 1 + depths[0])
@@ -130,11 +131,17 @@ def _max_model_len(config: EngineConfig, shape: Architecture) -> int:
     return config.max_model_len or shape.max_positions
 
 
-def _graph_mode(mode: str, backend: hal.Backend) -> str:
+def _attention_calls(target: Sequence[Layer], drafter: Sequence[Layer], depths: Sequence[int]) -> Counter[str]:
+    """By op, in one step at each of `depths`."""
+    layers = [layer for depth in depths for layer in (*target, *list(drafter) * (depth + is_recurrent(drafter)))]
+    return Counter(layer.mixer.attention_op for layer in layers if layer.mixer.attention_op)
+
+
+def _graph_mode(mode: str, backend: hal.Backend, eager: frozenset[str]) -> str:
     if mode != "none" and not has_graphs(backend):
         log.info("Backend %r has no graphs, so steps run eagerly.", backend.name)
         return "none"
-    if mode in ("full", "full_decode_only") and (eager := backend.capabilities.uncapturable):
+    if mode in ("full", "full_decode_only") and eager:
         log.info("Backend %r cannot capture %s, so graphs are piecewise.", backend.name, ", ".join(sorted(eager)))
     return mode
 
@@ -203,9 +210,9 @@ def _report_changes(backend: hal.Backend, config: EngineConfig, asked: hal.Workl
             log.log(
                 logging.INFO if defaulted else logging.WARNING,
                 "Backend %r changed %s from %s to %s to fit the device.",
-                *(backend.name, _SHOWN_AS.get(name, name), _spelt(before), _spelt(after)),
+                *(backend.name, _SHOWN_AS.get(name, name), spelt(before), spelt(after)),
             )
 
 
-def _spelt(value: object) -> str:
+def spelt(value: object) -> str:
     return str(value).removeprefix("torch.")

@@ -14,6 +14,7 @@ from specdec.state.rows import Span
 
 
 class Attention(Mixer):
+    attention_op = "attention"
     cache: hal.KVCache
 
     def __init__(

@@ -70,8 +70,8 @@ class LatentAttention(Mixer):
             norm = weights.norm(f"{own}.q_a_layernorm", rank, _EPS)
         self._query = self._take(weights, f"{own}.q_b_proj" if rank else f"{own}.q_proj", heads, size, norm)
         expand = weights.take(f"{own}.kv_b_proj.weight", heads * (sizes.still + sizes.value), sizes.latent)
-        self._keys, values = expand.unflatten(0, (len(heads), -1)).split([sizes.still, sizes.value], 1)
-        self._values = values.mT
+        keys, values = expand.unflatten(0, (len(heads), -1)).split([sizes.still, sizes.value], 1)
+        self._keys, self._values = keys.contiguous(), values.contiguous().mT
         self._output = weights.linear({f"{own}.o_proj": hidden}, heads * sizes.value, bias=shape.output_bias)
 
         shared = hidden * (self.cache_channels + (rank or 0))

@@ -17,6 +17,7 @@ class Mixer(ABC):
     """Attention or a recurrence, with its input norm. It owns the layer's memory of earlier tokens."""
 
     reads: Reads
+    attention_op: str | None = None  # the op that reads the paged cache, once a call
     attention_shape: tuple[int, int, int] | None = (
         None  # this rank's heads, KV heads, head size; None if no `attention`
     )

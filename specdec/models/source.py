@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import cached_property
 
 from specdec.errors import SpecdecError
+from specdec.models import fp8
 from specdec.models.checkpoint import Checkpoint
 from specdec.models.decoder import Decoder
 from specdec.models.families import read_family
@@ -17,7 +18,8 @@ class ModelSource:
     def __init__(self, checkpoint: Checkpoint, dummy: bool = False) -> None:
         self.checkpoint = checkpoint
         self.dummy = dummy
-        self.family = read_family(checkpoint.name, checkpoint.config)
+        self.fp8_block, config = fp8.read_config(checkpoint.name, checkpoint.config)
+        self.family = read_family(checkpoint.name, config)
         self.shape = self.family.shape
 
     @cached_property
@@ -37,6 +39,8 @@ class ModelSource:
 
     def weights(self, site: Site, wanted: Callable[[str], bool] = lambda name: True) -> Weights:
         stored = None if self.dummy else {n: t for n, t in stored_tensors(self.checkpoint).items() if wanted(n)}
+        if stored and self.fp8_block:
+            stored = fp8.expanded(self.checkpoint.name, stored, self.fp8_block)
         return Weights(self.checkpoint.name, stored, site, self.shape.init_std, self.shape.norm_offset)
 
     def build(self, site: Site) -> Decoder:

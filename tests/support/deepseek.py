@@ -1,6 +1,7 @@
 """Tiny DeepSeek-V3 and GLM-4.5 checkpoints with MTP layers, and a cache-free reference for their drafts."""
 
 import copy
+import json
 from pathlib import Path
 
 import torch
@@ -41,7 +42,8 @@ def make_deepseek(folder, family="deepseek_v3", own=False, **config):
     tensors[f"{HEAD}eh_proj.weight"] = spread * torch.randn(hidden, 2 * hidden)
     for name in ("embed_tokens", "shared_head.head") if own else ():
         tensors[f"{HEAD}{name}.weight"] = spread * torch.randn(vocabulary, hidden)
-    eagle.edit_config(folder, num_hidden_layers=2, num_nextn_predict_layers=1)
+    path = Path(folder) / "config.json"  # `edit_config` would drop a null q_lora_rank
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"num_hidden_layers": 2, "num_nextn_predict_layers": 1}))
     return eagle.edit_tensors(folder, tensors)
 
 

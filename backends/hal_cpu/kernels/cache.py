@@ -17,7 +17,7 @@ from hal_cpu.kernels.tile import PANEL
 
 
 def new_cache(shape: tuple[int, int, int, int], dtype: torch.dtype) -> KVCache:
-    return KVCache(*(_untouched_zeros(math.prod(shape) + PANEL, dtype).as_strided(shape, s) for s in _strides(shape)))
+    return KVCache(*(untouched_zeros(math.prod(shape) + PANEL, dtype).as_strided(shape, s) for s in _strides(shape)))
 
 
 def has_layout(cache: KVCache) -> bool:
@@ -57,7 +57,7 @@ def _strides(shape: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[int, ...]]:
     return (kv_heads * page, 1, page, block_size), (kv_heads * page, size, page, 1)
 
 
-def _untouched_zeros(count: int, dtype: torch.dtype) -> Tensor:
+def untouched_zeros(count: int, dtype: torch.dtype) -> Tensor:
     """Zeros that take no memory until they are written."""
     return torch.frombuffer(mmap.mmap(-1, count * dtype.itemsize, access=mmap.ACCESS_COPY), dtype=dtype)
 

@@ -20,7 +20,7 @@ from hal_cuda.kernels.card import Card, take_turn
 from hal_cuda.kernels.rope import page_offsets
 
 MAX_HEAD_SIZE = 256
-_MAX_SPLITS = 32
+MAX_SPLITS = 32
 _EXACT_SPLITS = 8
 _PROGRAMS_PER_PROCESSOR = 2
 
@@ -53,7 +53,7 @@ def attention(
     tiles = triton.cdiv(batch.width * group, tile.rows)
     window = capacity if window is None else min(window, capacity)
     spare = _PROGRAMS_PER_PROCESSOR * card.processors // (tiles * kv_heads * requests)
-    splits = _EXACT_SPLITS if exact else max(1, min(spare, _MAX_SPLITS, window // tile.keys))
+    splits = _EXACT_SPLITS if exact else max(1, min(spare, MAX_SPLITS, window // tile.keys))
 
     out = queries.new_empty(tokens, heads * size)
     parts, masses = out, None
@@ -88,11 +88,18 @@ def attention(
         num_stages=tile.stages,
         num_warps=tile.warps,
     )
-    if splits > 1:
-        most, warps = (_EXACT_SPLITS, 1) if exact else (_MAX_SPLITS, 4)
-        shape = {"SIZE": size, "CHANNELS": channels, "SPLITS": most}
-        card.launch(_merge, (len(parts),), parts, masses, out, splits, **shape, num_warps=warps)
+    if masses is not None:
+        merge(card, parts, masses, out, exact)
     return out
+
+
+def merge(card: Card, parts: Tensor, masses: Tensor, out: Tensor, exact: bool = False) -> None:
+    """Average `parts`, (rows, splits, size), into `out`. `masses` are their weights' logarithms to base 2."""
+    rows, splits, size = parts.shape
+    channels = max(16, triton.next_power_of_2(size))
+    most, warps = (_EXACT_SPLITS, 1) if exact else (MAX_SPLITS, 4 if channels <= MAX_HEAD_SIZE else 8)
+    shape = {"SIZE": size, "CHANNELS": channels, "SPLITS": most}
+    card.launch(_merge, (rows,), parts, masses, out, splits, **shape, num_warps=warps)
 
 
 @triton.jit(do_not_specialize=["table", "lengths", "width", "group", "blocks", "window", "splits"])

@@ -22,8 +22,8 @@ def test_kernels_compile(architecture):
         [sys.executable, __file__, str(architecture)], env=environment, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
-    layer = {"_linear", "_attend", "_expert_product"}
-    rest = {"_merge", "_rms_norm", "_swiglu", "_rope_cache", "_score", "_choose", "_lookup"}
+    layer = {"_linear", "_attend", "_attend_latents", "_expert_product"}
+    rest = {"_merge", "_rms_norm", "_swiglu", "_rope_cache", "_latent_cache", "_score", "_choose", "_lookup"}
     rest |= {"_conv", "_selective_scan", "_gated_delta", "_logits", "_pick", "_group", "_combine"}
     assert set(done.stdout.split()) >= (layer | rest if architecture == 90 else layer)
 
@@ -66,6 +66,9 @@ def main(architecture):
         batch = hal.Batch(width, table, lengths, empty(width, dtype=torch.int64))
         ops.linear(empty(width, 2048), layer, empty(width, 1024))
         ops.attention(empty(width, 32, 128), cache, batch, 0.1)
+    latents = empty(4, 16, 576)
+    for heads in (128, 16):
+        ops.latent_attention(empty(heads, 4, 512), empty(heads, 4, 64), latents, batch, 0.1)
     ops.exact().attention(empty(4, 32, 128), cache, batch, 0.1)
     ops.exact().linear(empty(300, 2048), hal.Linear(layer.weight, gated=True))
     chosen, shares = empty(70, 2, dtype=torch.int32), empty(70, 2, dtype=torch.float32)
@@ -74,6 +77,7 @@ def main(architecture):
         return
     ops.swiglu(ops.rms_norm(empty(4, 2048), norm))
     ops.rope_cache(empty(4, 6144), empty(4, 128, dtype=torch.float32), cache, batch, (norm, norm))
+    ops.latent_cache(empty(4, 128, 192), empty(4, 576), empty(4, 64, dtype=torch.float32), norm, latents, batch)
     slots, history = empty(1, dtype=torch.int64), empty(1, 3, dtype=torch.int64)
     tables = (empty(1, 4096, dtype=dtype) for dtype in (torch.int32, torch.int8, torch.float32))
     state = hal.SamplingState(*[slots] * 6, *[empty(1, dtype=torch.float32)] * 6, *tables)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import hal
-from hal.conformance import CASES, Status, dense, paged, select, tokens
+from hal.conformance import CASES, Status, dense, latent, paged, select, tokens
 from hal.conformance.case import Case, variants
 from hal.conformance.rig import REFERENCE, widened
 from hal.ops import sampling
@@ -103,6 +103,16 @@ REAL_SIZES = [
         {"verify": scene((32, 8, 128), 16, [9000], 4), "prompt": scene((32, 8, 128), 16, [700], 600)},
         each_dtype=True,
     ),
+    *variants(
+        "real/latent_attention",
+        latent.latent_attention,
+        {
+            "verify": scene((128, 512, 64), 16, [5000], 4),
+            "sharded-batch": scene((16, 512, 64), 16, [3, 700, 129, 64], 3, padding=2),
+            "prompt": scene((128, 512, 64), 16, [150], 100),
+        },
+        each_dtype=True,
+    ),
     *variants("real/sample", tokens.sample, {"mixed": {"options": tokens.MIXED, "size": 151936}}, each_dtype=True),
 ]
 OWN = [
@@ -122,6 +132,12 @@ OWN = [
             "tied-parts": {"options": FILTERS, "rows": 1, "size": 5000, "tied": True},
             "long-parts": {"options": {"top_k": [9]}, "requests": 1, "rows": 1, "size": 2**17 + 5},
         },
+    ),
+    *variants(
+        "latent_attention",
+        latent.latent_attention,
+        {"empty-splits": scene((4, 32, 8), 1, [2, 400], 2), "wide-tiles": scene((20, 32, 8), 16, [70], 9)},
+        each_dtype=True,
     ),
     Case("pack/tied-head", tied_head_is_not_copied),
     Case("sample/noise", noise_is_the_references),

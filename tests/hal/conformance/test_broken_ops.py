@@ -33,6 +33,19 @@ def hidden_values_times_zero(queries, cache, batch, scale, window):
     return SOUND.attention(queries, cache, batch, scale, window) + 0 * tails[:, None]
 
 
+def turned_channels_ignored(absorbed, turned, *rest):
+    return SOUND.latent_attention(absorbed, turned * 0, *rest)
+
+
+def hidden_latents_times_zero(absorbed, turned, cache, batch, scale):
+    tails = cache[batch.block_table[:, 0]].sum((1, 2)).repeat_interleave(batch.width)
+    return SOUND.latent_attention(absorbed, turned, cache, batch, scale) + 0 * tails[:, None]
+
+
+def latent_gain_dropped(queries, rows, rotary, norm, *rest):
+    return SOUND.latent_cache(queries, rows, rotary, replace(norm, weight=torch.ones_like(norm.weight)), *rest)
+
+
 def kv_heads_tiled(queries, cache, batch, scale, window):
     tiled = (pages.repeat(1, 1, queries.shape[1] // pages.shape[2], 1) for pages in (cache.keys, cache.values))
     return SOUND.attention(queries, hal.KVCache(*tiled), batch, scale, window)
@@ -159,6 +172,9 @@ def longest_match_not_preferred(tokens, lengths, slots, count, shortest, longest
         (conv_keeps_rejected_tokens, "conv/odd-verify/bfloat16", "The state of slot"),
         (scan_advances_while_verifying, "selective_scan/odd-verify/bfloat16", "keeps nothing"),
         (delta_padding_in_the_last_slot, "gated_delta/odd-verify/bfloat16", "The state of slot 5"),
+        (turned_channels_ignored, "latent_attention/deepseek-v3/bfloat16", "The output of request 0"),
+        (hidden_latents_times_zero, "latent_attention/verify-padded/bfloat16", "nan"),
+        (latent_gain_dropped, "latent_cache/verify-padded/bfloat16", "at the written slots"),
         (groups_ignored, "route/groups/bfloat16", "The choice"),
         (shares_in_the_wrong_order, "experts/few-tokens/bfloat16", "The output"),
         (pending_tokens_unpenalised, "sample/frequency-penalty", "The choice of tokens"),
