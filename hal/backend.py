@@ -32,6 +32,8 @@ class Capabilities:
     oversubscribed_blocks: bool = True
     # Static buffers are poisoned wherever nothing may read them.
     poison: bool = False
+    # The torch.distributed backend that joins several of these devices, or None if there is none.
+    collective: str | None = None
     # The engine's defaults on this device.
     max_num_seqs: int = 8
     max_num_batched_tokens: int = 512

@@ -3,6 +3,7 @@
 import inspect
 import logging
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from importlib import metadata
 from typing import Any
@@ -30,6 +31,9 @@ class BackendInfo:
     probe: Callable[[], str | None]  # None if the device is usable, else the reason
     create: Callable[..., Backend]  # its keywords are the backend's options
     note: str = ""  # shown beside the backend in listings
+    # Given (index, count), of the processes on this machine: inside it, `create` uses that process's own device.
+    # It raises `HalError` if there are too few.
+    claim: Callable[[int, int], AbstractContextManager[object]] = lambda index, count: nullcontext()
 
 
 @dataclass(frozen=True)
@@ -68,8 +72,7 @@ def list_backends() -> list[BackendStatus]:
 
 def load_backend(name: str = "auto", /, **options: Any) -> Backend:
     """Create the backend called `name`, or raise `HalError`. `auto` takes the usable one of highest priority."""
-    offers, faults = _discover()
-    info = _best(offers, faults) if name == "auto" else _named(name, offers, faults)
+    info = _choose(name)
     try:
         _check_options(info, options)
         backend = info.create(**options)
@@ -81,6 +84,19 @@ def load_backend(name: str = "auto", /, **options: Any) -> Backend:
         raise HalError(f"Backend {info.name!r} is broken: `create` returned {backend!r}, not a hal.Backend.")
     backend.name = info.name
     return backend
+
+
+@contextmanager
+def claim_device(name: str, index: int, count: int) -> Iterator[str]:
+    """Take the device of one of `count` processes on this machine. Gives the name of the backend to load meanwhile."""
+    info = _choose(name)
+    with info.claim(index, count):
+        yield info.name
+
+
+def _choose(name: str) -> BackendInfo:
+    offers, faults = _discover()
+    return _best(offers, faults) if name == "auto" else _named(name, offers, faults)
 
 
 def _named(name: str, offers: list[BackendInfo], faults: list[_Fault]) -> BackendInfo:

@@ -127,8 +127,12 @@ class EngineConfig(_Options):
             raise SpecdecError("No model was given. Set `model` to a folder or a hub name.")
         if self.backend_options and isinstance(self.backend, hal.Backend):
             raise SpecdecError("backend_options go with a backend's name, not with a backend that already exists.")
-        if self.tensor_parallel_size != 1:
-            raise SpecdecError("tensor_parallel_size must be 1: a model runs on one device.")
+        if self.tensor_parallel_size > 1 and isinstance(self.backend, hal.Backend):
+            raise SpecdecError("With tensor_parallel_size, give the backend by name: each rank makes its own.")
+        if self.tensor_parallel_size > 1 and self.exact:
+            raise SpecdecError(
+                "exact needs tensor_parallel_size 1: the order of a sum over ranks changes with the batch."
+            )
 
 
 def read_config(path: str | Path, overrides: dict[str, Any] | None = None) -> dict[str, Any]:

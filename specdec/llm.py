@@ -10,9 +10,9 @@ from typing import Any, Self
 from specdec import checks
 from specdec.config import EngineConfig, read_config
 from specdec.engine.core import Engine
-from specdec.engine.loading import load
 from specdec.errors import SpecdecError
 from specdec.outputs import Delta, RequestOutput
+from specdec.parallel.start import start
 from specdec.progress import progress
 from specdec.prompts import Intake, Prompt
 from specdec.sampling import SamplingParams
@@ -28,9 +28,9 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str] | None = None, **options: Any) -> None:
         config = EngineConfig.parse("config", {"model": model, **options})
-        self._engine = Engine(load(config))
+        self._engine = Engine(start(config))
         self._close = weakref.finalize(self, self._engine.close)
-        self._close.atexit = False
+        self._close.atexit = config.tensor_parallel_size > 1
         self._stepper = Stepper(self._engine)
         self._intake = Intake(self._engine.loaded.source, self._engine.settings.max_model_len)
 
@@ -99,7 +99,7 @@ class LLM:
         return self._engine.stats()
 
     def close(self) -> None:
-        """Free the device's memory."""
+        """Free the device's memory, and end any workers."""
         self._close()
 
     def __enter__(self) -> Self:

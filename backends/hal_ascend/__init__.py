@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import os
+from contextlib import AbstractContextManager, nullcontext
 
 import hal
 from hal_ascend.limits import MAX_GRAPHS
@@ -13,7 +14,11 @@ _NOTE = "Has not yet run on Ascend hardware; on a card, `specdec conformance --b
 
 @hal.hookimpl
 def hal_backends() -> list[hal.BackendInfo]:
-    return [hal.BackendInfo(name="ascend", api_version=1, priority=50, probe=_probe, create=_create, note=_NOTE)]
+    return [
+        hal.BackendInfo(
+            name="ascend", api_version=1, priority=50, probe=_probe, create=_create, note=_NOTE, claim=_claim
+        )
+    ]
 
 
 def _probe() -> str | None:
@@ -31,6 +36,18 @@ def _probe() -> str | None:
         if autoload is not None:
             os.environ[_AUTOLOAD] = autoload
     return None if torch_npu.npu.is_available() else "no NPU is visible; check npu-smi and ASCEND_RT_VISIBLE_DEVICES"
+
+
+def _claim(index: int, count: int) -> AbstractContextManager[object]:
+    from torch_npu import npu
+
+    if count > (visible := npu.device_count()):
+        raise hal.HalError(
+            f"{count} ranks on this machine need {count} NPUs, and it shows {visible}. "
+            "Use fewer ranks, or check ASCEND_RT_VISIBLE_DEVICES."
+        )
+    npu.set_device(index)
+    return nullcontext()
 
 
 def _create(max_graphs: int = MAX_GRAPHS) -> hal.Backend:

@@ -15,7 +15,12 @@ from hal_ascend.ops import AscendOps
 class AscendBackend(hal.Backend):
     # No `overlap`: attention needs each step's exact lengths on the host, so the host waits once a step.
     capabilities = hal.Capabilities(
-        dtypes=limits.DTYPES, oversubscribed_blocks=False, max_num_seqs=64, max_num_batched_tokens=2048
+        dtypes=limits.DTYPES,
+        uncapturable=frozenset({"latent_attention"}),
+        oversubscribed_blocks=False,
+        collective="hccl",
+        max_num_seqs=64,
+        max_num_batched_tokens=2048,
     )
 
     def __init__(self, max_graphs: int) -> None:

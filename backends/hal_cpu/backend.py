@@ -33,7 +33,11 @@ class CpuBackend(hal.Backend):
                 f"not {uncapturable!r}."
             )
         self.capabilities = hal.Capabilities(
-            uncapturable=check_kernels(uncapturable), free_reads=True, lazy_capture=True, poison=sanitize
+            uncapturable=check_kernels(uncapturable),
+            free_reads=True,
+            lazy_capture=True,
+            poison=sanitize,
+            collective="gloo",
         )
         self._sanitizer = Sanitizer() if sanitize else None
 

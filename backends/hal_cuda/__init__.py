@@ -1,5 +1,6 @@
 """The backend for NVIDIA GPUs: CUDA graphs and Triton kernels."""
 
+from contextlib import AbstractContextManager, nullcontext
 from importlib.util import find_spec
 
 import torch
@@ -9,7 +10,7 @@ import hal
 
 @hal.hookimpl
 def hal_backends() -> list[hal.BackendInfo]:
-    return [hal.BackendInfo(name="cuda", api_version=1, priority=100, probe=_probe, create=_create)]
+    return [hal.BackendInfo(name="cuda", api_version=1, priority=100, probe=_probe, create=_create, claim=_claim)]
 
 
 def _probe() -> str | None:
@@ -24,6 +25,16 @@ def _probe() -> str | None:
         name = torch.cuda.get_device_name()
         return f"{name} has compute capability {major}.{minor}, and the kernels need 8.0 (Ampere) or later"
     return None
+
+
+def _claim(index: int, count: int) -> AbstractContextManager[object]:
+    if count > (visible := torch.cuda.device_count()):
+        raise hal.HalError(
+            f"{count} ranks on this machine need {count} CUDA devices, and it shows {visible}. "
+            "Use fewer ranks, or check CUDA_VISIBLE_DEVICES."
+        )
+    torch.cuda.set_device(index)
+    return nullcontext()
 
 
 def _create() -> hal.Backend:

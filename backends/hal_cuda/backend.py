@@ -19,7 +19,10 @@ class CudaBackend(hal.Backend):
         self.device = torch.device("cuda", torch.cuda.current_device())
         large = torch.cuda.get_device_properties(self.device).total_memory >= _LARGE_CARD_BYTES
         self.capabilities = hal.Capabilities(
-            overlap=True, max_num_seqs=256 if large else 64, max_num_batched_tokens=8192 if large else 2048
+            overlap=True,
+            collective="nccl",
+            max_num_seqs=256 if large else 64,
+            max_num_batched_tokens=8192 if large else 2048,
         )
         self.ops = CudaOps(Card.of(self.device))
         self._pool: Pool | None = None

@@ -57,8 +57,11 @@ def serve(
 
 def _run(engine: Options, options: ServerOptions, host: str, port: int) -> None:
     from specdec.llm import LLM
+    from specdec.parallel.seats import follows
     from specdec.server.runner import Server, listen
 
+    if follows(engine.get("tensor_parallel_size") or 1):
+        LLM(**engine)  # It never returns, and the port is rank 0's.
     # The port comes first, so that a busy one is known before a long load.
     with listen(host, port) as listener, LLM(**engine) as llm:
         if options.api_key is None and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:

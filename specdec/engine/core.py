@@ -11,7 +11,7 @@ import torch
 
 from specdec.engine.blocks import BlockPool
 from specdec.engine.depth import DepthChooser
-from specdec.engine.loading import Loaded
+from specdec.engine.loading import Loaded, unload
 from specdec.engine.runner import Launch, Scores
 from specdec.engine.scheduler import Policy, Scheduler, Work
 from specdec.engine.stats import Counters
@@ -76,7 +76,7 @@ class Engine:
             schedule = self.scheduler.schedule(self._chooser.choose(running, self.settings.depths(running)))
             self._counters.preemptions += schedule.preemptions
             self._counters.prefix_cache_hit_tokens += schedule.cached_tokens
-            launch = loaded.runner.launch(schedule) if schedule.decodes or schedule.prefills else None
+            launch = loaded.team.launch(loaded.runner, schedule) if schedule.decodes or schedule.prefills else None
             if launch and schedule.decodes:
                 self._counters.decode_steps += 1
                 self._counters.eager_decode_steps += not launch.passes[0].graphed
@@ -93,6 +93,7 @@ class Engine:
             return {
                 "backend": loaded.backend.name,
                 "dtype": str(settings.dtype).removeprefix("torch."),
+                "tensor_parallel_size": loaded.team.group.size,
                 "drafter": loaded.method,
                 "num_speculative_tokens": "auto" if len(settings.plans) > 1 else settings.draft_tokens,
                 "max_model_len": settings.max_model_len,
@@ -114,10 +115,9 @@ class Engine:
             if self._loaded is None:
                 return
             self._drop_all()
-            backend, registry, self._loaded = self._loaded.backend, self._loaded.registry, None
-            backend.fence()()
-            registry.close()
-            backend.close()
+            backend, registry, team = self._loaded.backend, self._loaded.registry, self._loaded.team
+            self._loaded = None
+            unload(backend, registry, team)
 
     def _collect(self, launch: Launch) -> None:
         launch.wait()

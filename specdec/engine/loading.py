@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
@@ -9,16 +10,17 @@ import hal
 from specdec.config import EngineConfig
 from specdec.drafters.base import Blueprint
 from specdec.drafters.select import select_drafter
-from specdec.engine.images import ImageFeed, image_bytes
 from specdec.engine.exact import make_exact
+from specdec.engine.images import ImageFeed, image_bytes
 from specdec.engine.memory import MemoryBudget, size_text
 from specdec.engine.runner import Runner
-from specdec.engine.settings import Settings, settle
+from specdec.engine.settings import ATTENTION_OPS, Settings, settle, spelt
 from specdec.engine.step import Buffers, Step
 from specdec.errors import SpecdecError
 from specdec.models.checkpoint import Checkpoint
 from specdec.models.source import ModelSource
 from specdec.models.weights import Site
+from specdec.parallel.team import Team
 from specdec.progress import progress
 from specdec.state.slots import Slots
 
@@ -36,22 +38,29 @@ class Loaded:
     runner: Runner
     estimated_graph_bytes: int
     graph_bytes: int | None  # None where graphs are captured on first use, or memory is unknown
+    team: Team
 
 
 @torch.inference_mode(False)
-def load(config: EngineConfig, blueprint: Blueprint | None = None) -> Loaded:
+def load(config: EngineConfig, blueprint: Blueprint | None = None, team: Team | None = None) -> Loaded:
     """`blueprint` stands in for the config's own `speculative_config`."""
-    backend = config.backend
+    backend, team = config.backend, team or Team()
+    if team.group.size != config.tensor_parallel_size:
+        raise SpecdecError("tensor_parallel_size must be 1 here: only generation is shared among ranks.")
     try:
         if not isinstance(backend, hal.Backend):
-            backend = hal.load_backend(backend, **(config.backend_options or {}))
+            backend = hal.load_backend(team.claim(backend), **(config.backend_options or {}))
         source = ModelSource(Checkpoint(config.model), config.load_format == "dummy")
-        _ = source.tokenizer  # a broken one shows now
-        registry = hal.GraphRegistry(backend, ["attention"] if config.graph_config.mode == "piecewise" else [])
-        try:
-            return _load(
-                config, source, blueprint or select_drafter(config.speculative_config, source), backend, registry
+        if team.group.size > 1 and not source.family.shardable:
+            raise SpecdecError(
+                f"{config.model} cannot be sharded: its family has recurrent layers or reads images. "
+                "Set tensor_parallel_size to 1."
             )
+        _ = source.tokenizer  # a broken one shows now
+        registry = hal.GraphRegistry(backend, ATTENTION_OPS if config.graph_config.mode == "piecewise" else [])
+        try:
+            blueprint = blueprint or select_drafter(config.speculative_config, source)
+            return _load(config, source, blueprint, backend, registry, team)
         except BaseException:
             registry.close()
             raise
@@ -61,25 +70,52 @@ def load(config: EngineConfig, blueprint: Blueprint | None = None) -> Loaded:
         raise SpecdecError(f"Memory ran out while loading. Lower memory_utilization. {error}") from error
 
 
+def unload(backend: hal.Backend, registry: hal.GraphRegistry, team: Team) -> None:
+    """Takes the parts of a `Loaded`, so that the caller can drop the rest and its memory can be given back."""
+    try:
+        backend.fence()()
+    finally:
+        registry.close()
+        team.close()
+    backend.close()
+
+
 def _load(
-    config: EngineConfig, source: ModelSource, blueprint: Blueprint, backend: hal.Backend, registry: hal.GraphRegistry
+    config: EngineConfig,
+    source: ModelSource,
+    blueprint: Blueprint,
+    backend: hal.Backend,
+    registry: hal.GraphRegistry,
+    team: Team,
 ) -> Loaded:
     sizes: list[int] = []
-    survey = Site(hal.Ops(), torch.device("meta"), torch.float32, 0, sizes.append)
+    survey = Site(hal.Ops(), torch.device("meta"), torch.float32, 0, sizes.append, team.group)
     model = source.build(survey)
     drafter = blueprint.build(survey, model)
     source.build_tower(survey)
     if config.exact:
         make_exact(backend, model)
     settings = settle(config, backend, model.shape, blueprint, model.layers, drafter.layers)
-    budget = MemoryBudget(config, backend, settings, model, drafter, sum(sizes), image_bytes(source, settings))
+    if source.fp8_block:
+        taken = size_text(sum(sizes) * settings.dtype.itemsize)
+        log.info("FP8 weights are expanded to %s on loading, and take %s on each device.", spelt(settings.dtype), taken)
+    budget = MemoryBudget(
+        config, partial(team.memory, backend), settings, model, drafter, sum(sizes), image_bytes(source, settings)
+    )
+    team.assemble(backend, settings, _terms(config, backend, source, blueprint))
 
-    with progress("Loading weights", sum(sizes)) as advance:
-        site = Site(backend.ops, backend.device, settings.dtype, settings.capacity, advance)
+    shown = team.group.rank == 0
+    with progress("Loading weights", sum(sizes), shown) as advance:
+
+        def on_take(count: int) -> None:
+            team.check()
+            advance(count)
+
+        site = Site(backend.ops, backend.device, settings.dtype, settings.capacity, on_take, team.group)
         model = source.build(site)
         drafter = blueprint.build(site, model)
         tower = source.build_tower(site)
-    settings = budget.fit()
+    settings = budget.fit(team.least)
     blocks, seats = settings.num_blocks + settings.spare_blocks, settings.max_num_seqs + 1
     for layers, copies in ((model.layers, 1), (drafter.layers, drafter.state_copies)):
         for layer in layers:
@@ -93,15 +129,27 @@ def _load(
     step = Step(backend, model, drafter, slots, Buffers(registry, settings, vocabulary), images)
     runner = Runner(backend, registry, step, settings)
 
-    graph_bytes = None if backend.capabilities.lazy_capture else _capture_all(backend, registry)
+    graph_bytes = None if backend.capabilities.lazy_capture else _capture_all(backend, registry, shown)
     if graph_bytes:
         log.info("Graphs took %s; %s was set aside.", size_text(graph_bytes), size_text(budget.graphs))
-    return Loaded(config, settings, source, blueprint.method, backend, registry, runner, budget.graphs, graph_bytes)
+    return Loaded(
+        config, settings, source, blueprint.method, backend, registry, runner, budget.graphs, graph_bytes, team
+    )
 
 
-def _capture_all(backend: hal.Backend, registry: hal.GraphRegistry) -> int | None:
+def _terms(config: EngineConfig, backend: hal.Backend, source: ModelSource, blueprint: Blueprint) -> dict[str, object]:
+    """What ranks must have in common besides their settings. Paths may differ between machines."""
+    return {
+        "backend": backend.name,
+        "load_format": config.load_format,
+        "drafter": blueprint.method,
+        **{f"model {name}": value for name, value in vars(source.shape).items() if not torch.is_tensor(value)},
+    }
+
+
+def _capture_all(backend: hal.Backend, registry: hal.GraphRegistry, shown: bool) -> int | None:
     before, keys = backend.memory(), registry.uncaptured()
-    with progress("Capturing graphs", len(keys)) as advance:
+    with progress("Capturing graphs", len(keys), shown) as advance:
         for key in keys:
             registry.capture(*key)
             advance(1)

@@ -17,4 +17,4 @@ def on_tiny(tiny, backend_name):
 
 @pytest.fixture
 def no_loading(monkeypatch):
-    monkeypatch.setattr(llm, "load", lambda config: pytest.fail("The weights were loaded."))
+    monkeypatch.setattr(llm, "start", lambda config: pytest.fail("The weights were loaded."))

@@ -133,7 +133,10 @@ def test_closing_or_dropping_an_llm_frees_its_tensors(tiny, backend_name, how):
         tiny, backend=backend_name, max_num_seqs=1, speculative_config={"model": tiny, "num_speculative_tokens": 3}
     )
     llm.generate("abc", greedy(3))
-    tensors = [weakref.ref(step_of(llm).model.embedding), weakref.ref(step_of(llm).model.layers[0].mixer.cache.keys)]
+    tensors = [
+        weakref.ref(step_of(llm).model.embedding.weight),
+        weakref.ref(step_of(llm).model.layers[0].mixer.cache.keys),
+    ]
     if how == "close":
         with llm:
             pass

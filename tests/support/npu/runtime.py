@@ -147,6 +147,9 @@ class Functions:
     def is_available(self):
         return True
 
+    def device_count(self):
+        return 1
+
     def current_device(self):
         return 0
 

@@ -1,0 +1,231 @@
+"""Several processes that run one model. Rank 0 makes every decision, and the others queue the steps that it sends."""
+
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+import torch
+from torch import distributed
+
+import hal
+from hal.plugins import claim_device
+from specdec.engine.runner import Launch, Runner
+from specdec.engine.scheduler import Schedule
+from specdec.engine.settings import Settings
+from specdec.errors import SpecdecError
+from specdec.parallel import orders
+from specdec.parallel.collectives import FOREVER, DeviceCollectives, check_collective, gloo_group
+from specdec.parallel.group import Group
+from specdec.parallel.seats import Venue
+from specdec.parallel.team import Team
+from specdec.parallel.watch import Watch
+
+_SILENCE = timedelta(seconds=15)  # A machine that loses power closes no connection.
+_GRACE_SECONDS = 5  # after a loss, for a process to end in its own way
+_ARRIVAL_SECONDS = 1800
+_FAILURE = "failure"  # the store's key for the first rank's account of its own
+
+
+class Ranks(Team):
+    """Once a rank is lost or a step fails part-way, they are out of step for good, and every call raises."""
+
+    def __init__(self, venue: Venue) -> None:
+        self._venue, self._seat, self._claims = venue, venue.seat, ExitStack()
+        self._watch = Watch(venue.missing, self._lost)
+        self._collectives = DeviceCollectives(self._watch.report)
+        self.group = Group(self._seat.rank, self._seat.size, self._collectives)
+        self._store: distributed.Store | None = None
+        self._control: Any = None
+        self._verdict: str | None = None
+        self._on_loss: Callable[[], None] = lambda: None
+        self._lock = threading.RLock()
+        self._last_resort = threading.Timer(_GRACE_SECONDS, self._exit)
+        self._last_resort.daemon = True
+
+    def meet(self) -> None:
+        """Wait for every rank, and start to watch them."""
+        if self._store is not None:
+            return
+        self._venue.open()
+        seat, store = self._seat, self._venue.store
+        self._store, deadline = store, time.monotonic() + _ARRIVAL_SECONDS
+        with self._talking():
+            store.set(f"here/{seat.rank}", "")
+            while not store.check([f"here/{rank}" for rank in range(seat.size)]):
+                late = time.monotonic() > deadline and f"some did not arrive in {_ARRIVAL_SECONDS} seconds"
+                if sign := self._venue.missing() or late:
+                    raise RuntimeError(sign)
+                time.sleep(0.02)
+            self._control = gloo_group(seat, distributed.PrefixStore("control", store))
+            patience = FOREVER if seat.one_machine else _SILENCE
+            self._watch.start(gloo_group(seat, distributed.PrefixStore("watch", store), patience))
+
+    def claim(self, backend: str) -> str:
+        return self._claims.enter_context(claim_device(backend, self._seat.local_rank, self._seat.local_size))
+
+    def memory(self, backend: hal.Backend) -> hal.Memory | None:
+        memory, sharers = backend.memory(), self._seat.local_size if backend.device.type == "cpu" else 1
+        return memory and hal.Memory(memory.free // sharers, memory.total // sharers)
+
+    def assemble(self, backend: hal.Backend, settings: Settings, terms: dict[str, object]) -> None:
+        check_collective(backend)
+        self.meet()
+        plans = {depth: plan.sizes for depth, plan in settings.plans.items()}
+        self._agree({name: repr(value) for name, value in (terms | vars(settings) | {"plans": plans}).items()})
+        with self._talking():
+            self._collectives.connect(backend, self._seat, distributed.PrefixStore("device", self._venue.store))
+
+    def least(self, count: int) -> int:
+        least = torch.tensor([count])
+        with self._talking():
+            self._control.allreduce([least], distributed.ReduceOp.MIN).wait()
+        return int(least)
+
+    def launch(self, runner: Runner, schedule: Schedule) -> Launch:
+        order = orders.encode(schedule)
+        with _interrupts_held(), self.together():
+            with self._talking():
+                orders.send(self._control, order)
+            launch = runner.launch(schedule)
+        return replace(launch, wait=partial(self._wait, launch.wait))
+
+    def follow(self, runner: Runner, overlap: bool) -> None:
+        """Queue rank 0's steps until it closes."""
+        earlier: Launch | None = None
+        with self.together():
+            while order := self._receive():
+                launch: Launch | None = runner.launch(orders.decode(order))
+                if overlap:
+                    launch, earlier = earlier, launch
+                if launch:
+                    launch.wait()
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """An error in here is either this rank's own, which the others are told, or the sign of another's."""
+        self.check()
+        try:
+            yield
+        except BaseException as error:
+            if isinstance(error, Exception):
+                self.check()
+            cause = error if isinstance(error, SpecdecError) else repr(error)
+            account = f"rank {self._seat.rank} failed: {cause}"
+            with suppress(RuntimeError):
+                if self._store is not None:
+                    self._store.compare_set(_FAILURE, "", account)
+            self._watch.report(account)
+            raise
+
+    def check(self) -> None:
+        if self._watch.loss:
+            raise SpecdecError(self._explain())
+
+    def on_loss(self, callback: Callable[[], None]) -> None:
+        self._on_loss = callback
+
+    def close(self) -> None:
+        self._on_loss, orderly = lambda: None, False
+        try:
+            with suppress(RuntimeError):
+                orderly = self._take_leave()
+            if not orderly:
+                self._venue.end(orderly)
+            self._collectives.abort()
+            self._watch.close()
+        finally:
+            self._venue.end(orderly)
+            self._control = self._store = None
+            self._venue.close()
+            self._claims.close()
+            self._last_resort.cancel()
+
+    def _take_leave(self) -> bool:
+        """No rank closes a group until all have stopped watching, or it would pass for lost."""
+        if self._control is None or self._watch.loss:
+            return False
+        self._control.set_timeout(_SILENCE)
+        if self._seat.rank == 0:
+            orders.send(self._control, None)
+        self._watch.stop()
+        self.least(0)
+        return True
+
+    def _agree(self, own: dict[str, str]) -> None:
+        if self._seat.rank == 0:
+            with self._talking():
+                orders.send(self._control, own)
+        else:
+            for name, value in self._receive().items():
+                if own.get(name) != value:
+                    raise SpecdecError(
+                        f"Rank {self._seat.rank} has {name} {own.get(name)}, and rank 0 has {value}. Give every rank "
+                        "the same model and options, and set those whose defaults depend on the device."
+                    )
+        self.least(0)  # so that none goes on to load weights after another has refused
+
+    def _receive(self) -> Any:
+        with self._talking():
+            return orders.receive(self._control)
+
+    def _wait(self, wait: Callable[[], None]) -> None:
+        wait()
+        self.check()  # An aborted collective lets the step finish, with wrong results.
+
+    @contextmanager
+    def _talking(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            self._watch.report(str(error))
+            raise
+
+    def _lost(self) -> None:
+        if self._venue.disposable:
+            self._last_resort.start()
+        self._explain()
+        self._on_loss()
+        self._collectives.abort()
+
+    def _explain(self) -> str:
+        """The first call also ends the workers, whose exit statuses may hold the cause."""
+        with self._lock:
+            if self._verdict is None:
+                cause = self._venue.end(orderly=False)
+                with suppress(RuntimeError):
+                    if self._store is not None and self._store.check([_FAILURE]):
+                        cause = self._store.get(_FAILURE).decode()
+                cause = cause or f"contact with a rank was lost ({self._watch.loss!s:.300})"
+                self._verdict = f"This LLM's {self._seat.size} ranks have stopped, because {cause.rstrip('.')}."
+            return self._verdict
+
+    def _exit(self) -> None:
+        """The main thread is stuck in a call that nothing can interrupt, or has not looked."""
+        print(self._verdict or self._watch.loss, file=sys.stderr, flush=True)
+        self._venue.close()
+        os._exit(1)
+
+
+@contextmanager
+def _interrupts_held() -> Iterator[None]:
+    """Ctrl-C takes effect afterwards, when rank 0 has queued all that the others have."""
+    handler = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    held: list[Any] = []
+    signal.signal(signal.SIGINT, lambda *call: held.append(call))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if held:
+            handler(*held[0])

@@ -1,0 +1,48 @@
+"""From a config to a loaded model, on as many ranks as it asks for."""
+
+import torch
+
+from specdec.config import EngineConfig
+from specdec.engine.loading import Loaded, load, unload
+from specdec.parallel.ranks import Ranks
+from specdec.parallel.seats import Torchrun, Venue, under_torchrun
+from specdec.parallel.workers import Workers
+
+
+def start(config: EngineConfig) -> Loaded:
+    """Under torchrun this returns on rank 0 alone. The others exit when that one closes the model."""
+    if config.tensor_parallel_size == 1:
+        return load(config)
+    if not under_torchrun():
+        return lead(config)
+    venue = Torchrun(config.tensor_parallel_size)
+    if venue.seat.rank == 0:
+        return _join(config, venue)[0]
+    follow(config, venue)
+    raise SystemExit(0)
+
+
+def lead(config: EngineConfig) -> Loaded:
+    """As rank 0, starting the others on this machine once all checks have passed."""
+    return _join(config, Workers(config))[0]
+
+
+def follow(config: EngineConfig, venue: Venue) -> None:
+    loaded, ranks = _join(config, venue)
+    try:
+        with torch.inference_mode(False):
+            ranks.follow(loaded.runner, loaded.backend.capabilities.overlap)
+    finally:
+        unload(loaded.backend, loaded.registry, ranks)
+
+
+def _join(config: EngineConfig, venue: Venue) -> tuple[Loaded, Ranks]:
+    ranks = Ranks(venue)
+    try:
+        with ranks.together():
+            if not isinstance(venue, Workers):
+                ranks.meet()  # They are running already, and should hear of a refusal that only this one makes.
+            return load(config, team=ranks), ranks
+    except BaseException:
+        ranks.close()
+        raise

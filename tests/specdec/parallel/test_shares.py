@@ -1,0 +1,143 @@
+"""Each rank's weights and arithmetic, with threads for ranks."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+import torch
+
+import hal
+from specdec import SamplingParams
+from specdec.config import EngineConfig, SpeculativeConfig
+from specdec.drafters.select import select_drafter
+from specdec.engine.core import Engine
+from specdec.engine.loading import load
+from specdec.models import weights
+from specdec.models.checkpoint import Checkpoint
+from specdec.models.source import ModelSource
+from specdec.parallel.group import Group
+from specdec.parallel.team import Team
+from specdec.state.request import Request
+from tests.support import deepseek, models
+from tests.support.parallel import OPTIONS
+from tests.support.waiting import PATIENCE
+
+WIDE = {"hidden_size": 64, "intermediate_size": 512, "num_attention_heads": 8, "num_key_value_heads": 8}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 10}
+
+
+class Threads:
+    def __init__(self, rank, posts, barrier):
+        self._rank, self._posts, self._barrier = rank, posts, barrier
+
+    def _everyones(self, x):
+        self._posts[self._rank] = x.clone()
+        self._barrier.wait()
+        stacked = torch.stack(self._posts)
+        self._barrier.wait()
+        return stacked
+
+    def all_reduce(self, x):
+        x.copy_(self._everyones(x).sum(0))
+
+    def all_gather(self, x, into):
+        into.copy_(self._everyones(x))
+
+    def broadcast(self, x):
+        x.copy_(self._everyones(x)[0])
+
+
+def on_threads(size, work):
+    posts, barrier = [None] * size, threading.Barrier(size, timeout=PATIENCE)
+    with ThreadPoolExecutor(size) as pool:
+        return list(pool.map(work, [Group(rank, size, Threads(rank, posts, barrier)) for rank in range(size)]))
+
+
+def engine_on(group, model, **options):
+    team = Team()
+    team.group = group
+    options |= {"model": model, "tensor_parallel_size": group.size, "graph_config": {"mode": "none"}}
+    return Engine(load(EngineConfig.parse("config", OPTIONS | options), team=team))
+
+
+def answer(engine):
+    """Tokens, and the logits of the last step."""
+    request = Request([3, 127, 64, 0, 31, 32], SamplingParams(seed=1), 12)
+    engine.add([request])
+    while not request.finish_reason:
+        engine.step()
+    return request.tokens, engine.loaded.runner.step.buffers.logits.tensor[0, 0]
+
+
+@pytest.mark.parametrize(
+    ("family", "config", "options"),
+    [
+        ("qwen2", {"tie_word_embeddings": True, "vocab_size": 130}, {}),
+        ("qwen3", {"num_attention_heads": 8, "num_key_value_heads": 8}, {}),
+        ("mistral", {"sliding_window": 4, "num_key_value_heads": 1}, {"load_format": "dummy"}),
+        ("qwen3_moe", EXPERTS, {}),
+        ("qwen3_moe", EXPERTS, {"load_format": "dummy"}),
+        ("glm4_moe", deepseek.CONFIGS["glm4_moe"], {}),
+        ("deepseek_v3", deepseek.CONFIGS["deepseek_v3"] | {"q_lora_rank": None, "attention_bias": True}, {}),
+    ],
+)
+def test_every_rank_of_four_gets_one_ranks_logits(tmp_path, family, config, options):
+    model = models.make_model(tmp_path, family, **config)
+    tokens, logits = answer(engine_on(Group(), model, **options))
+    for own_tokens, own_logits in on_threads(4, lambda group: answer(engine_on(group, model, **options))):
+        assert own_tokens == tokens
+        torch.testing.assert_close(own_logits, logits, atol=1e-10, rtol=0)
+
+
+def test_a_rank_that_would_sample_or_draft_otherwise_goes_by_rank_0(tiny, tiny_draft):
+    options = {"speculative_config": {"model": tiny_draft, "num_speculative_tokens": 2}}
+
+    def work(group):
+        engine = engine_on(group, tiny, **options)
+        if group.rank:
+            ops = engine.loaded.backend.ops
+            sample, ops.sample = ops.sample, lambda *args: (sample(*args) + 1) % models.VOCABULARY
+        return answer(engine)[0], engine.stats()["accepted_tokens"]
+
+    expected = work(Group())
+    assert expected[1]
+    assert on_threads(2, work) == [expected] * 2
+
+
+@pytest.mark.parametrize("size", [2, 4])
+@pytest.mark.parametrize("name", ["dense", "deepseek"])
+def test_a_rank_reads_and_holds_about_its_share(tmp_path, monkeypatch, name, size):
+    if name == "dense":
+        model, drafter = models.make_model(tmp_path, **WIDE), None
+    else:
+        model = deepseek.make_deepseek(tmp_path, own=True, moe_intermediate_size=128, **WIDE)
+        drafter = SpeculativeConfig(method="mtp")
+    read, take, counts = weights._read, weights.Weights.take, {}
+
+    def counted(kind, tensor, amount):
+        counts[kind] = counts.get(kind, 0) + amount(tensor)
+        return tensor
+
+    monkeypatch.setattr(weights, "_read", lambda *args: counted("read", read(*args), torch.numel))
+    monkeypatch.setattr(
+        weights.Weights,
+        "take",
+        lambda *args, **keys: counted("held", take(*args, **keys), lambda x: x.untyped_storage().nbytes()),
+    )
+    source, site = (
+        ModelSource(Checkpoint(str(model))),
+        weights.Site(hal.Ops(), torch.device("cpu"), torch.float64, 1, int),
+    )
+
+    def totals(group):
+        counts.clear()
+        own = replace(site, group=group)
+        select_drafter(drafter, source).build(own, source.build(own))
+        return dict(counts)
+
+    whole = totals(Group())
+    for rank in range(size):
+        for kind, amount in totals(Group(rank, size)).items():
+            # What every rank holds is the norms and, in DeepSeek, the routers and the projections to the latents.
+            assert 1 / size <= amount / whole[kind] < 1 / size + (0.002 if name == "dense" else 0.04), kind
