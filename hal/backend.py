@@ -51,7 +51,7 @@ class Workload:
     max_num_seqs: int
     graph_sizes: int
     # These it can only accept or refuse.
-    attention_shapes: tuple[tuple[int, int, int], ...]  # (heads, KV heads, head size) of each model
+    attention_shapes: tuple[tuple[int, int, int], ...]  # (heads, KV heads, head size) of `attention` calls, if any
     graphs_per_size: int  # recordings: each piece of a piecewise graph counts
     attention_calls_per_size: int  # inside those recordings
 

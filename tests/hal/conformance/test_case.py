@@ -55,7 +55,7 @@ class Strict(Acme):
         self.capabilities = replace(Acme.capabilities, dtypes=(torch.bfloat16,), oversubscribed_blocks=False)
 
     def settle(self, workload):
-        if workload.attention_shapes[0][2] != 128:
+        if any(size != 128 for _, _, size in workload.attention_shapes):
             raise hal.HalError("Only head size 128.")
         return replace(workload, block_size=128)
 
