@@ -24,6 +24,14 @@ MAX_ROPE_THETA = 1e15
 MAX_CONFIG_BYTES = 2**20
 MAX_CONFIG_DEPTH = 16
 
+# Options of vLLM's whose nearest spelling here would mislead.
+_VLLM_KEYS = {
+    "compilation_config": "Use graph_config, with the keys mode, capture_sizes and max_capture_size.",
+    "enforce_eager": 'To run without graphs, set graph_config to {"mode": "none"}.',
+    "seed": "A seed belongs to a request: give it to SamplingParams.",
+    "trust_remote_code": "No code in a checkpoint is ever run, so leave it out.",
+}
+
 Check = Callable[[str, Any], Any]
 
 
@@ -52,14 +60,16 @@ def _keywords(name: str, value: Any) -> dict[str, Any]:
 
 
 def _dtype(name: str, value: Any) -> str:
-    spelt = str(value).removeprefix("torch.")
+    spelt = str(value).removeprefix("torch.").lower()
     return checks.choice(name, {"half": "float16", "float": "float32"}.get(spelt, spelt), DTYPES)
 
 
 def _draft_tokens(name: str, value: Any) -> int | str:
-    return (
-        checks.choice(name, value, ["auto"]) if isinstance(value, str) else _between(0, MAX_DRAFT_TOKENS)(name, value)
-    )
+    if not isinstance(value, str):
+        return checks.integer(name, value, 0, MAX_DRAFT_TOKENS)
+    if value.lower() != "auto":
+        raise checks.refuse(name, f"auto or an unquoted integer from 0 to {MAX_DRAFT_TOKENS}", value)
+    return "auto"
 
 
 def _sizes(name: str, value: Any) -> tuple[int, ...]:
@@ -72,13 +82,20 @@ def _layers(name: str, value: Any) -> tuple[int, ...]:
     return tuple(checks.integer(f"An entry of {name}", layer, 0, 2**24) for layer in layers)
 
 
+def _known_keys(name: str, given: Any, known: list[str]) -> dict[str, Any]:
+    for key in checks.mapping(name, given):
+        if key in _VLLM_KEYS:
+            raise SpecdecError(f"Unknown {name} key {key!r}. {_VLLM_KEYS[key]}")
+    return checks.mapping(name, given, known)
+
+
 class _Options:
     @classmethod
     def parse(cls, name: str, given: Any) -> Self:
         """Check a mapping of options. A None stands for the default."""
         known = {option.name: option.metadata["check"] for option in fields(cls)}  # type: ignore[arg-type]
         prefix = "" if name == "config" else f"{name}."
-        given = checks.mapping(name, given, known)
+        given = _known_keys(name, given, list(known))
         return cls(**{key: known[key](prefix + key, value) for key, value in given.items() if value is not None})
 
 
@@ -137,12 +154,14 @@ class EngineConfig(_Options):
 
 def read_config(path: str | Path, overrides: dict[str, Any] | None = None) -> dict[str, Any]:
     """A YAML file's options under `overrides`. Mappings merge key by key, and a None overrides nothing."""
+    path = _location("The config file", path)
     try:
         loaded = yaml.load(read_text(path, MAX_CONFIG_BYTES), _ConfigLoader)
     except (yaml.YAMLError, ValueError) as error:
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", error)
         raise SpecdecError(f"{path}{f', line {mark.line + 1}' if mark else ''}: invalid YAML: {problem}") from error
-    options = checks.mapping(str(path), {} if loaded is None else loaded, (key.name for key in fields(EngineConfig)))
+    known = [key.name for key in fields(EngineConfig)]
+    options = _known_keys(path, {} if loaded is None else loaded, known)
     for key, value in (overrides or {}).items():
         if isinstance(value, dict) and isinstance(options.get(key), dict) and _same_drafter(options[key], value):
             options[key] = options[key] | value
@@ -152,8 +171,11 @@ def read_config(path: str | Path, overrides: dict[str, Any] | None = None) -> di
 
 
 def _same_drafter(base: dict[str, Any], override: dict[str, Any]) -> bool:
-    """Naming another method starts afresh, since the file's other keys were for its own."""
-    return override.get("method") in (None, base.get("method"))
+    """Naming another kind of drafter starts afresh, since the file's other keys were for its own."""
+    old, new = (str(each.get("method") or "").lower() for each in (base, override))
+    if old and new:
+        return old == new
+    return not ((old == "ngram" and override.get("model")) or (new == "ngram" and base.get("model")))
 
 
 class _ConfigLoader(yaml.SafeLoader):

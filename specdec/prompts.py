@@ -46,7 +46,14 @@ class Intake:
             defaults["temperature"] = 0
         if config.get("max_new_tokens"):
             defaults["max_tokens"] = config["max_new_tokens"]
-        return SamplingParams(**(defaults | dict(overrides)))
+        defaults = {key: value for key, value in defaults.items() if key not in overrides}
+        try:
+            SamplingParams(**defaults)
+        except SpecdecError as error:
+            raise SpecdecError(
+                f"The generation_config.json of {self._source.checkpoint.name} has a bad default: {error}"
+            ) from None
+        return SamplingParams(**defaults, **overrides)
 
     def encode(self, prompt: Prompt) -> Encoded:
         if not isinstance(prompt, str | Mapping):
@@ -60,7 +67,9 @@ class Intake:
         if pictures:
             _ = self._source.preprocessor  # a text model refuses here, before its template does
         if "prompt_token_ids" in given:
-            encoded = Encoded(None, checks.sequence("prompt_token_ids", given["prompt_token_ids"], 2**24))
+            if isinstance(ids := given["prompt_token_ids"], set | frozenset):  # it has no order
+                raise checks.refuse("prompt_token_ids", "a list", ids)
+            encoded = Encoded(None, checks.sequence("prompt_token_ids", ids, 2**24))
         elif "messages" in given:
             variables = checks.mapping("chat_template_kwargs", given.get("chat_template_kwargs") or {})
             encoded = self._tokenize(self._tokenizer().render(messages, variables), False)

@@ -13,6 +13,8 @@ class CapturePlan:
     """Graph sizes in tokens, each a whole number of requests and none above `max_size`. Pure arithmetic."""
 
     def __init__(self, sizes: Iterable[int], tokens_per_request: int = 1, max_size: int | None = None) -> None:
+        if not isinstance(sizes, Iterable):
+            raise HalError(f"sizes must be a list of positive integers, not {sizes!r}.")
         asked = list(sizes)
         _check(tokens_per_request, max_size, "A capture size", asked)
         whole = {-(-size // tokens_per_request) * tokens_per_request for size in asked}

@@ -12,7 +12,7 @@ from specdec.drafters.base import Blueprint
 from specdec.drafters.select import select_drafter
 from specdec.engine.exact import make_exact
 from specdec.engine.images import ImageFeed, image_bytes
-from specdec.engine.memory import MemoryBudget, size_text
+from specdec.engine.memory import MemoryBudget, is_out_of_memory, size_text
 from specdec.engine.runner import Runner
 from specdec.engine.settings import ATTENTION_OPS, Settings, settle, spelt
 from specdec.engine.step import Buffers, Step
@@ -56,7 +56,7 @@ def load(config: EngineConfig, blueprint: Blueprint | None = None, team: Team | 
                 f"{config.model} cannot be sharded: its family has recurrent layers or reads images. "
                 "Set tensor_parallel_size to 1."
             )
-        _ = source.tokenizer  # a broken one shows now
+        _ = source.eos_token_ids  # a broken tokenizer or generation_config.json shows now
         registry = hal.GraphRegistry(backend, ATTENTION_OPS if config.graph_config.mode == "piecewise" else [])
         try:
             blueprint = blueprint or select_drafter(config.speculative_config, source)
@@ -66,8 +66,12 @@ def load(config: EngineConfig, blueprint: Blueprint | None = None, team: Team | 
             raise
     except hal.HalError as error:
         raise SpecdecError(str(error)) from error
-    except (torch.OutOfMemoryError, MemoryError) as error:
-        raise SpecdecError(f"Memory ran out while loading. Lower memory_utilization. {error}") from error
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise SpecdecError(
+            f"Memory ran out while loading. Lower max_model_len, num_blocks or memory_utilization. {error}"
+        ) from error
 
 
 def unload(backend: hal.Backend, registry: hal.GraphRegistry, team: Team) -> None:

@@ -4,6 +4,8 @@ import logging
 from collections.abc import Callable
 from dataclasses import replace
 
+import torch
+
 import hal
 from specdec.config import EngineConfig
 from specdec.drafters.base import Drafter
@@ -98,9 +100,15 @@ class MemoryBudget:
                 f"Too little memory: {size_text(weights + cache + self._fixed)} needed (weights {size_text(weights)}, "
                 f"cache {size_text(cache)}, working memory and graphs {size_text(self._fixed)}) and "
                 f"{size_text(available)} available at memory_utilization {config.memory_utilization:g}. Lower "
-                "max_model_len, max_num_seqs or num_blocks, use a 16-bit dtype, or raise memory_utilization."
+                "max_model_len, max_num_seqs, max_num_batched_tokens or num_blocks, use a 16-bit dtype, or raise "
+                "memory_utilization."
             )
         return min(wanted, fitting)
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """torch's host allocator raises a plain RuntimeError."""
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "DefaultCPUAllocator" in str(error)
 
 
 def size_text(count: int) -> str:

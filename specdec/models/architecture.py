@@ -7,6 +7,7 @@ import torch
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from specdec import checks
+from specdec.config import MAX_ROPE_THETA
 from specdec.errors import SpecdecError
 
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
@@ -49,6 +50,8 @@ class Architecture:
             raise SpecdecError(f"{heads} heads of size {head_size} over {kv_heads} KV heads make no attention layer.")
         checks.choice("hidden_act", config.hidden_act, ["silu"])
         frequencies, rotary_scale = _frequencies(config, head_size)
+        if not frequencies.isfinite().all():
+            raise checks.refuse("RoPE's factors", "positive numbers", _rope(config))
         return cls(
             hidden=hidden,
             intermediate=intermediate,
@@ -56,7 +59,7 @@ class Architecture:
             kv_heads=kv_heads,
             head_size=head_size,
             vocabulary=vocabulary,
-            eps=config.rms_norm_eps,
+            eps=checks.number("rms_norm_eps", config.rms_norm_eps, 0, 1),
             windows=_windows(config, all_sliding),
             tied=config.tie_word_embeddings,
             max_positions=_max_positions(config),
@@ -85,15 +88,16 @@ def _frequencies(config: Any, head_size: int) -> tuple[torch.Tensor, float]:
     if not (rope := _rope(config)):
         return torch.empty(0), 1.0
     kind = checks.choice("RoPE type", rope.get("rope_type", "default"), ROPE_TYPES)
+    theta = checks.number("rope_theta", rope.get("rope_theta"), 1, MAX_ROPE_THETA)
+    turning = int(head_size * checks.number("partial_rotary_factor", rope.get("partial_rotary_factor", 1), 0, 1))
     if kind != "default":
         return ROPE_INIT_FUNCTIONS[kind](config)
-    turning = int(head_size * checks.number("partial_rotary_factor", rope.get("partial_rotary_factor", 1), 0, 1))
-    return 1 / rope["rope_theta"] ** (torch.arange(0, turning, 2, dtype=torch.float32) / turning), 1.0
+    return 1 / theta ** (torch.arange(0, turning, 2, dtype=torch.float32) / turning), 1.0
 
 
 def _max_positions(config: Any) -> int:
     """YaRN is often switched on by adding its factor alone, leaving the stated length as it was."""
-    rope, stated = _rope(config), config.max_position_embeddings
+    rope, stated = _rope(config), checks.integer("max_position_embeddings", config.max_position_embeddings, 2, 2**31)
     if rope.get("rope_type") != "yarn":
         return stated
     return max(stated, int(rope.get("original_max_position_embeddings", stated) * (rope.get("factor") or 1)))

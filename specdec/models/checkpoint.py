@@ -7,6 +7,7 @@ from typing import Any
 import huggingface_hub
 from huggingface_hub.utils import tqdm
 
+from specdec import checks
 from specdec.errors import SpecdecError
 from specdec.textfiles import read_json_object
 
@@ -44,7 +45,8 @@ class Checkpoint:
         """Those of both config files: chat models often name their end-of-turn token in only one."""
         given = [config.get("eos_token_id") for config in (self.config, self.generation_config)]
         listed = [token for ids in given for token in (ids if isinstance(ids, list) else [ids])]
-        return frozenset(token for token in listed if isinstance(token, int))
+        name = f"An eos_token_id of {self.name}"
+        return frozenset(checks.integer(name, token, -1, 2**31 - 1) for token in listed if token is not None)
 
     def find(self, *names: str) -> list[Path]:
         """Those of these files that the checkpoint has."""

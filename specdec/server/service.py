@@ -45,6 +45,7 @@ class Service:
         self.options, self.metrics, self.stepper = options, Metrics(), llm._stepper
         self.failure: BaseException | None = None  # set from the stepping thread
         self._llm = llm
+        llm.get_default_sampling_params()  # a bad default is the operator's to hear of, not every client's
         stats = llm.stats()
         self.max_model_len, self._capacity = stats["max_model_len"], stats["max_num_seqs"] + options.max_queue
         self._feeds: set[Feed] = set()

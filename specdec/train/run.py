@@ -15,6 +15,7 @@ from safetensors import safe_open
 import hal
 from specdec import checks
 from specdec.config import EngineConfig
+from specdec.engine.memory import is_out_of_memory
 from specdec.errors import SpecdecError
 from specdec.models.checkpoint import Checkpoint
 from specdec.models.source import ModelSource
@@ -78,7 +79,9 @@ def train(job: Job, started: float | None = None) -> dict[str, Any]:
             budget = Budget(folder.run, 60 * job.minutes, started, advance)
             try:
                 return _work(job, folder, budget, source, questions, config, backend)
-            except (torch.OutOfMemoryError, MemoryError) as error:
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
                 raise SpecdecError(f"Memory ran out. Lower --max-model-len or --max-num-seqs. {error}") from error
 
 

@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from specdec import LLM, SamplingParams, SpecdecError
+from specdec.config import read_config
 from tests.support.engine import greedy
 from tests.support.models import add_tokenizer, assert_greedy, make_model, oracle, random_prompts, token_ids
 
@@ -37,6 +38,9 @@ def copy(tiny, tmp_path):
         ({"speculative_config": "ngram"}, "must be a mapping"),
         ({"speculative_config": {"method": "draft_model"}}, "needs a drafter's `model`"),
         ({"speculative_config": {"method": "ngram", "num_speculative_tokens": -1}}, "from 0 to 64, not -1"),
+        ({"speculative_config": {"method": "ngram", "num_speculative_tokens": "4"}}, "auto or an unquoted integer"),
+        ({"compilation_config": {}}, "Use graph_config"),
+        ({"enforce_eager": True}, 'set graph_config to {"mode": "none"}'),
         ({"graph_config": {"mode": "ful"}}, "Did you mean 'full'"),
         ({"graph_config": {"capture_sizes": [0]}}, "capture size"),
         ({"backend": "tpu"}, "Unknown backend 'tpu'"),
@@ -76,6 +80,11 @@ def test_a_folder_that_is_no_model(refused, tmp_path, copy):
         ({"architectures": ["LlamaForSequenceClassification"]}, "unsupported architecture"),
         ({"quantization_config": {"quant_method": "awq"}}, "unsupported quantization ('awq')"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "RoPE type 'dynamic'"),
+        ({"rope_parameters": {"rope_type": "default", "rope_theta": 0}}, "rope_theta must be"),
+        ({"rope_parameters": {"rope_type": "default", "rope_theta": "1e4"}}, "rope_theta must be"),
+        ({"rope_parameters": {"rope_type": "linear", "factor": 0, "rope_theta": 1e4}}, "factors must be positive"),
+        ({"rms_norm_eps": -1.0}, "rms_norm_eps must be"),
+        ({"max_position_embeddings": 0}, "max_position_embeddings must be"),
         ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
         ({"hidden_size": "wide"}, "hidden_size"),
         ({"num_hidden_layers": 10**9}, "num_hidden_layers"),
@@ -87,6 +96,20 @@ def test_a_folder_that_is_no_model(refused, tmp_path, copy):
 def test_configs(refused, copy, change, message):
     (copy / "config.json").write_text(json.dumps(json.loads((copy / "config.json").read_text()) | change))
     refused(message, copy)
+
+
+@pytest.mark.parametrize(("text", "message"), [("{", "not valid JSON"), ('{"eos_token_id": ["2"]}', "eos_token_id")])
+def test_a_broken_generation_config(refused, copy, text, message):
+    (copy / "generation_config.json").write_text(text)
+    refused(message, copy)
+
+
+def test_a_bad_generation_default_names_its_file_and_can_be_overridden(make_llm, copy):
+    (copy / "generation_config.json").write_text('{"temperature": "0.7", "top_k": 5}')
+    llm = make_llm(copy)
+    with pytest.raises(SpecdecError, match=r"generation_config\.json .* temperature must be"):
+        llm.generate("a")
+    assert llm.get_default_sampling_params(temperature=0) == SamplingParams(temperature=0, top_k=5)
 
 
 def test_damaged_weights(refused, copy, tiny, tmp_path):
@@ -151,6 +174,7 @@ def test_bad_prompts_run_nothing_and_leave_the_llm_working(make_llm, tiny):
         ("", None, "empty"),
         ({"prompt_token_ids": []}, None, "empty"),
         (["fine", {"prompt_token_ids": [128]}], None, r"prompts\[1\].*vocabulary.*0 to 127, not 128"),
+        ({"prompt_token_ids": {3, 1}}, None, "must be a list"),
         ({"prompt_token_ids": [-1]}, None, "not -1"),
         ({"prompt_token_ids": [1.0]}, None, "not 1.0"),
         ({"prompt_tokens_ids": [1]}, None, "Did you mean 'prompt_token_ids'"),
@@ -200,12 +224,36 @@ def test_a_config_file_in_any_encoding_under_overrides(tiny, tmp_path, encoding,
         ("model: [", "invalid YAML"),
         ("- model", "must be a mapping"),
         ("modle: a", "Did you mean 'model'"),
+        ("trust_remote_code: true", "leave it out"),
         ("model: " + "[" * 5000, "nested over 16 deep"),
         ("model: !!python/name:os.system", "invalid YAML"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_config_files(tmp_path, text, message):
     (path := tmp_path / "config.yaml").write_text(text)
     with pytest.raises(SpecdecError, match=message):
         LLM.from_config(path)
+
+
+def test_a_config_file_must_be_a_path():
+    with pytest.raises(SpecdecError, match="The config file must be"):
+        LLM.from_config(None)
+
+
+@pytest.mark.parametrize(
+    ("stored", "override", "merges"),
+    [
+        ({"model": "a"}, {"method": "eagle3"}, True),
+        ({"method": "eagle3", "model": "a"}, {"method": "EAGLE3"}, True),
+        ({"method": "eagle3", "model": "a", "rope_theta": 9}, {"model": "b"}, True),
+        ({"num_speculative_tokens": 2}, {"method": "ngram"}, True),
+        ({"method": "eagle3", "model": "a"}, {"method": "mtp"}, False),
+        ({"model": "a"}, {"method": "ngram"}, False),
+        ({"method": "ngram", "prompt_lookup_max": 3}, {"model": "b"}, False),
+    ],
+)
+def test_an_override_replaces_the_files_drafter_only_if_it_is_of_another_kind(tmp_path, stored, override, merges):
+    (path := tmp_path / "config.yaml").write_text(json.dumps({"speculative_config": stored}))
+    merged = read_config(path, {"speculative_config": override})["speculative_config"]
+    assert merged == (stored | override if merges else override)

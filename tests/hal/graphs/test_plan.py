@@ -76,3 +76,8 @@ def test_thinning_keeps_the_largest_size(requests, width, count):
     assert len(thinned.sizes) == min(count, len(plan.sizes))
     assert set(thinned.sizes) <= set(plan.sizes)
     assert thinned.sizes[-1] == requests * width
+
+
+def test_sizes_must_be_a_list():
+    with pytest.raises(hal.HalError, match="list of positive integers, not 16"):
+        hal.CapturePlan(16)

@@ -131,3 +131,8 @@ def test_a_mistake_gets_one_line_before_weights_load(on_tiny, no_loading, flags,
     status, out, err = on_tiny("generate", *flags)
     assert (status, out, err.count("\n")) == (2, "", 1)
     assert words in err
+
+
+def test_a_flag_may_be_spelt_with_underscores(on_tiny):
+    (record,) = on_tiny("generate", "--prompt", "a_b", "--max_tokens=2", "--max_model_len", 16, "--json").records
+    assert (record["prompt_token_ids"], len(record["token_ids"])) == (list(b"a_b"), 2)

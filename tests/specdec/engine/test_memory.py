@@ -74,3 +74,8 @@ def test_too_little_memory_is_refused_before_weights_load(make_llm, long, monkey
     with pytest.raises(SpecdecError) as caught:
         make_llm(long, backend=device(16 * MIB, itertools.repeat(16 * MIB)), **options)
     assert re.search(r"[\d.]+ [MG]iB needed .* 8.00 MiB available", str(caught.value))
+
+
+def test_a_backend_that_cannot_measure_memory_still_gets_a_clear_error(make_llm, tiny):
+    with pytest.raises(SpecdecError, match=r"Memory ran out .* num_blocks"):
+        make_llm(tiny, backend=hal.Backend(), num_blocks=2**31 - 2, block_size=1024)

@@ -1,6 +1,7 @@
 """Slow and vanished clients, a full queue, draining, and the engine's death."""
 
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -8,8 +9,10 @@ import threading
 
 import pytest
 
-from specdec import SamplingParams
+from specdec import SamplingParams, SpecdecError
 from specdec.cli import main
+from specdec.server.options import ServerOptions
+from specdec.server.runner import Server
 from tests.support.server import PATIENCE, TEXT, connect, listen, openai, ration_steps, read, until
 
 LONG = {"prompt": "Once", "max_tokens": 100, "seed": 1}
@@ -168,3 +171,10 @@ def test_without_the_extra_the_command_says_what_to_install(capsys, monkeypatch,
     monkeypatch.setitem(sys.modules, "fastapi", None)
     assert main(["serve", "--model", str(tiny)]) == 2
     assert "pip install 'specdec-hal[server]'" in capsys.readouterr().err
+
+
+def test_a_bad_generation_default_stops_the_server_from_starting(make_llm, tiny, tmp_path):
+    shutil.copytree(tiny, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "generation_config.json").write_text('{"top_p": 0}')
+    with pytest.raises(SpecdecError, match=r"generation_config\.json .* top_p"):
+        Server(make_llm(tmp_path), ServerOptions(model_name="tiny"))
