@@ -98,6 +98,8 @@ def settle(
     depths = sorted({min(depth, work.draft_tokens) for depth in depths})
     max_num_seqs = _seats(work, token_budget, 1 + depths[0])
     plans = _plans(mode, graphs, max_num_seqs, token_budget, depths)
+    if depths[-1] and not max(plans):
+        log.warning("Nothing is drafted: max_num_batched_tokens or max_capture_size leaves no room for a draft.")
     if work.graph_sizes < asked.graph_sizes:
         count = max(min(1, work.graph_sizes), work.graph_sizes - len(buckets))
         plans = {depth: plan.thinned(count) for depth, plan in plans.items()}
@@ -181,10 +183,11 @@ def _plans(
 ) -> dict[int, hal.CapturePlan]:
     """The shallowest depth serves every batch. A deeper one is a choice, offered only where it fits."""
     plans = {depths[0]: _plan(mode, graphs, max_num_seqs, 1 + depths[0])}
+    largest = graphs.max_capture_size if mode != "none" else None
     for depth in depths[1:]:
         width = 1 + depth
         most = min(token_budget, _MOST_DEEP_TOKENS) if depth > _DEEP else token_budget
-        if most := min(most, graphs.max_capture_size or most, max_num_seqs * width) // width * width:
+        if most := min(most, largest or most, max_num_seqs * width) // width * width:
             sizes = graphs.capture_sizes or [size * width for size in plans[depths[0]].sizes]
             plans[depth] = hal.CapturePlan([min(size, most) for size in sizes if plans[depths[0]].sizes], width)
     return plans

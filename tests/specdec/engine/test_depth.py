@@ -71,7 +71,11 @@ def test_any_sequence_of_depths_gives_the_plain_output(make_llm, tiny, backend_n
         tiny,
         backend=backend_with(backend_name, overlap=overlap),
         speculative_config={"method": method, "model": None if method == "ngram" else tiny},
-        block_size=4, num_blocks=28, max_model_len=64, max_num_batched_tokens=16, max_num_seqs=4,
+        block_size=4,
+        num_blocks=28,
+        max_model_len=64,
+        max_num_batched_tokens=16,
+        max_num_seqs=4,
     )
     assert token_ids(llm.generate(prompts, params)) == token_ids(llm.generate(prompts, params)) == plain
     stats = llm.stats()
@@ -94,3 +98,17 @@ def test_a_useless_drafter_is_switched_off(make_llm, tiny, tmp_path, monkeypatch
     llm.generate(random_prompts([4] * 4), SamplingParams(temperature=0, max_tokens=120))
     steps = llm.stats()["steps_per_depth"]
     assert steps[0] > sum(steps[1:]) > 0
+
+
+@pytest.mark.parametrize(
+    ("options", "drafts"),
+    [
+        ({"max_num_batched_tokens": 1}, False),
+        ({"graph_config": {"max_capture_size": 1}}, False),
+        ({"graph_config": {"max_capture_size": 1, "mode": "none"}}, True),
+    ],
+)
+def test_limits_that_leave_no_room_for_a_draft_get_a_warning(make_llm, tiny, caplog, options, drafts):
+    llm = make_llm(tiny, False, speculative_config={"model": tiny}, **options)
+    (output,) = llm.generate(random_prompts([4]), SamplingParams(max_tokens=8))
+    assert (output.drafted_tokens > 0, "Nothing is drafted" in caplog.text) == (drafts, not drafts)
