@@ -22,7 +22,8 @@ class TargetTables:
         weights, size = source.weights(site), (source.shape.vocabulary, source.shape.hidden)
         nested = "model.language_model.embed_tokens.weight"
         embedding = weights.take(nested if weights.has(nested) else "model.embed_tokens.weight", *size)
-        return cls(embedding, weights.take("lm_head.weight", *size) if weights.has("lm_head.weight") else embedding)
+        tied = source.shape.tied and not weights.has("lm_head.weight")
+        return cls(embedding, embedding if tied else weights.take("lm_head.weight", *size))
 
 
 @dataclass(frozen=True)

@@ -132,3 +132,10 @@ def test_the_heads_shape(tmp_path, hidden, layers, vocabulary, expected):
     (tmp_path / "config.json").write_text(json.dumps(config | {"num_attention_heads": 8}))
     shape = HeadShape.for_target(ModelSource(Checkpoint(str(tmp_path)), dummy=True).shape)
     assert (shape.taps, shape.heads, shape.intermediate, shape.draft_vocabulary) == expected
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_dummy_targets_tables_give_its_own_logits(tmp_path, tied):
+    source = ModelSource(Checkpoint(str(models.make_model(tmp_path, tie_word_embeddings=tied))), dummy=True)
+    site, hidden = Site(hal.Ops(), CPU, torch.float32, 0, int), torch.eye(source.shape.hidden)
+    torch.testing.assert_close(TargetTables.read(source, site).head.T, source.build(site).logits(hidden))
