@@ -45,7 +45,8 @@ class Engine:
             drafted_per_position=[0] * count, accepted_per_position=[0] * count, steps_per_depth=[0] * (1 + count)
         )
         self._watch_acceptance = count > 0 and not drafter.abstains and not loaded.source.dummy
-        self._lock = threading.RLock()
+        self._lock, self._busy = threading.RLock(), False
+        self._unwanted: list[Request] = []
         self._start_afresh()
 
     @property
@@ -62,12 +63,16 @@ class Engine:
                 self._counters.prompt_tokens += request.prompt_length
 
     def abort(self, requests: Iterable[Request]) -> None:
-        """Free what these requests hold, at once. Finished ones are left as they are."""
+        """Free what these requests hold, at once. Finished ones are left as they are.
+
+        The collector may close an abandoned stream in the middle of a step. That abort waits for the step's end.
+        """
         if unfinished := [request for request in requests if request in self._live]:
-            with self._whole():
-                for request in unfinished:
-                    self.scheduler.remove(request)
-                    self._drop(request)
+            with self._lock:
+                self._unwanted += unfinished
+                if self._loaded and not self._busy:
+                    with self._whole():
+                        self._drop_unwanted()
 
     def step(self) -> None:
         """Run one step. Where the device allows, it is only queued, and the step before it is the one read."""
@@ -175,10 +180,20 @@ class Engine:
         with self._lock:
             loaded = self.loaded
             try:
+                self._busy = True
                 yield loaded
+                self._drop_unwanted()
             except BaseException:
                 self._drop_all()
                 raise
+            finally:
+                self._busy = False
+
+    def _drop_unwanted(self) -> None:
+        while self._unwanted:
+            if (request := self._unwanted.pop()) in self._live:
+                self.scheduler.remove(request)
+                self._drop(request)
 
     def _drop_all(self) -> None:
         dropped = self._live

@@ -9,6 +9,7 @@ import torch
 
 from specdec import LLM, SamplingParams, SpecdecError
 from specdec.drafters.base import Drafter
+from specdec.engine.scheduler import Scheduler
 from tests.support.engine import backend_with, greedy, step_of
 from tests.support.models import assert_greedy, oracle, random_prompts, token_ids
 
@@ -111,6 +112,22 @@ def test_closing_a_stream_frees_its_blocks_and_spares_its_neighbour(make_llm, ti
     assert 0 < 16 - llm.stats()["free_blocks"] < held
     output = list(kept)[-1].output
     assert_greedy(tiny_oracle, output.prompt_token_ids, output.outputs[0].token_ids)
+
+
+@pytest.mark.parametrize("moment", ["_reserve", "_prefill", "complete"])
+def test_an_abandoned_stream_may_be_collected_in_the_middle_of_a_step(make_llm, tiny, tiny_oracle, monkeypatch, moment):
+    llm, (first, second) = make_llm(tiny, **SMALL), random_prompts([9, 5])
+    abandoned, original = [llm.stream(first, greedy(20))], getattr(Scheduler, moment)
+    next(abandoned[0])
+
+    def collecting(*arguments):
+        abandoned.clear()
+        return original(*arguments)
+
+    monkeypatch.setattr(Scheduler, moment, collecting)
+    (output,) = llm.generate(second, greedy(3))
+    assert_greedy(tiny_oracle, output.prompt_token_ids, output.outputs[0].token_ids)
+    assert llm.stats()["free_blocks"] == 16
 
 
 def test_threads_share_one_llm(make_llm, tiny):
