@@ -52,7 +52,9 @@ class SamplingParams:
             self.seed = checks.integer("seed", self.seed, -(2**63), 2**64 - 1)
         if self.max_tokens is not None:
             self.max_tokens = checks.integer("max_tokens", self.max_tokens, 1, 2**63 - 1)
-        self.min_tokens = checks.integer("min_tokens", self.min_tokens, 0, min(self.max_tokens or _INT_MAX, _INT_MAX))
+        self.min_tokens = checks.integer("min_tokens", self.min_tokens, 0, _INT_MAX)
+        if self.max_tokens and self.min_tokens > self.max_tokens:
+            raise SpecdecError(f"min_tokens ({self.min_tokens}) is over max_tokens ({self.max_tokens}).")
         self.stop = _stop_strings(self.stop)
         given = [] if self.stop_token_ids is None else self.stop_token_ids
         self.stop_token_ids = [

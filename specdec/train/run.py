@@ -60,6 +60,8 @@ def train(job: Job, started: float | None = None) -> dict[str, Any]:
     config = EngineConfig.parse("config", {"memory_utilization": _MEMORY_UTILIZATION} | job.engine)
     if config.speculative_config:
         raise SpecdecError("Training takes no speculative_config: the target answers on its own.")
+    if config.tensor_parallel_size > 1:
+        raise SpecdecError("Training runs on one device. Leave tensor_parallel_size out.")
     source = ModelSource(Checkpoint(config.model), config.load_format == "dummy")
     context = checks.integer("max_model_len", config.max_model_len or _context(source), _LEAST_CONTEXT, 2**24)
     job = replace(job, max_tokens=min(job.max_tokens, context // 2))

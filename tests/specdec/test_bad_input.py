@@ -151,7 +151,7 @@ def test_a_vocabulary_that_differs_only_in_padding_is_fine(make_llm, tmp_path, t
         {"n": 0},
         {"seed": "7"},
         {"max_tokens": 0},
-        {"min_tokens": 17},
+        {"min_tokens": -1},
         {"stop": [""]},
         {"stop_token_ids": 3},
         {"repetition_penalty": 0},
@@ -165,6 +165,11 @@ def test_a_vocabulary_that_differs_only_in_padding_is_fine(make_llm, tmp_path, t
 def test_sampling_params(options):
     with pytest.raises(SpecdecError, match=next(iter(options))):
         SamplingParams(**options)
+
+
+def test_min_tokens_over_the_default_limit_names_that_limit():
+    with pytest.raises(SpecdecError, match=r"over max_tokens \(16\)"):
+        SamplingParams(min_tokens=17)
 
 
 def test_bad_prompts_run_nothing_and_leave_the_llm_working(make_llm, tiny):

@@ -224,6 +224,7 @@ def test_a_damaged_file_is_named(tiny, copy, name):
         (["--max-model-len", "8"], "max_model_len must be"),
         (["--backend", "abacus"], "abacus"),
         (["--speculative-config", '{"method": "ngram"}'], "no speculative_config"),
+        (["--tensor-parallel-size", "2"], "runs on one device"),
         (["--data", "absent.jsonl"], "absent.jsonl"),
         (["--data", "."], "not a regular file"),
         (["--data", "bad.jsonl"], "bad.jsonl, line 2"),
