@@ -168,13 +168,11 @@ def graph_memory() -> None:
 def auto() -> None:
     """Drafter and target share the sampler's noise, so a high temperature makes even a random drafter useful."""
     batches = (1, 8, 32, 256)
-    for k, temperatures in ((0, [0]), ("auto", [0, 4]), (1, [4]), (3, [4]), (5, [4])):
-        graphs = {} if isinstance(k, str) else {"capture_sizes": [n * (1 + k) for n in batches]}
-        with engine(LLAMA, **drafter(SMALL, k), max_num_seqs=256, max_model_len=512, graph_config=graphs) as llm:
-            for temperature in temperatures:
-                runs = [timed(llm, workload(n, 16, 96, temperature=temperature), 1) for n in batches]
-                cells = [f"{run.tokens_per_s:7.0f} ({run.tokens_per_step:.2f})" for run in runs]
-                print(f"k={k:<4} T={temperature}: tokens/s (a step) at {batches}:", *cells)
+    for k, temperature in ((0, 0), ("auto", 0), ("auto", 4), (1, 4), (3, 4), (5, 4)):
+        with engine(LLAMA, **drafter(SMALL, k), max_num_seqs=256, max_model_len=512) as llm:
+            runs = [timed(llm, workload(n, 16, 96, temperature=temperature), 1) for n in batches]
+            cells = [f"{run.tokens_per_s:7.0f} ({run.tokens_per_step:.2f})" for run in runs]
+            print(f"k={k:<4} T={temperature}: tokens/s (a step) at {batches}:", *cells)
 
 
 def single(model: str, name: str | None = None) -> None:

@@ -28,9 +28,8 @@ class CudaBackend(hal.Backend):
         self._pool: Pool | None = None
 
     def memory(self) -> hal.Memory:
-        free, total = torch.cuda.mem_get_info(self.device)
-        cached = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
-        return hal.Memory(free + cached, total)
+        torch.cuda.empty_cache()  # so that torch's spare blocks count as free, and the graphs' pool does not
+        return hal.Memory(*torch.cuda.mem_get_info(self.device))
 
     def pin(self, host: torch.Tensor) -> torch.Tensor:
         return host.pin_memory()

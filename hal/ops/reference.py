@@ -58,7 +58,7 @@ class Ops:
     def exact(self) -> "Ops | None":
         """At load: ops that give a token the same bits whatever else is in its pass, or None if there are none.
 
-        The promise covers `linear`, `rms_norm`, `rope_cache`, `attention` and `sample`.
+        The promise covers `linear`, `rms_norm`, `rope_cache`, `attention`, `route`, `experts` and `sample`.
         """
         return None
 

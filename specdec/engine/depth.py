@@ -6,11 +6,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import median_low
 
-DEPTHS = (0, 1, 3, 5, 7)
+DEPTHS = (0, 1, 2, 3, 5, 7)
 
 _SAMPLES = 5  # step times kept for each batch size and depth
 _MARGIN = 1.02  # a change of depth must promise this much
-_PROBE_STEPS = 3  # the most that trying a depth takes
+# Drafts are accepted unevenly, so a batch ends with stragglers: about this loss for each doubling of its size.
+_STRAGGLING = 0.006
+_PROBE_STEPS = 3  # the most that trying a depth takes, unless it goes well
+_PAYING = 1.1
 # The share of decoding time that may be lost to trying a neighbour of the best depth, and to any other.
 _PROBE_SHARE = 0.008, 0.001
 
@@ -26,10 +29,10 @@ class _Rate:
         kept = max(0.5, 0.99**trials)
         self.hits, self.trials = self.hits * kept + hits, self.trials * kept + trials
 
-    def age(self) -> None:
-        """Old evidence weighs less against the next probe's."""
-        if self.trials > 8:
-            self.hits, self.trials = self.hits * 0.99, self.trials * 0.99
+    def age(self, requests: int) -> None:
+        """Old evidence weighs less against the next probe's, even if it came from a far larger batch."""
+        kept = min(self.trials, max(8, min(0.99 * self.trials, 100 * requests))) / self.trials
+        self.hits, self.trials = self.hits * kept, self.trials * kept
 
     @property
     def value(self) -> float:
@@ -48,7 +51,7 @@ class DepthChooser:
         self._times: dict[int, dict[int, deque[float]]] = defaultdict(dict)  # batch class -> depth -> seconds
         self._clock = 0.0  # decoding time so far
         self._last_run = dict.fromkeys(floors, 0.0)
-        self._waking = 0.0  # what the drafter's last catch-up cost
+        self._waking: dict[int, float] = defaultdict(float)  # batch class -> what the drafter's last catch-up cost
         self._probe: tuple[int, int] | None = None  # a depth on trial, and the steps that it has left
 
     def choose(self, requests: int, allowed: Sequence[int]) -> int:
@@ -56,16 +59,18 @@ class DepthChooser:
         self._best = min(allowed, key=lambda depth: abs(depth - self._best))
         if len(allowed) == 1 or not self._times:
             return self._best
-        if self._probe and self._probe[0] in allowed:
-            return self._probe[0]
-        costs = {depth: self._cost(_size_class(requests), depth) for depth in allowed}
-        rates = {depth: self._tokens(depth) / costs[depth] for depth in allowed}
+        size = _size_class(requests)
+        costs = {depth: self._cost(size, depth) for depth in allowed}
+        rates = {depth: self._tokens(depth, requests) / costs[depth] for depth in allowed}
         if rates[leader := max(allowed, key=rates.__getitem__)] > _MARGIN * rates[self._best]:
             self._best = leader
+        if self._probe and self._probe[0] in allowed and self._probe[0] != self._best:
+            return self._probe[0]
+        self._probe = None
         for depth in allowed:
             if distance := abs(allowed.index(depth) - allowed.index(self._best)):
                 loss = _PROBE_STEPS * costs[depth] * max(0.05, 1 - rates[depth] / rates[self._best])
-                loss += self._waking if 0 in (depth, self._best) else 0
+                loss += self._waking[size] if 0 in (depth, self._best) else 0
                 if (self._clock - self._last_run[depth]) * _PROBE_SHARE[distance > 1] > loss:
                     self._probe = depth, _PROBE_STEPS
                     return depth
@@ -78,23 +83,27 @@ class DepthChooser:
             later = sum(min(count, depth - 1) for count in accepted)
             self._later_drafts.add(sum(max(0, count - 1) for count in accepted), later)
         else:
-            self._first_draft.age()
+            self._first_draft.age(requests)
         if depth <= 1:
-            self._later_drafts.age()
+            self._later_drafts.age(requests)
 
         size, timed = _size_class(requests), seconds is not None and not woke
         if seconds is not None and timed:
             self._times[size].setdefault(depth, deque(maxlen=_SAMPLES)).append(seconds)
         cost = self._cost(size, depth) if self._times else 0
         if seconds is not None and woke and self._times:
-            self._waking = max(0, seconds - cost)
+            self._waking[size] = max(0, seconds - cost)
         self._clock += cost
         self._last_run[depth] = self._clock
         if self._probe and self._probe[0] == depth:
-            self._probe = None if timed or self._probe[1] == 1 else (depth, self._probe[1] - 1)
+            # From plain decoding, a probe that pays for itself goes on, so that recovery does not wait for the next.
+            paid = self._best == 0 and (requests + sum(accepted)) * self._cost(size, 0) > _PAYING * requests * cost
+            left = _PROBE_STEPS if paid else 0 if timed else self._probe[1] - 1
+            self._probe = (depth, left) if left else None
 
-    def _tokens(self, depth: int) -> float:
-        return 1 + self._first_draft.value * sum(self._later_drafts.value**at for at in range(depth))
+    def _tokens(self, depth: int, requests: int) -> float:
+        tokens = 1 + self._first_draft.value * sum(self._later_drafts.value**at for at in range(depth))
+        return tokens * (1 - _STRAGGLING * math.log2(requests)) if depth else tokens
 
     def _cost(self, size: int, depth: int) -> float:
         """Measured; else scaled as at a nearby batch size; else as low as it could be, so that it gets tried."""

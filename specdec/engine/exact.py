@@ -4,7 +4,6 @@ import hal
 from specdec.errors import SpecdecError
 from specdec.models.attention import Attention
 from specdec.models.decoder import Decoder
-from specdec.models.layer import Mlp
 
 
 def make_exact(backend: hal.Backend, target: Decoder) -> None:
@@ -14,8 +13,6 @@ def make_exact(backend: hal.Backend, target: Decoder) -> None:
         cause = f"backend {backend.name!r} has no batch-invariant kernels"
     elif not all(isinstance(layer.mixer, Attention) for layer in target.layers):
         cause = "this model has recurrent or latent-attention layers, which have no batch-invariant kernels"
-    elif not all(isinstance(layer.mlp, Mlp) for layer in target.layers):
-        cause = "this model has routed experts, which have no batch-invariant kernels"
     else:
         backend.ops = ops
         return

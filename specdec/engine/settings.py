@@ -21,7 +21,8 @@ log = logging.getLogger(__name__)
 
 BLOCK_SIZE = 16
 ATTENTION_OPS = frozenset({"attention", "latent_attention"})  # where mode `piecewise` cuts
-_DEEP, _MOST_DEEP_TOKENS = 3, 512  # past both, verifying costs more than it can win, so no graph is made
+_DEEP, _MOST_DEEP_TOKENS = 3, 256  # past both, verifying costs more than it can win, so no graph is made
+_SPARED = (3, 5, 6, 7, 20, 28)
 _SHOWN_AS = {"draft_tokens": "num_speculative_tokens", "graph_sizes": "the number of graph sizes"}
 
 
@@ -97,7 +98,7 @@ def settle(
 
     depths = sorted({min(depth, work.draft_tokens) for depth in depths})
     max_num_seqs = _seats(work, token_budget, 1 + depths[0])
-    plans = _plans(mode, graphs, max_num_seqs, token_budget, depths)
+    plans = _plans(mode, graphs, max_num_seqs, token_budget, depths, sparing=not capabilities.lazy_capture)
     if depths[-1] and not max(plans):
         log.warning("Nothing is drafted: max_num_batched_tokens or max_capture_size leaves no room for a draft.")
     if work.graph_sizes < asked.graph_sizes:
@@ -179,17 +180,23 @@ def _prefix_caching(config: EngineConfig, layers: Sequence[Layer]) -> bool:
 
 
 def _plans(
-    mode: str, graphs: GraphConfig, max_num_seqs: int, token_budget: int, depths: Sequence[int]
+    mode: str, graphs: GraphConfig, max_num_seqs: int, token_budget: int, depths: Sequence[int], sparing: bool
 ) -> dict[int, hal.CapturePlan]:
-    """The shallowest depth serves every batch. A deeper one is a choice, offered only where it fits."""
-    plans = {depths[0]: _plan(mode, graphs, max_num_seqs, 1 + depths[0])}
+    """The shallowest depth serves every batch. A deeper one is a choice, offered only where it fits.
+
+    Each default size is captured at every depth, so a `sparing` start-up leaves out those that padding does as well.
+    """
+    first = _plan(mode, graphs, max_num_seqs, 1 + depths[0])
+    if sparing and len(depths) > 1 and graphs.capture_sizes is None:
+        first = hal.CapturePlan([size for size in first.sizes if size not in _SPARED or size == first.sizes[-1]])
+    plans = {depths[0]: first}
     largest = graphs.max_capture_size if mode != "none" else None
     for depth in depths[1:]:
         width = 1 + depth
         most = min(token_budget, _MOST_DEEP_TOKENS) if depth > _DEEP else token_budget
         if most := min(most, largest or most, max_num_seqs * width) // width * width:
-            sizes = graphs.capture_sizes or [size * width for size in plans[depths[0]].sizes]
-            plans[depth] = hal.CapturePlan([min(size, most) for size in sizes if plans[depths[0]].sizes], width)
+            sizes = graphs.capture_sizes or [size * width for size in first.sizes]
+            plans[depth] = hal.CapturePlan([min(size, most) for size in sizes if first.sizes], width)
     return plans
 
 

@@ -1,5 +1,6 @@
 """What launchers need to know of the GPU, and how every kernel is launched."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,7 +24,8 @@ class Card:
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
         """Queue `kernel`, which may touch no memory before `take_turn` or its own `gdc_wait`."""
-        with torch.cuda.device(self.index):
+        elsewhere = self.index >= 0 and torch.cuda.current_device() != self.index
+        with torch.cuda.device(self.index) if elsewhere else nullcontext():
             kernel[grid](*args, CHAINED=self.chains, launch_pdl=self.chains, **options)
 
 

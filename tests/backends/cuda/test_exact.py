@@ -59,9 +59,14 @@ def test_attention_is_right_and_the_same_in_prefill_decode_and_verify(backend, w
 
 
 @needs_gpu
-def test_tokens_and_logprobs_are_the_same_whatever_the_drafter_k_and_neighbours(make_llm, tmp_path):
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+def test_tokens_and_logprobs_are_the_same_whatever_the_drafter_k_and_neighbours(make_llm, tmp_path, family):
     sizes = {"hidden_size": 1024, "intermediate_size": 2816, "num_attention_heads": 8, "head_dim": 128}
-    target = make_model(tmp_path / "a", **sizes, vocab_size=8192, max_position_embeddings=1024, initializer_range=0.03)
+    if family == "qwen3_moe":
+        sizes |= {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 256}
+    target = make_model(
+        tmp_path / "a", family, **sizes, vocab_size=8192, max_position_embeddings=1024, initializer_range=0.03
+    )
     draft = make_similar(target, tmp_path / "b", noise=0.002)
     prompts = random_prompts([700, 5, 130, 64, 33, 9, 250, 17], vocabulary=8192)
     params = [SamplingParams(seed=at, temperature=at % 2, max_tokens=96, logprobs=0) for at in range(8)]

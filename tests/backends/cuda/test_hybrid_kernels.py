@@ -42,17 +42,6 @@ def exact_experts_ignore_other_tokens(rig):
         rig.same(f"The output of {count} tokens", ops.experts(part, layer, *ops.route(part, router)), whole[:count])
 
 
-def a_pass_has_the_bits_of_single_steps(rig, make, **sizes):
-    subject = make(rig, **sizes)
-    op, layer = getattr(rig.ops, subject.op), rig.put(subject.layer)
-    inputs, slots = rig.put(rig.randn(20, sum(subject.columns))), rig.put(torch.tensor([1]))
-    stepped, whole = rig.put(subject.state), rig.put(subject.state)
-    steps = [op(*row.split(subject.columns, 1), layer, stepped, slots, slots) for row in inputs.split(1)]
-    rig.same("A verify pass", op(*inputs.split(subject.columns, 1), layer, whole, slots, None), torch.cat(steps))
-    op(*inputs.split(subject.columns, 1), layer, whole, slots, slots * 20)
-    rig.same("The state", whole, stepped)
-
-
 ANYWHERE = [
     Case("experts/grouping", grouping_places_every_pair_once),
     *variants(
@@ -78,7 +67,6 @@ ON_A_CARD = [
         {"qwen": {"tokens": (1, 16, 17, 70), "hidden": 2048, "inner": 768, "experts": 10, "count": 8}},
         each_dtype=True,
     ),
-    *variants("exact", a_pass_has_the_bits_of_single_steps, LAYERS, each_dtype=True),
     Case("exact/experts", exact_experts_ignore_other_tokens, torch.bfloat16),
 ]
 

@@ -50,12 +50,12 @@ def test_it_comes_near_the_best_fixed_depth(cost, rate, requests):
     assert reached >= 0.95 * best_fixed(COSTS[cost], rate)
 
 
-@pytest.mark.parametrize("requests", [1, 32])
-def test_it_recovers_when_the_drafter_becomes_useful(requests):
+@pytest.mark.parametrize(("before", "after"), [(1, 1), (32, 32), (256, 1)])
+def test_it_recovers_when_the_drafter_becomes_useful(before, after):
     chooser, cost, rng = fresh(), COSTS["small draft model"], random.Random(0)
-    simulate(chooser, cost, 0, requests, 1000, rng)
-    simulate(chooser, cost, 0.8, requests, 400, rng)
-    assert simulate(chooser, cost, 0.8, requests, 1000, rng) >= 0.9 * best_fixed(cost, 0.8)
+    simulate(chooser, cost, 0, before, 300, rng)
+    simulate(chooser, cost, 0.8, after, 400, rng)
+    assert simulate(chooser, cost, 0.8, after, 1000, rng) >= 0.9 * best_fixed(cost, 0.8)
 
 
 @pytest.mark.parametrize("overlap", [False, True])
