@@ -30,6 +30,8 @@ def select_drafter(config: SpeculativeConfig | None, target: ModelSource) -> Blu
 
 
 def _blueprint(config: SpeculativeConfig, target: ModelSource) -> Blueprint:
+    if config.model in ("ngram", "[ngram]") and config.method in (None, "ngram"):  # as vLLM also spells it
+        config = replace(config, method="ngram", model=None)
     if config.method == "ngram":
         if config.model:
             raise SpecdecError("speculative_config: the ngram method takes no model.")

@@ -72,7 +72,7 @@ class Ranks(Team):
         return self._claims.enter_context(claim_device(backend, self._seat.local_rank, self._seat.local_size))
 
     def memory(self, backend: hal.Backend) -> hal.Memory | None:
-        memory, sharers = backend.memory(), self._seat.local_size if backend.device.type == "cpu" else 1
+        memory, sharers = super().memory(backend), self._seat.local_size if backend.device.type == "cpu" else 1
         return memory and hal.Memory(memory.free // sharers, memory.total // sharers)
 
     def assemble(self, backend: hal.Backend, settings: Settings, terms: dict[str, object]) -> None:

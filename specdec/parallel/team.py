@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 
+import psutil
+
 import hal
 from specdec.engine.runner import Launch, Runner
 from specdec.engine.scheduler import Schedule
@@ -20,7 +22,11 @@ class Team:
 
     def memory(self, backend: hal.Backend) -> hal.Memory | None:
         """As much of the device's as is this rank's to use."""
-        return backend.memory()
+        memory = backend.memory()
+        if memory is None and backend.device.type == "cpu":  # else a long context's default cache could exhaust it
+            host = psutil.virtual_memory()
+            return hal.Memory(host.available, host.total)
+        return memory
 
     def assemble(self, backend: hal.Backend, settings: Settings, terms: dict[str, object]) -> None:
         """Nothing was refused, and weights are read next. All ranks must have these `settings` and `terms`."""

@@ -262,3 +262,7 @@ def test_an_override_replaces_the_files_drafter_only_if_it_is_of_another_kind(tm
     (path := tmp_path / "config.yaml").write_text(json.dumps({"speculative_config": stored}))
     merged = read_config(path, {"speculative_config": override})["speculative_config"]
     assert merged == (stored | override if merges else override)
+
+
+def test_the_ngram_drafter_may_be_named_as_a_model(make_llm, tiny):
+    assert make_llm(tiny, speculative_config={"model": "ngram"}).stats()["drafter"] == "ngram"

@@ -76,6 +76,12 @@ def test_too_little_memory_is_refused_before_weights_load(make_llm, long, monkey
     assert re.search(r"[\d.]+ [MG]iB needed .* 8.00 MiB available", str(caught.value))
 
 
-def test_a_backend_that_cannot_measure_memory_still_gets_a_clear_error(make_llm, tiny):
+def test_a_backend_that_cannot_measure_memory_still_gets_a_clear_error(make_llm, tiny, monkeypatch):
+    monkeypatch.setattr("specdec.parallel.team.Team.memory", lambda self, backend: None)
     with pytest.raises(SpecdecError, match=r"Memory ran out .* num_blocks"):
         make_llm(tiny, backend=hal.Backend(), num_blocks=2**31 - 2, block_size=1024)
+
+
+def test_a_backend_on_the_host_that_reports_no_memory_is_held_to_the_hosts(make_llm, long):
+    with pytest.raises(SpecdecError, match="Too little memory"):
+        make_llm(long, backend=hal.Backend(), num_blocks=2**31 - 2)
