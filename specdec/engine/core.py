@@ -78,7 +78,8 @@ class Engine:
         """Run one step. Where the device allows, it is only queued, and the step before it is the one read."""
         with self._whole() as loaded, torch.inference_mode(False):
             running = max(1, len(self.scheduler.running))
-            schedule = self.scheduler.schedule(self._chooser.choose(running, self.settings.depths(running)))
+            depth = self._chooser.choose(running, self.settings.depths(running), self.scheduler.behind)
+            schedule = self.scheduler.schedule(depth)
             self._counters.preemptions += schedule.preemptions
             self._counters.prefix_cache_hit_tokens += schedule.cached_tokens
             launch = loaded.team.launch(loaded.runner, schedule) if schedule.decodes or schedule.prefills else None

@@ -14,6 +14,8 @@ _MARGIN = 1.02  # a change of depth must promise this much
 _STRAGGLING = 0.006
 _PROBE_STEPS = 3  # the most that trying a depth takes, unless it goes well
 _PAYING = 1.1
+_PASS_TOKENS = 128
+_SLOWEST_WAKING = 64  # a longer catch-up was compiling a kernel, which will not happen again
 # The share of decoding time that may be lost to trying a neighbour of the best depth, and to any other.
 _PROBE_SHARE = 0.008, 0.001
 
@@ -51,11 +53,11 @@ class DepthChooser:
         self._times: dict[int, dict[int, deque[float]]] = defaultdict(dict)  # batch class -> depth -> seconds
         self._clock = 0.0  # decoding time so far
         self._last_run = dict.fromkeys(floors, 0.0)
-        self._waking: dict[int, float] = defaultdict(float)  # batch class -> what the drafter's last catch-up cost
+        self._waking = deque([1.0], maxlen=3)  # what recent catch-ups cost, over what `_catch_up` expected
         self._probe: tuple[int, int] | None = None  # a depth on trial, and the steps that it has left
 
-    def choose(self, requests: int, allowed: Sequence[int]) -> int:
-        """`allowed` is in rising order."""
+    def choose(self, requests: int, allowed: Sequence[int], behind: int = 0) -> int:
+        """`allowed` is in rising order. The drafter must read `behind` tokens before it can draft again."""
         self._best = min(allowed, key=lambda depth: abs(depth - self._best))
         if len(allowed) == 1 or not self._times:
             return self._best
@@ -70,14 +72,15 @@ class DepthChooser:
         for depth in allowed:
             if distance := abs(allowed.index(depth) - allowed.index(self._best)):
                 loss = _PROBE_STEPS * costs[depth] * max(0.05, 1 - rates[depth] / rates[self._best])
-                loss += self._waking[size] if 0 in (depth, self._best) else 0
+                if 0 in (depth, self._best):
+                    loss += median_low(self._waking) * self._catch_up(requests, behind)
                 if (self._clock - self._last_run[depth]) * _PROBE_SHARE[distance > 1] > loss:
                     self._probe = depth, _PROBE_STEPS
                     return depth
         return self._best
 
-    def observe(self, depth: int, requests: int, accepted: Sequence[int], seconds: float | None, woke: bool) -> None:
-        """A finished step. `seconds` is None if it did more than decode; `woke` says that the drafter caught up."""
+    def observe(self, depth: int, requests: int, accepted: Sequence[int], seconds: float | None, woke: int) -> None:
+        """A finished step. `seconds` is None if it did more than decode; the drafter caught up on `woke` tokens."""
         if depth:
             self._first_draft.add(sum(count > 0 for count in accepted), len(accepted))
             later = sum(min(count, depth - 1) for count in accepted)
@@ -92,7 +95,7 @@ class DepthChooser:
             self._times[size].setdefault(depth, deque(maxlen=_SAMPLES)).append(seconds)
         cost = self._cost(size, depth) if self._times else 0
         if seconds is not None and woke and self._times:
-            self._waking[size] = max(0, seconds - cost)
+            self._waking.append(min(max(0, seconds - cost) / self._catch_up(requests, woke), _SLOWEST_WAKING))
         self._clock += cost
         self._last_run[depth] = self._clock
         if self._probe and self._probe[0] == depth:
@@ -104,6 +107,11 @@ class DepthChooser:
     def _tokens(self, depth: int, requests: int) -> float:
         tokens = 1 + self._first_draft.value * sum(self._later_drafts.value**at for at in range(depth))
         return tokens * (1 - _STRAGGLING * math.log2(requests)) if depth else tokens
+
+    def _catch_up(self, requests: int, tokens: int) -> float:
+        """A first guess at its seconds: one draft pass, and another for each `_PASS_TOKENS`."""
+        one_pass = self._cost(_size_class(requests), 0) * max(0.001, self._floors.get(1, 0) / self._floors[0] - 1)
+        return one_pass * (1 + tokens / _PASS_TOKENS)
 
     def _cost(self, size: int, depth: int) -> float:
         """Measured; else scaled as at a nearby batch size; else as low as it could be, so that it gets tried."""

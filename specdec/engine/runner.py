@@ -43,7 +43,7 @@ class Launch:
     wait: Callable[[], None]
     began: float  # by `time.perf_counter`
     typical: bool  # it only decoded, so its time says what such a step costs
-    woke: bool  # the drafter caught up first
+    woke: int  # tokens that the drafter caught up on first
 
 
 class Runner:
@@ -78,7 +78,7 @@ class Runner:
         if self.step.images:
             self.step.images.release(schedule.prefills)
         typical = not schedule.prefills and self._registry.captures == captures
-        return Launch(passes, self._backend.fence(), began, typical, bool(schedule.catch_ups))
+        return Launch(passes, self._backend.fence(), began, typical, sum(work.count for work in schedule.catch_ups))
 
     def _decode(self, works: Sequence[Work], depth: int) -> Queued:
         real, width = len(works), 1 + depth

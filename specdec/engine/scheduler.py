@@ -72,6 +72,13 @@ class Scheduler:
             self._slots.append(placement.slot)
             request.placement = None
 
+    @property
+    def behind(self) -> int:
+        """How many tokens the drafter would have to catch up on now."""
+        if self.policy.misses == 0:
+            return 0
+        return sum(self._catch_up(*running).count for running in self.running.items() if running[1].idled)
+
     def schedule(self, depth: int) -> Schedule:
         """The token budget must hold 1 + `depth` tokens for each running request."""
         plan, width = Schedule(depth), 1 + depth

@@ -10,6 +10,7 @@ from specdec.engine.depth import DEPTHS, DepthChooser
 from tests.support.engine import backend_with
 from tests.support.models import make_model, random_prompts, token_ids
 
+LIFETIME = 200  # steps, after which the drafter need not catch up on a request
 COSTS = {
     "free verifying, cheap head": lambda depth: 1 + 0.05 * depth + 0.02 * bool(depth),
     "small draft model": lambda depth: 1 + 0.22 * depth,
@@ -23,12 +24,12 @@ def simulate(chooser, cost, rate, requests, steps, rng):
     tokens = elapsed = idled = 0
     late = None
     for _ in range(steps):
-        depth = chooser.choose(requests, DEPTHS)
+        depth = chooser.choose(requests, DEPTHS, idled * requests)
         if late:
             chooser.observe(*late)
         accepted = [next((at for at in range(depth) if rng.random() > rate), depth) for _ in range(requests)]
-        woke, idled = bool(depth and idled), not depth
-        seconds = cost(depth) + 0.5 * woke
+        woke, idled = (idled * requests, 0) if depth else (0, (idled + 1) % LIFETIME or 1)
+        seconds = cost(depth) + (0.5 + woke / 1000 if woke else 0)
         late = depth, requests, accepted, seconds * (1 + rng.expovariate(30)), woke
         tokens, elapsed = tokens + 1 + sum(accepted) / requests, elapsed + seconds
     return tokens / elapsed
@@ -66,7 +67,7 @@ def test_any_sequence_of_depths_gives_the_plain_output(make_llm, tiny, backend_n
     params = [SamplingParams(seed=at, max_tokens=40, top_k=8, stop_token_ids=[at]) for at in range(5)]
     plain = token_ids(make_llm(tiny, False).generate(prompts, params))
     wishes = itertools.cycle([3, 0, 0, 0, 0, 1, 0, 7, *[0] * 20, 5])
-    monkeypatch.setattr(DepthChooser, "choose", lambda self, requests, allowed: min(next(wishes), allowed[-1]))
+    monkeypatch.setattr(DepthChooser, "choose", lambda self, requests, allowed, behind: min(next(wishes), allowed[-1]))
     llm = make_llm(
         tiny,
         backend=backend_with(backend_name, overlap=overlap),
