@@ -45,10 +45,9 @@ def mapped(convert: Callable[[Tensor], Tensor], value: Any) -> Any:
     if isinstance(value, tuple):
         return tuple(mapped(convert, item) for item in value)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        fields = {
-            name: item for name, item in vars(value).items() if not (isinstance(value, Batch) and name == "mirror")
-        }
-        return dataclasses.replace(value, **{name: mapped(convert, item) for name, item in fields.items()})
+        names = [field.name for field in dataclasses.fields(value) if field.init]
+        names = [name for name in names if not (isinstance(value, Batch) and name == "mirror")]
+        return dataclasses.replace(value, **{name: mapped(convert, getattr(value, name)) for name in names})
     return value
 
 

@@ -50,6 +50,7 @@ def measure(
     repeats: int,
     reads: dict[str, Any],
     done: Callable[[], None],
+    warm_up: bool = True,
 ) -> Figures:
     """The median of `repeats` passes over the workload, after one batch of warm-up. `reads` is a `step_bytes`."""
 
@@ -61,7 +62,8 @@ def measure(
         return split(batch, arrivals)
 
     batches = list(workload.batches(concurrency))
-    run(batches[0])
+    if warm_up:
+        run(batches[0])
     return Figures(**_median([vars(figures([run(batch) for batch in batches], reads)) for _ in range(repeats)]))
 
 

@@ -5,6 +5,7 @@ A head's page is a panel for both of attention's products: keys are (head size, 
 
 import math
 import mmap
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -16,12 +17,27 @@ from hal_cpu.kernels.scalars import DTYPES, skip, write
 from hal_cpu.kernels.tile import PANEL
 
 
+@dataclass(frozen=True)
+class _Pages(KVCache):
+    """A cache whose layout is checked once, not in every call."""
+
+    usable: bool = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "usable", _check_layout(self))
+
+
 def new_cache(shape: tuple[int, int, int, int], dtype: torch.dtype) -> KVCache:
-    return KVCache(*(untouched_zeros(math.prod(shape) + PANEL, dtype).as_strided(shape, s) for s in _strides(shape)))
+    return _Pages(*(untouched_zeros(math.prod(shape) + PANEL, dtype).as_strided(shape, s) for s in _strides(shape)))
 
 
 def has_layout(cache: KVCache) -> bool:
-    """Whether the kernels can use this cache. They read whole panels, so up to one past its last element."""
+    """Whether the kernels can use this cache."""
+    return cache.usable if isinstance(cache, _Pages) else _check_layout(cache)
+
+
+def _check_layout(cache: KVCache) -> bool:
+    """The kernels read whole panels, so up to one past the last element."""
     keys, values = cache.keys, cache.values
     needed = (keys.numel() + PANEL) * keys.itemsize
     return (

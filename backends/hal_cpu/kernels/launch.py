@@ -82,26 +82,35 @@ class Kernel:
 
     def __call__(self, dtype: torch.dtype, *arguments: Any, tasks: int, work: int, scratch: int = 0) -> bool:
         """Run tasks 0 to `tasks`, about `work` multiply-adds in all, and tell whether every one succeeded."""
+        return self.bind(dtype, 0, *arguments, tasks=tasks, work=work, scratch=scratch)()
+
+    def bind(
+        self, dtype: torch.dtype, unbound: int, *arguments: Any, tasks: int, work: int, scratch: int = 0
+    ) -> Callable[..., bool]:
+        """The same call, to be made many times. The first `unbound` pointers are given each time, as addresses."""
         body, worker, layout, pointers = self._compiled.get(dtype) or self._compile(dtype)
-        values, copies = list(arguments), []
-        for at, element in pointers:
-            value = values[at]
+        values, held = list(arguments), []
+        for at, element in pointers[unbound:]:
+            value = values[at - unbound]
             if value is None:
-                values[at] = 0
+                values[at - unbound] = 0
             elif type(value) is not int:
-                if value.dtype is not element or not value.is_contiguous() or not value.is_cpu:
-                    value = value.to("cpu", element).contiguous()
-                    copies.append(value)
-                values[at] = value.data_ptr()
+                held.append(dense(value, element))
+                values[at - unbound] = held[-1].data_ptr()
         threads = max(1, min(tasks, threads_for(work)))
         scratch = -(-scratch // _LINE) * _LINE
-        job, memory = _workspace.reserve(threads * scratch)
-        layout.pack_into(job, 0, 0, 0, 0, tasks, body.address, memory, scratch, *values)
-        if threads == 1:
-            _plain(worker.address)(job)
-        else:
-            _fork()(worker.address, job, threads, 0)
-        return not job[_FAILURES]
+        body_address, worker_address = body.address, worker.address
+
+        def launch(*addresses: int, _held: object = held) -> bool:
+            job, memory = _workspace.reserve(threads * scratch)
+            layout.pack_into(job, 0, 0, 0, 0, tasks, body_address, memory, scratch, *addresses, *values)
+            if threads == 1:
+                _plain(worker_address)(job)
+            else:
+                _fork()(worker_address, job, threads, 0)
+            return not job[_FAILURES]
+
+        return launch
 
     def _compile(self, dtype: torch.dtype) -> _Compiled:
         hints = [parameter.annotation for parameter in inspect.signature(self._body).parameters.values()][2:]
@@ -116,6 +125,11 @@ class Kernel:
             list(pointers.items()),
         )
         return self._compiled[dtype]
+
+
+def dense(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """`x` as a kernel can read it. Keep the result until the kernel has run."""
+    return x if x.dtype is dtype and x.is_cpu and x.is_contiguous() else x.to("cpu", dtype).contiguous()
 
 
 def threads_for(work: int) -> int:
