@@ -7,8 +7,10 @@ reading of the bandwidth, and each figure is the median of those rounds' own rat
 """
 
 import statistics
+import time
 from collections import defaultdict
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 import torch
@@ -33,6 +35,17 @@ DRAFTERS = {
 ROUNDS = 2
 
 
+def step_beside_read(llm: LLM, size: int, steps: int = 100) -> tuple[float, float]:
+    """Median seconds of a step, and of just reading as many bytes, timed turn about so that both see the same load."""
+    data, marks = torch.ones(size // 4), [time.perf_counter()]
+    for _ in llm.stream("Once upon a time " * 10, SamplingParams(temperature=0, max_tokens=steps, ignore_eos=True)):
+        marks.append(time.perf_counter())
+        data.sum()
+        marks.append(time.perf_counter())
+    spans = [later - earlier for earlier, later in pairwise(marks)]
+    return statistics.median(spans[0::2]), statistics.median(spans[1::2])
+
+
 def main() -> None:
     options = {"backend": "cpu", "max_model_len": 1024, "enable_prefix_caching": False}
     engines = {name: LLM(MODEL, **options, speculative_config=config) for name, config in DRAFTERS.items()}
@@ -40,6 +53,8 @@ def main() -> None:
     peer = Peer(preflight.source, torch.bfloat16, torch.device("cpu"))
     contenders = {name: partial(stream_batch, llm) for name, llm in engines.items()} | {"transformers": peer}
     params = SamplingParams(temperature=0, max_tokens=64)
+    step, read = step_beside_read(engines["plain"], reads["weights"])
+    print(f"a step takes {step * 1000:.1f} ms, and a read beside it {read * 1000:.1f} ms: {step / read:.2f}x")
     for kind in ("chat", "copy"):
         items = from_file(preflight, params, str(Path(__file__).parent / f"prompts/{kind}.jsonl"), False, None).items
         seen = defaultdict(list)

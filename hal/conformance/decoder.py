@@ -95,7 +95,7 @@ class Decoder:
         cache, eager = rig.get((self._cache, self._eager_cache))
         spared = ~self._written
         spared[0] = False
-        for name, pages in vars(cache).items():
+        for name, pages in (("keys", cache.keys), ("values", cache.values)):
             what = f"{culprit} reached live state: the cache of {name}"
             rig.same(what, pages[spared], getattr(self._initial, name)[spared])
             what = f"The cache of {name} that replays wrote"

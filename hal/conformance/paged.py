@@ -120,7 +120,8 @@ def attention(
         rows = slice(request * width, (request + 1) * width)
         rig.close_to(f"The output of request {request}, of length {length},", actual[rows], expected[rows])
     require(actual[real:].isfinite().all(), "The output of a padding row is not finite.")
-    for name, pages in vars(rig.get(cache)).items():
+    fetched = rig.get(cache)
+    for name, pages in (("keys", fetched.keys), ("values", fetched.values)):
         rig.same(f"Attention changed the cache of {name}, which", pages, getattr(contents, name))
 
 
