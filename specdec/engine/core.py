@@ -77,7 +77,8 @@ class Engine:
     def step(self) -> None:
         """Run one step. Where the device allows, it is only queued, and the step before it is the one read."""
         with self._whole() as loaded, torch.inference_mode(False):
-            running = max(1, len(self.scheduler.running))
+            # With nothing running, the step only reads prompts, and the batch that it starts is the one to plan for.
+            running = len(self.scheduler.running) or min(len(self.scheduler.waiting), self.settings.max_num_seqs) or 1
             depth = self._chooser.choose(running, self.settings.depths(running), self.scheduler.behind)
             schedule = self.scheduler.schedule(depth)
             self._counters.preemptions += schedule.preemptions

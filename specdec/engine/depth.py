@@ -55,6 +55,7 @@ class DepthChooser:
         self._last_run = dict.fromkeys(floors, 0.0)
         self._waking = deque([1.0], maxlen=3)  # what recent catch-ups cost, over what `_catch_up` expected
         self._probe: tuple[int, int] | None = None  # a depth on trial, and the steps that it has left
+        self._probed_size = 0  # the batch class at which that trial was priced
 
     def choose(self, requests: int, allowed: Sequence[int], behind: int = 0) -> int:
         """`allowed` is in rising order. The drafter must read `behind` tokens before it can draft again."""
@@ -66,7 +67,7 @@ class DepthChooser:
         rates = {depth: self._tokens(depth, requests) / costs[depth] for depth in allowed}
         if rates[leader := max(allowed, key=rates.__getitem__)] > _MARGIN * rates[self._best]:
             self._best = leader
-        if self._probe and self._probe[0] in allowed and self._probe[0] != self._best:
+        if self._probe and self._probe[0] in allowed and self._probe[0] != self._best and size <= self._probed_size + 1:
             return self._probe[0]
         self._probe = None
         for depth in allowed:
@@ -75,7 +76,7 @@ class DepthChooser:
                 if 0 in (depth, self._best):
                     loss += median_low(self._waking) * self._catch_up(requests, behind)
                 if (self._clock - self._last_run[depth]) * _PROBE_SHARE[distance > 1] > loss:
-                    self._probe = depth, _PROBE_STEPS
+                    self._probe, self._probed_size = (depth, _PROBE_STEPS), size
                     return depth
         return self._best
 
@@ -95,7 +96,8 @@ class DepthChooser:
             self._times[size].setdefault(depth, deque(maxlen=_SAMPLES)).append(seconds)
         cost = self._cost(size, depth) if self._times else 0
         if seconds is not None and woke and self._times:
-            self._waking.append(min(max(0, seconds - cost) / self._catch_up(requests, woke), _SLOWEST_WAKING))
+            # Never under 1: with a step in flight, the host's share of a catch-up shows in the step before it.
+            self._waking.append(min(max(1, (seconds - cost) / self._catch_up(requests, woke)), _SLOWEST_WAKING))
         self._clock += cost
         self._last_run[depth] = self._clock
         if self._probe and self._probe[0] == depth:

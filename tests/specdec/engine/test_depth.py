@@ -59,6 +59,24 @@ def test_it_recovers_when_the_drafter_becomes_useful(before, after):
     assert simulate(chooser, cost, 0.8, after, 1000, rng) >= 0.9 * best_fixed(cost, 0.8)
 
 
+def test_a_probe_priced_for_one_request_is_not_run_on_many():
+    chooser = fresh()
+    simulate(chooser, COSTS["bound by arithmetic"], 0, 1, 50, random.Random(0))
+    while chooser.choose(1, DEPTHS) == 0:
+        chooser.observe(0, 1, [0], 1.0, 0)
+    assert chooser.choose(256, DEPTHS, behind=25_600) == 0
+
+
+def test_catch_ups_that_seem_free_do_not_make_probes_frequent():
+    chooser, idled, caught_up = fresh(), 0, 0
+    for _ in range(2000):
+        depth = chooser.choose(256, DEPTHS, idled * 256)
+        woke, idled = (idled * 256, 0) if depth else (0, idled + 1)
+        chooser.observe(depth, 256, [0] * 256, 1 + 0.5 * depth, woke)
+        caught_up += woke
+    assert caught_up < 0.1 * 2000 * 256
+
+
 @pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.parametrize("method", ["ngram", "draft_model"])
 def test_any_sequence_of_depths_gives_the_plain_output(make_llm, tiny, backend_name, monkeypatch, method, overlap):
