@@ -67,7 +67,7 @@ def blueprint(target: ModelSource, model: str | None) -> Blueprint:
             f"speculative_config: method is mtp, but the architecture of {target.checkpoint.name} has no MTP head. "
             "Use `method: ngram`, or give a drafter's `model`."
         )
-    source = ModelSource(Checkpoint(model), target.dummy) if model else target
+    source = ModelSource(Checkpoint(model, layout.holds), target.dummy) if model else target
     if not has_head(source):
         raise SpecdecError(
             f"speculative_config: method is mtp, but {source.checkpoint.name} has no MTP head: it lacks the tensors "

@@ -1,5 +1,6 @@
 """Finding a model's files, in a folder or on the hub."""
 
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -23,8 +24,9 @@ class _NoBar(tqdm):
 class Checkpoint:
     """A model's folder. From the hub, weights are downloaded only once they are asked for."""
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, name: str, wanted: Callable[[str], bool] = lambda tensor: True) -> None:
+        """Shards that hold no `wanted` tensor need not be there, and are not downloaded."""
+        self.name, self._wanted = name, wanted
         path = Path(name).expanduser()
         try:
             self._on_hub = not path.exists()
@@ -42,8 +44,9 @@ class Checkpoint:
 
     @property
     def eos_token_ids(self) -> frozenset[int]:
-        """Those of both config files: chat models often name their end-of-turn token in only one."""
-        given = [config.get("eos_token_id") for config in (self.config, self.generation_config)]
+        """Those of every config: chat models often name their end-of-turn token in only one."""
+        configs = self.config, self.config.get("text_config"), self.generation_config
+        given = [config.get("eos_token_id") for config in configs if isinstance(config, dict)]
         listed = [token for ids in given for token in (ids if isinstance(ids, list) else [ids])]
         name = f"An eos_token_id of {self.name}"
         return frozenset(checks.integer(name, token, -1, 2**31 - 1) for token in listed if token is not None)
@@ -62,8 +65,10 @@ class Checkpoint:
         where = read_json_object(self.folder / _INDEX).get("weight_map")
         if not isinstance(where, dict) or not all(isinstance(n, str) and Path(n).name == n for n in where.values()):
             raise SpecdecError(f"{self.folder / _INDEX} must map each tensor to a file in the same folder.")
-        shards = sorted(set(where.values()))
+        shards = sorted({shard for tensor, shard in where.items() if self._wanted(tensor)} or set(where.values()))
         found = self.find(*shards)
+        if not found and (whole := self.find("model.safetensors")):  # a fine-tune, with its base model's index
+            return whole
         if missing := sorted(set(shards) - {path.name for path in found}):
             raise SpecdecError(f"{self.name} lacks the weight file {missing[0]}. Download the model again.")
         return found

@@ -13,19 +13,20 @@ from specdec.models.vocabulary import Embedding, OutputHead
 from specdec.models.weights import Weights
 from specdec.state.rows import Span
 
+_NESTED = "model.language_model"  # a vision model's trunk, and often that of a text model cut from one
+
 
 @dataclass(frozen=True)
 class Trunk:
     """What differs between families' trunks."""
 
     layer: Callable[[Weights, str, Architecture, int], Layer]  # from its prefix and its number
-    prefix: str = "model"
     norm: str = "norm"
 
 
 class Decoder:
     def __init__(self, weights: Weights, shape: Architecture, trunk: Trunk) -> None:
-        site, prefix = weights.site, trunk.prefix
+        site, prefix = weights.site, _NESTED if weights.has(f"{_NESTED}.embed_tokens.weight") else "model"
         self.shape, self._ops, self.group = shape, site.ops, site.group
         self.embedding = Embedding(weights, f"{prefix}.embed_tokens", shape.vocabulary, shape.hidden)
         self.layers = [trunk.layer(weights, f"{prefix}.layers.{at}", shape, at) for at in range(len(shape.windows))]

@@ -44,8 +44,9 @@ class ModelSource:
         return Weights(self.checkpoint.name, stored, site, self.shape.init_std, self.shape.norm_offset)
 
     def build(self, site: Site) -> Decoder:
-        vision, mtp = self.family.vision, self.family.mtp
-        others = (*(PREFIXES if vision else ()), *((mtp.prefix, *mtp.spare) if mtp else ()))
+        """A text model that was cut from a vision model may still hold the tower's tensors."""
+        mtp = self.family.mtp
+        others = (*PREFIXES, *((mtp.prefix, *mtp.spare) if mtp else ()))
         return self.family.build(self.weights(site, lambda name: not name.startswith(others)))
 
     def build_tower(self, site: Site) -> Tower | None:

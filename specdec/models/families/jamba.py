@@ -14,6 +14,7 @@ from specdec.models.weights import Weights
 
 class Jamba(Family):
     def __init__(self, config: Any) -> None:
+        config.rope_parameters = None  # transformers keeps a stray key, and its Jamba never reads it
         self.shape, self._mamba = Architecture.read(config), MambaShape.read(config)
         self._attends = [kind == "attention" for kind in config.layers_block_type]
         inner, count = config.intermediate_size, config.num_experts_per_tok

@@ -27,10 +27,10 @@ class Qwen35(Family):
         self.shape = replace(shape, tied=shape.tied or config.tie_word_embeddings)
         self._delta = DeltaShape.read(text)
         self._attends = [checks.choice("layer type", kind, _KINDS) == "full_attention" for kind in text.layer_types]
-        self._prefix = "model" if text is config else "model.language_model"
         if text is not config:
             axes = rotary_axes(shape, text.rope_parameters.get("mrope_section", [11, 11, 10]), interleaved=True)
             self.shape = replace(self.shape, rotary_axes=axes)
+            config.vision_config.deepstack_visual_indexes = ()  # configs have the key, and this tower ignores it
             self.vision = Vision.read(config, shape, "Qwen3_5VisionModel")
         count = checks.integer("mtp_num_hidden_layers", getattr(text, "mtp_num_hidden_layers", 1) or 1, 1, MAX_LAYERS)
         self.mtp = MtpLayout(
@@ -46,7 +46,7 @@ class Qwen35(Family):
         )
 
     def build(self, weights: Weights) -> Decoder:
-        decoder = Decoder(weights, self.shape, Trunk(self._layer, self._prefix))
+        decoder = Decoder(weights, self.shape, Trunk(self._layer))
         weights.finish()
         return decoder
 

@@ -13,20 +13,18 @@ from specdec.models.rotary import rotary_axes
 from specdec.models.vision.tower import Vision
 from specdec.models.weights import Weights
 
-_NESTED = "model.language_model"
-
 
 class _QwenVl(Family):
     def _read(self, config: Any, section: list[int], interleaved: bool, **traits: bool) -> None:
         text = config.text_config
-        text.tie_word_embeddings, text.dtype = config.tie_word_embeddings, config.dtype or text.dtype
+        text.tie_word_embeddings = config.tie_word_embeddings or getattr(text, "tie_word_embeddings", False)
+        text.dtype = config.dtype or text.dtype
         shape = Architecture.read(text, **traits)
         section = text.rope_parameters.get("mrope_section", section)
         self.shape = replace(shape, rotary_axes=rotary_axes(shape, section, interleaved))
 
     def build(self, weights: Weights) -> Decoder:
-        nested = weights.has(f"{_NESTED}.embed_tokens.weight")
-        decoder = Decoder(weights, self.shape, replace(TRUNK, prefix=_NESTED) if nested else TRUNK)
+        decoder = Decoder(weights, self.shape, TRUNK)
         weights.finish()
         return decoder
 

@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from specdec import SamplingParams, SpecdecError
 from specdec.engine.depth import DepthChooser
@@ -174,6 +175,14 @@ def test_the_head_is_found_where_no_method_or_model_is_named(make_llm, target, h
 def test_a_model_saved_without_its_head_borrows_the_originals(make_llm, headless, target, head, oracle, drafts):
     make_llm(headless, speculative_config=drafting(model=target), **EAGER).generate(random_prompts([7]), hot(6))
     assert worst_error(drafts, head.of_text(oracle)) < TOLERANCE
+
+
+def test_only_the_shards_with_the_borrowed_head_are_needed(make_llm, headless, head, tmp_path):
+    shutil.copy(headless / "config.json", tmp_path)
+    save_file(tensors := {f"mtp.{name}": x for name, x in head.state_dict().items()}, tmp_path / "2.safetensors")
+    where = {"lm_head.weight": "1.safetensors"} | dict.fromkeys(tensors, "2.safetensors")
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": where}))
+    make_llm(headless, speculative_config=drafting(model=tmp_path), **EAGER)
 
 
 def test_dummy_weights_have_a_head_whose_reads_are_counted(make_llm, headless, head, tmp_path):
