@@ -4,12 +4,12 @@ import base64
 import io
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from specdec import checks
 from specdec.errors import SpecdecError
@@ -17,6 +17,16 @@ from specdec.textfiles import unreadable
 
 MAX_PIXELS = 50_000_000
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")  # of pillow's others, some run an outside program
+
+_UPRIGHT = {  # by EXIF orientation
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 def decode_data_url(url: str) -> Image.Image:
@@ -42,16 +52,37 @@ def read_image(path: str) -> Image.Image:
 
 def as_rgb(image: Any, name: str = "An image") -> Image.Image:
     """A copy as a viewer shows it: turned by its EXIF tag, and on white where it is transparent."""
+    if isinstance(image, np.ndarray):
+        image = _from_array(image, name)
     if not isinstance(image, Image.Image):
-        raise checks.refuse(name, "a PIL image (paths and URLs are never opened)", image)
+        raise checks.refuse(name, "a PIL image or a NumPy array (paths and URLs are never opened)", image)
     _check_size(image, name)
     with _reading(name):
-        image = ImageOps.exif_transpose(image)
+        image = _upright(image)
         if image.mode.startswith("I;16"):  # `convert` would clip it, not scale it
             image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         return image.convert("RGB")
+
+
+def _from_array(array: np.ndarray, name: str) -> Image.Image:
+    if array.dtype != np.uint8 or array.ndim < 2 or array.shape[2:] not in ((), (3,), (4,)):
+        raise SpecdecError(
+            f"{name} is an array of {array.dtype} with shape {array.shape}. It must be of uint8, with shape "
+            "(height, width), (height, width, 3) or (height, width, 4)."
+        )
+    with _reading(name):
+        return Image.fromarray(array)
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    """pillow's `exif_transpose` also rewrites the other tags, and fails on a camera's malformed one."""
+    image.load()  # a TIFF turns itself here
+    turn = None
+    with suppress(Exception):  # a viewer ignores tags that it cannot parse
+        turn = _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    return image if turn is None else image.transpose(turn)
 
 
 def _decode(file: IO[bytes], name: str) -> Image.Image:

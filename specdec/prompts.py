@@ -196,8 +196,10 @@ def _part(part: Any, pictures: list[Any]) -> dict[str, str]:
     match part:
         case {"type": "text", "text": str(text)}:
             return {"type": "text", "text": text}
-        case {"type": "image", "image": picture}:
+        case {"type": "image", "image": picture} | {"type": "image_pil", "image_pil": picture}:
             pictures.append(picture)
+        case {"type": "image", **others} if not others:  # only the place of one in multi_modal_data
+            pass
         case {"type": "image_url", "image_url": {"url": url} | (str() as url)}:
             pictures.append(decode_data_url(url))
         case _:

@@ -16,7 +16,7 @@ from specdec.textfiles import read_json_object
 
 _LEAST_TOKENS, _MOST_TOKENS = 4, 16384  # of an image, where the checkpoint does not say
 _MOST_ASPECT = 200  # the processor's own limit
-_KEYS = ("min_pixels", "max_pixels", "resample", "do_rescale", "rescale_factor", "do_normalize")
+_KEYS = ("resample", "do_rescale", "rescale_factor", "do_normalize")
 
 
 class Preprocessor:
@@ -29,9 +29,7 @@ class Preprocessor:
         self._fit = processing.smart_resize
         try:
             self._inner = processing.Qwen2VLImageProcessorPil(**_options(_stated(checkpoint), vision, self._side))
-            self._least, self._most = (
-                checks.integer(key, self._inner.size[key], 1, 2**40) for key in ("shortest_edge", "longest_edge")
-            )
+            self._least, self._most = self._inner.size["shortest_edge"], self._inner.size["longest_edge"]
             self.patches(np.asarray(Image.new("RGB", (1, 1)).resize((self._side,) * 2, self._inner.resample)))
         except Exception as error:  # transformers raises many types for a bad config
             raise SpecdecError(f"The image processor's config of {checkpoint.name} cannot be used: {error}") from error
@@ -80,6 +78,18 @@ def _options(stated: dict[str, Any], vision: Vision, side: int) -> dict[str, Any
         if stated.get(key, size) != size:
             raise SpecdecError(f"its {key} is {stated[key]!r:.40}, and the vision_config has {size}.")
     mean, deviation = vision.normalisation
-    areas = {"shortest_edge": _LEAST_TOKENS * side**2, "longest_edge": _MOST_TOKENS * side**2}
-    defaults = {"image_mean": mean, "image_std": deviation, "size": areas}
-    return defaults | {key: stated[key] for key in (*defaults, *_KEYS) if key in stated} | sizes
+    areas = {
+        "shortest_edge": _area(stated, "min_pixels", "shortest_edge", _LEAST_TOKENS * side**2),
+        "longest_edge": _area(stated, "max_pixels", "longest_edge", _MOST_TOKENS * side**2),
+    }
+    defaults = {"image_mean": mean, "image_std": deviation}
+    return defaults | {key: stated[key] for key in (*defaults, *_KEYS) if key in stated} | sizes | {"size": areas}
+
+
+def _area(stated: dict[str, Any], old: str, new: str, default: int) -> int:
+    """A bound in pixels. Releases of transformers have written it in three places, and the outer one wins."""
+    size = checks.mapping("size", stated.get("size", {}))
+    for key, value in ((old, stated.get(old)), (new, size.get(new)), (old, size.get(old))):
+        if value is not None:
+            return checks.integer(key, int(value) if isinstance(value, float) else value, 1, 2**40)
+    return default

@@ -11,7 +11,7 @@ import zlib
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 from specdec import LLM, SpecdecError
 from specdec.images import MAX_PIXELS, as_rgb, decode_data_url
@@ -70,9 +70,11 @@ def test_every_way_in_gives_the_same_answer(llm, seeing):
         asking({"type": "image", "image": PICTURE}),
         asking({"type": "image_url", "image_url": {"url": data, "detail": "auto"}}),
         asking({"type": "image_url", "image_url": data}),
+        asking({"type": "image_pil", "image_pil": PICTURE}),
+        asking({"type": "image"}) | {"multi_modal_data": {"image": np.asarray(PICTURE)}},
     ]
     params = greedy(4, logprobs=3)
-    seeing()[1].check(ways[:1] * 7, llm.generate(ways, params) + llm.chat(ways[3]["messages"], params))
+    seeing()[1].check(ways[:1] * 9, llm.generate(ways, params) + llm.chat(ways[3]["messages"], params))
     assert ways[0]["prompt_token_ids"].count(IMAGE) == 1, "the caller's list is not expanded"
 
 
@@ -147,6 +149,35 @@ def test_each_kind_of_picture_is_read_as_a_viewer_shows_it(llm):
     assert np.abs(np.asarray(as_rgb(jpeg), float) - pixels).mean() < 5
 
 
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "TIFF"])
+def test_every_exif_orientation(kind):
+    for orientation in range(10):
+        (exif := Image.Exif())[0x0112] = orientation
+        given, same = (Image.open(io.BytesIO(saved(PICTURE, kind, exif=exif))) for _ in range(2))
+        assert np.array_equal(as_rgb(given), ImageOps.exif_transpose(same))
+
+
+def test_malformed_exif_tags_do_not_make_a_picture_unreadable():
+    turned, resolution_as_text = struct.pack("<HHII", 0x0112, 3, 1, 6), struct.pack("<HHI4s", 0x011A, 2, 3, b"72")
+    tags = b"II*\0" + struct.pack("<IH", 8, 2) + turned + resolution_as_text + bytes(4)
+    for exif, shown in [(tags, PICTURE.rotate(-90, expand=True)), (b"no tags at all", PICTURE)]:
+        assert np.array_equal(as_rgb(decode_data_url(url(saved(PICTURE, exif=b"Exif\0\0" + exif)))), shown)
+
+
+@pytest.mark.parametrize(
+    "stated",
+    [
+        {"min_pixels": 64, "max_pixels": 256},
+        {"max_pixels": 256.0, "size": {"shortest_edge": 64, "longest_edge": 6400}},
+        {"size": {"min_pixels": 64, "max_pixels": 256}},
+        {"size": {"longest_edge": 256, "max_pixels": 6400, "height": None}},
+    ],
+)
+def test_each_spelling_of_the_processors_bounds(copy, stated):
+    (copy / "preprocessor_config.json").write_text(json.dumps(stated))
+    assert Preflight({"model": copy}).encode(prompt(Image.new("RGB", (64, 64)))) == [IMAGE] * 4
+
+
 @pytest.mark.parametrize(
     ("given", "cause"),
     [
@@ -154,6 +185,10 @@ def test_each_kind_of_picture_is_read_as_a_viewer_shows_it(llm):
         (prompt([IMAGE], PICTURE), r"2 image placeholder.* but 1 image"),
         ({"prompt": "none", "multi_modal_data": {"image": [PICTURE]}}, r"0 image placeholder.* but 1 image"),
         (prompt(PICTURE, "cat.png"), "Image 2 must be a PIL image"),
+        (prompt(np.zeros((3, 8, 8), np.uint8)), r"Image 1 is an array of uint8 with shape \(3, 8, 8\)"),
+        (prompt(np.zeros((8, 8, 3))), "Image 1 is an array of float64"),
+        (prompt(np.zeros((0, 8, 3), np.uint8)), "Image 1 is empty"),
+        (asking({"type": "image"}), "1 image placeholder.* but 0 image"),
         (asking({"type": "image", "image": __file__}), "paths and URLs are never opened"),
         (asking({"type": "image_url", "image_url": {"url": "cat.png"}}), "must be the image itself"),
         (asking({"type": "image_url", "image_url": {"url": 3}}), "must be a non-empty string"),
