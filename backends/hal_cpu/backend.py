@@ -9,7 +9,6 @@ import hal
 from hal.ops.reference import check_kernels
 from hal.sanitizer import Sanitizer
 from hal_cpu.memory import host_memory
-from hal_cpu.recording import CpuRecording
 
 T = TypeVar("T")
 
@@ -53,6 +52,8 @@ class CpuBackend(hal.Backend):
         return host_memory()
 
     def record(self, params: hal.GraphParams) -> hal.Recording:
+        from hal_cpu.recording import CpuRecording  # Numba comes with it
+
         return CpuRecording(self.ops, params.record(_Cuts).names)
 
     def capture(

@@ -16,11 +16,10 @@ from hal_cpu.kernels.norm import rms_norm
 from hal_cpu.kernels.sampling import sample
 from hal_cpu.kernels.scalars import DTYPES
 from hal_cpu.kernels.scans import gated_delta, selective_scan
+from hal_cpu.recording import recordable
 
 
 class CpuOps(Ops):
-    """Ops that read lengths and slots as they run, so a recording must hold each call as one node."""
-
     def pack(self, layer: Linear) -> Linear:
         return pack(layer) if layer.weight.dtype in DTYPES else layer
 
@@ -33,18 +32,22 @@ class CpuOps(Ops):
     def new_latent_cache(self, shape: tuple[int, int, int], dtype: torch.dtype, device: torch.device) -> Tensor:
         return untouched_zeros(math.prod(shape), dtype).view(shape)
 
+    @recordable
     def linear(self, x: Tensor, layer: Linear, residual: Tensor | None = None) -> Tensor:
         return linear(x, layer, residual) if isinstance(layer, Panels) else super().linear(x, layer, residual)
 
+    @recordable
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
         return rms_norm(x, norm) if x.dtype in DTYPES else super().rms_norm(x, norm)
 
+    @recordable
     def rope_cache(
         self, qkv: Tensor, rotary: Tensor, cache: KVCache, batch: Batch, norms: tuple[Norm, Norm] | None = None
     ) -> Tensor:
         kernel = rope_cache if has_layout(cache) else super().rope_cache
         return kernel(qkv, rotary, cache, batch, norms)
 
+    @recordable
     def attention(
         self, queries: Tensor, cache: KVCache, batch: Batch, scale: float, window: int | None = None
     ) -> Tensor:

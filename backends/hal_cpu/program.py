@@ -36,7 +36,7 @@ class Record:
     fields: dict[str, Any]
 
 
-@dataclass
+@dataclass(eq=False)
 class Call:
     function: Callable[..., Any]
     args: tuple[Any, ...]

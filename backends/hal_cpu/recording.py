@@ -1,10 +1,10 @@
 """Record and replay with a device graph's semantics: the same calls over the same memory, and no Python between."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,11 +15,21 @@ import hal
 from hal.ops.reference import KERNELS, intercept
 from hal.sanitizer.memory import Layout, address, is_dense, outputs
 from hal.sanitizer.tracer import Tracer
+from hal_cpu.chains import chain_launches
+from hal_cpu.kernels.launch import Launch, launching_through
 from hal_cpu.program import Block, Call, Record, View, compile_calls
+
+Op = TypeVar("Op", bound=Callable[..., Any])
+
+
+def recordable(op: Op) -> Op:
+    """Marks an op that reads no tensor on the host, so that a recording may list its launches in its place."""
+    vars(op)["recordable"] = True
+    return op
 
 
 class CpuRecording(hal.Recording):
-    """Lists aten calls, and each call of a kernel that `ops` overrides, unless the graph is cut at it."""
+    """Lists aten calls and launches. An op that `ops` overrides is one node, unless it is `recordable` or a cut."""
 
     def __init__(self, ops: hal.Ops, cuts: frozenset[str]) -> None:
         self._ops = ops
@@ -31,9 +41,11 @@ class CpuRecording(hal.Recording):
         self._program: Callable[[], None] | None = None
 
     def begin(self) -> None:
-        overridden = {name for name in KERNELS if getattr(type(self._ops), name) is not getattr(hal.Ops, name)}
-        for name in overridden - self._cuts:
-            self._tracing.enter_context(intercept(self._ops, [name], partial(self._kernel, name)))
+        for name in frozenset(KERNELS) - self._cuts:
+            op = getattr(type(self._ops), name)
+            if op is not getattr(hal.Ops, name) and not hasattr(op, "recordable"):
+                self._tracing.enter_context(intercept(self._ops, [name], partial(self._kernel, name)))
+        self._tracing.enter_context(launching_through(self._launch))
         self._tracing.callback(self._tracer.stop)
         self._tracer.start()
 
@@ -42,7 +54,7 @@ class CpuRecording(hal.Recording):
         self._tracer.check()
         for block in self._blocks.values():
             block.keep_if_alive()
-        self._program = compile_calls(self._calls)
+        self._program = compile_calls(chain_launches(self._calls))
         self._blocks, self._calls = {}, []
 
     def replay(self) -> None:
@@ -78,6 +90,12 @@ class CpuRecording(hal.Recording):
                 return self._add(kernel, args, kwargs, required=True)
             finally:
                 vars(self._ops).update(cutters)
+
+    def _launch(self, launch: Launch, tensors: Sequence[Tensor]) -> bool:
+        with self._tracer.paused() as nested:
+            if not nested:
+                self._calls.append(Call(Launch.run, (launch, self._describe(tensors)), {}))
+            return launch.run(tensors)
 
     def _add(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], required: bool) -> Any:
         """Run a call, and list it if it is `required` or makes new memory."""

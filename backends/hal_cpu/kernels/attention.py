@@ -5,7 +5,9 @@ from numba import float32
 from torch import Tensor
 
 from hal import Batch, HalError, KVCache
-from hal_cpu.kernels.launch import Float32s, Floats, Int32s, Kernel, expect, jit
+from hal_cpu.kernels.cache import pages
+from hal_cpu.kernels.launch import Float32s, Floats, Int32s, Kernel, expect
+from hal_cpu.kernels.native import jit
 from hal_cpu.kernels.scalars import read, skip, write
 from hal_cpu.kernels.softmax import exponentiate
 from hal_cpu.kernels.tile import PANEL, ROWS, multiply
@@ -20,24 +22,21 @@ def attention(queries: Tensor, cache: KVCache, batch: Batch, scale: float, windo
     group = max(1, queries.shape[1] // kv_heads)
     expect("queries", queries, (requests * width, kv_heads * group, size))
     expect("lengths", batch.lengths, (requests,))
-    lengths, capacity = batch.lengths.tolist(), table_width * block_size
-    longest = max(lengths, default=width)
-    if not 0 < width <= min(lengths, default=width) or longest > capacity:
-        raise HalError(f"Lengths {lengths} must be from the width, {width}, to the table's capacity, {capacity}.")
-    if window is not None and window < 1:
-        raise HalError(f"An attention window must be at least 1 token, or None: {window}.")
-    window = min(window or longest, longest)
+    if width < 1 or (window is not None and window < 1):
+        raise HalError(f"Attention needs a width of at least 1, and a window of that or None: {width} and {window}.")
+    capacity = table_width * block_size
+    window = min(window or capacity, capacity)
 
     step = min(width, max(1, _TASK_ROWS // group))
-    reach = min(longest, window + step) + 2 * block_size + PANEL
     out = torch.empty(requests * width, kv_heads * group * size, dtype=dtype)
-    tensors = out, queries, cache.keys.data_ptr(), cache.values.data_ptr(), batch.block_table, batch.lengths
-    sizes = width, step, group, kv_heads, size, blocks, block_size, table_width, window, reach
-    tasks, work = requests * kv_heads * -(-width // step), 4 * sum(lengths) * width * out.shape[1]
-    scratch = step * group * (1 + 2 * size + PANEL + reach)
-    if not _attend(dtype, *tensors, scale, *sizes, tasks=tasks, work=work, scratch=scratch):
+    tensors = out, queries, *pages(cache), batch.block_table, batch.lengths
+    sizes = width, step, group, kv_heads, size, blocks, block_size, table_width, window
+    tasks, work = requests * kv_heads * -(-width // step), 4 * window * out.numel()
+    scratch = step * group * (1 + 2 * size + 2 * PANEL + window + step + 2 * block_size)
+    fault = f"Lengths must be from the width, {width}, to the table's {capacity}, and block ids from 0 to {blocks - 1}"
+    if not _attend(dtype, *tensors, scale, *sizes, tasks=tasks, work=work, scratch=scratch, fault=fault):
         low, high = batch.block_table.aminmax()
-        raise HalError(f"Block ids run from {low} to {high}, but the cache has blocks 0 to {blocks - 1}.")
+        raise HalError(f"{fault}: the lengths are {batch.lengths.tolist()}, and the ids run from {low} to {high}.")
     return out
 
 
@@ -61,7 +60,6 @@ def _attend(
     block_size: int,
     table_width: int,
     window: int,
-    reach: int,
 ) -> bool:
     """A task is one KV head for `step` tokens of a request. Its rows are each token's `group` query heads.
 
@@ -69,13 +67,16 @@ def _attend(
     """
     steps = (width + step - 1) // step
     request, head, token = task // steps // kv_heads, task // steps % kv_heads, task % steps * step
+    if not width <= lengths[request] <= table_width * block_size:
+        return False
     tokens, index = min(step, width - token), lengths[request] - width + token
     rows, first = tokens * group, max(0, index + 1 - window) // block_size
     # From here on, positions count from the start of the first block in the window.
     table, index = skip(tables, request * table_width + first), index - first * block_size
     end = index + tokens
-    pages, page, padded = (end + block_size - 1) // block_size, block_size * size, size + PANEL
-    for at in range(pages):
+    count, page, padded = (end + block_size - 1) // block_size, block_size * size, size + PANEL
+    reach = count * block_size + PANEL
+    for at in range(count):
         if not 0 <= table[at] < blocks:
             return False
     keys, values, block = skip(keys, head * page), skip(values, head * page), kv_heads * page
@@ -88,9 +89,9 @@ def _attend(
         for at in range(size):
             x[row * size + at] = read(queries, start + at) * float32(scale)
 
-    for at in range(pages):
+    for at in range(count):
         here = skip(keys, table[at] * block)
-        upcoming = skip(keys, table[at + 1] * block) if at + 1 < pages else skip(values, table[0] * block)
+        upcoming = skip(keys, table[at + 1] * block) if at + 1 < count else skip(values, table[0] * block)
         for column in range(0, min(block_size, end - at * block_size), PANEL):
             into, ahead = skip(scores, at * block_size + column), skip(upcoming, column * size)
             multiply(into, reach, x, size, rows, skip(here, column), block_size, size, ahead, False)
@@ -99,8 +100,8 @@ def _attend(
         stop = index + row // group + 1
         totals[row] = _weigh(skip(scores, row * reach), max(0, stop - window), stop, end)
 
-    for at in range(pages):
-        here, upcoming = skip(values, table[at] * block), skip(values, table[min(at + 1, pages - 1)] * block)
+    for at in range(count):
+        here, upcoming = skip(values, table[at] * block), skip(values, table[min(at + 1, count - 1)] * block)
         weights, depth = skip(scores, at * block_size), min(block_size, end - at * block_size)
         for column in range(0, size, PANEL):
             into, ahead = skip(mixed, column), skip(upcoming, column * block_size)

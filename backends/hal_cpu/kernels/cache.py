@@ -5,7 +5,6 @@ A head's page is a panel for both of attention's products: keys are (head size, 
 
 import math
 import mmap
-from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -17,27 +16,18 @@ from hal_cpu.kernels.scalars import DTYPES, skip, write
 from hal_cpu.kernels.tile import PANEL
 
 
-@dataclass(frozen=True)
-class _Pages(KVCache):
-    """A cache whose layout is checked once, not in every call."""
-
-    usable: bool = field(init=False)
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "usable", _check_layout(self))
-
-
 def new_cache(shape: tuple[int, int, int, int], dtype: torch.dtype) -> KVCache:
-    return _Pages(*(untouched_zeros(math.prod(shape) + PANEL, dtype).as_strided(shape, s) for s in _strides(shape)))
+    return KVCache(*(untouched_zeros(math.prod(shape) + PANEL, dtype).as_strided(shape, s) for s in _strides(shape)))
+
+
+def pages(cache: KVCache) -> tuple[Tensor, Tensor]:
+    """Keys and values as a kernel takes them: flat, in the order of memory."""
+    count = cache.keys.numel()
+    return cache.keys.as_strided((count,), (1,)), cache.values.as_strided((count,), (1,))
 
 
 def has_layout(cache: KVCache) -> bool:
-    """Whether the kernels can use this cache."""
-    return cache.usable if isinstance(cache, _Pages) else _check_layout(cache)
-
-
-def _check_layout(cache: KVCache) -> bool:
-    """The kernels read whole panels, so up to one past the last element."""
+    """Whether the kernels can use this cache. They read whole panels, so up to one past the last element."""
     keys, values = cache.keys, cache.values
     needed = (keys.numel() + PANEL) * keys.itemsize
     return (
@@ -59,11 +49,12 @@ def rope_cache(qkv: Tensor, rotary: Tensor, cache: KVCache, batch: Batch, norms:
     query_norm, key_norm = norms or (None, None)
     scales = *norm_arguments(query_norm, size), *norm_arguments(key_norm, size)
     out = torch.empty(tokens, heads, size, dtype=dtype)
-    tensors = out, qkv, rotary, cache.keys.data_ptr(), cache.values.data_ptr(), batch.cache_slots
+    tensors = out, qkv, rotary, *pages(cache), batch.cache_slots
     sizes = tokens, heads, kv_heads, size, half, blocks, block_size
-    if not _rope_cache(dtype, *tensors, *scales, *sizes, tasks=kv_heads + heads, work=8 * qkv.numel(), scratch=size):
-        low, high = batch.cache_slots.aminmax()
-        raise HalError(f"Cache slots run from {low} to {high}, but the cache has slots 0 to {blocks * block_size - 1}.")
+    tasks, work = kv_heads + heads, 8 * qkv.numel()
+    fault = f"Cache slots must be from 0 to {blocks * block_size - 1}"
+    if not _rope_cache(dtype, *tensors, *scales, *sizes, tasks=tasks, work=work, scratch=size, fault=fault):
+        raise HalError(f"{fault}: they run from {batch.cache_slots.min()} to {batch.cache_slots.max()}.")
     return out
 
 

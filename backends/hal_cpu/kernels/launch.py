@@ -1,73 +1,76 @@
-"""Compiles kernels on first use and shares their tasks among torch's own OpenMP threads.
+"""Kernels as Python callables: compiled on first use, given tensors for pointers, and visible to a recording."""
 
-Numba's `parallel` would start a second pool, whose idle threads spin on the cores that torch's pool needs.
-"""
-
-import ctypes
-import hashlib
 import inspect
 import struct
 import threading
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Annotated, Any, NamedTuple, get_args
 
-import numba
-import numpy as np
 import torch
-from llvmlite import ir
 from numba import types
-from numba.extending import intrinsic
 from torch import Tensor
 
 from hal import HalError
-from hal_cpu.kernels.scalars import ELEMENTS, skip
+from hal_cpu.kernels import jobs
+from hal_cpu.kernels.native import invoke, native
+from hal_cpu.kernels.scalars import ELEMENTS
 
-# A kernel's pointer parameters. Each takes a tensor, an address, or None for a null pointer.
+# A kernel's pointer parameters. Each takes a tensor, or None for a null pointer.
 Floats = Annotated[Any, None]  # of the launch's dtype: use `read` and `write`
 Float32s = Annotated[Any, torch.float32]
 Int8s = Annotated[Any, torch.int8]
 Int32s = Annotated[Any, torch.int32]
 Int64s = Annotated[Any, torch.int64]
 
-# Less work than this, in multiply-adds, is over before a second thread has woken.
-_WORTH_THREADS = 2**17
-_LINE = 16  # float32s in a cache line
 _SCALARS = {int: types.int64, float: types.float64}
 
-jit = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
-# For sums alone: any order of addition, so that the loop is vectorised.
-jit_sum = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, fastmath={"reassoc"})
+
+@dataclass(frozen=True)
+class Launch:
+    """One call of a kernel, less the addresses of its tensors."""
+
+    job: list[int]
+    places: list[int]  # of each tensor's address in `job`
+    tasks: int
+    work: int
+    scratch: int
+    fault: str  # what it means if a task fails
+
+    def run(self, tensors: Sequence[Tensor]) -> bool:
+        job = self.job.copy()
+        for at, tensor in zip(self.places, tensors, strict=True):
+            job[at] = tensor.data_ptr()
+        threads = max(1, min(self.tasks, jobs.threads_for(self.work)))
+        return jobs.run(jobs.table([job]), threads, self.scratch) is None
+
+
+Runner = Callable[[Launch, Sequence[Tensor]], bool]
+
+
+class _Route(threading.local):
+    runner: Runner | None = None
+
+
+_route = _Route()
+
+
+@contextmanager
+def launching_through(runner: Runner) -> Iterator[None]:
+    """Meanwhile, this thread's launches go to `runner`, in place of `Launch.run`."""
+    outer, _route.runner = _route.runner, runner
+    try:
+        yield
+    finally:
+        _route.runner = outer
 
 
 class _Compiled(NamedTuple):
     body: Any
-    worker: Any
-    job: struct.Struct
+    entry: Any
     pointers: list[tuple[int, torch.dtype]]  # position among the arguments, and element type
-
-
-class _Workspace(threading.local):
-    """A calling thread's job record and scratch memory, kept because allocating them takes as long as a small op."""
-
-    def __init__(self) -> None:
-        self._job = (ctypes.c_int64 * 64)()
-        self._memory = np.empty(0, np.float32)
-        self._address, self._count = 0, 0
-
-    def reserve(self, count: int) -> tuple[Any, int]:
-        """The record, and the aligned address of `count` float32s."""
-        if count > self._count:
-            self._count = 0  # until all three agree again, in case of an interrupt
-            self._memory = np.empty(2 * count + _LINE, np.float32)
-            self._address = -(-self._memory.ctypes.data // (4 * _LINE)) * 4 * _LINE
-            self._count = 2 * count
-        return self._job, self._address
-
-
-_workspace = _Workspace()
+    floats: list[int]
 
 
 class Kernel:
@@ -80,60 +83,34 @@ class Kernel:
         self._body = body
         self._compiled: dict[torch.dtype, _Compiled] = {}
 
-    def __call__(self, dtype: torch.dtype, *arguments: Any, tasks: int, work: int, scratch: int = 0) -> bool:
+    def __call__(
+        self, dtype: torch.dtype, *arguments: Any, tasks: int, work: int, scratch: int = 0, fault: str = ""
+    ) -> bool:
         """Run tasks 0 to `tasks`, about `work` multiply-adds in all, and tell whether every one succeeded."""
-        return self.bind(dtype, 0, *arguments, tasks=tasks, work=work, scratch=scratch)()
-
-    def bind(
-        self, dtype: torch.dtype, unbound: int, *arguments: Any, tasks: int, work: int, scratch: int = 0
-    ) -> Callable[..., bool]:
-        """The same call, to be made many times. The first `unbound` pointers are given each time, as addresses."""
-        body, worker, layout, pointers = self._compiled.get(dtype) or self._compile(dtype)
-        values, held = list(arguments), []
-        for at, element in pointers[unbound:]:
-            value = values[at - unbound]
-            if value is None:
-                values[at - unbound] = 0
-            elif type(value) is not int:
-                held.append(dense(value, element))
-                values[at - unbound] = held[-1].data_ptr()
-        threads = max(1, min(tasks, threads_for(work)))
-        scratch = -(-scratch // _LINE) * _LINE
-        body_address, worker_address = body.address, worker.address
-
-        def launch(*addresses: int, _held: object = held) -> bool:
-            job, memory = _workspace.reserve(threads * scratch)
-            layout.pack_into(job, 0, 0, 0, 0, tasks, body_address, memory, scratch, *addresses, *values)
-            if threads == 1:
-                _plain(worker_address)(job)
-            else:
-                _fork()(worker_address, job, threads, 0)
-            return not job[_FAILURES]
-
-        return launch
+        body, entry, pointers, floats = self._compiled.get(dtype) or self._compile(dtype)
+        words, places, tensors = list(arguments), [], []
+        for at, element in pointers:
+            if words[at] is not None:
+                places.append(jobs.JOB + 1 + at)
+                tensors.append(_dense(words[at], element))
+            words[at] = 0
+        for at in floats:
+            (words[at],) = struct.unpack("q", struct.pack("d", words[at]))
+        launch = Launch(jobs.job(entry.address, tasks, [body.address, *words]), places, tasks, work, scratch, fault)
+        return (_route.runner or Launch.run)(launch, tensors)
 
     def _compile(self, dtype: torch.dtype) -> _Compiled:
         hints = [parameter.annotation for parameter in inspect.signature(self._body).parameters.values()][2:]
         pointers = {at: get_args(hint)[1] or dtype for at, hint in enumerate(hints) if hint not in _SCALARS}
         kinds = [_SCALARS.get(hint) or types.CPointer(ELEMENTS[pointers[at]]) for at, hint in enumerate(hints)]
-        scratch = types.CPointer(types.float32)
-        header = [types.int64] * 5 + [scratch, types.int64]
+        first = types.int64, types.CPointer(types.float32)
         self._compiled[dtype] = _Compiled(
-            _native(self._body, types.int64(types.int64, scratch, *kinds)),
-            _native(_work, types.void(types.CPointer(types.Tuple(header + kinds)))),
-            struct.Struct("q" * len(header) + "".join("d" if hint is float else "q" for hint in hints)),
+            native(self._body, types.int64(*first, *kinds)),
+            native(_enter, types.int64(*first, types.CPointer(types.Tuple([types.int64, *kinds])))),
             list(pointers.items()),
+            [at for at, hint in enumerate(hints) if hint is float],
         )
         return self._compiled[dtype]
-
-
-def dense(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """`x` as a kernel can read it. Keep the result until the kernel has run."""
-    return x if x.dtype is dtype and x.is_cpu and x.is_contiguous() else x.to("cpu", dtype).contiguous()
-
-
-def threads_for(work: int) -> int:
-    return torch.get_num_threads() if work >= _WORTH_THREADS else 1
 
 
 def expect(name: str, tensor: Tensor | None, shape: Sequence[int]) -> None:
@@ -142,82 +119,11 @@ def expect(name: str, tensor: Tensor | None, shape: Sequence[int]) -> None:
         raise HalError(f"Expected {name} of shape {tuple(shape)} to fit the other arguments: {tuple(tensor.shape)}.")
 
 
-# A job starts with these three counters.
-_THREADS, _TASKS, _FAILURES = range(3)
+def _dense(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x if x.dtype is dtype and x.is_cpu and x.is_contiguous() else x.to("cpu", dtype).contiguous()
 
 
-def _work(job: Any) -> None:
-    """What each thread runs: it takes tasks until none is left."""
-    fields = job[0]
-    tasks, body, memory, size = fields[3:7]
-    scratch = skip(memory, size * _count(job, _THREADS))
-    task = _count(job, _TASKS)
-    while task < tasks:
-        if not _call(body, (task, scratch) + fields[7:]):  # noqa: RUF005 (Numba cannot unpack into a tuple)
-            _count(job, _FAILURES)
-        task = _count(job, _TASKS)
-
-
-@intrinsic
-def _count(_: Any, job: Any, counter: Any) -> Any:
-    """Add one to a job's counter atomically, and return what it was."""
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        word = ir.IntType(64)
-        address = builder.gep(builder.bitcast(values[0], word.as_pointer()), [values[1]])
-        return builder.atomic_rmw("add", address, word(1), "monotonic")
-
-    return types.int64(job, types.int64), emit
-
-
-@intrinsic
-def _call(_: Any, address: Any, arguments: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        given = [builder.extract_value(values[1], at) for at in range(len(arguments))]
-        function = ir.FunctionType(ir.IntType(64), [value.type for value in given])
-        return builder.call(builder.inttoptr(values[0], function.as_pointer()), given)
-
-    return types.int64(address, arguments), emit
-
-
-def _native(function: Any, signature: Any) -> Any:
-    # Numba's cache watches only the function's own file. The name of the cache file brings in the others.
-    function.__qualname__ = f"{function.__name__}_{_sources_digest()}"
-    try:
-        return numba.cfunc(signature, cache=True, error_model="numpy")(function)
-    except (RuntimeError, OSError):  # nowhere to keep the cache
-        return numba.cfunc(signature, error_model="numpy")(function)
-
-
-@cache
-def _sources_digest() -> str:
-    sources = sorted(Path(__file__).parent.glob("*.py"))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]
-
-
-@cache
-def _plain(address: int) -> Callable[[Any], None]:
-    return ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address)
-
-
-@cache
-def _fork() -> Callable[[int, Any, int, int], None]:
-    """`GOMP_parallel(function, argument, threads, flags)` of the runtime that torch loaded, or a stand-in."""
-    try:
-        fork = ctypes.CDLL(torch._C.__file__).GOMP_parallel
-    except (AttributeError, OSError):
-        return _fork_in_python
-    fork.argtypes, fork.restype = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint], None
-    return fork
-
-
-_helpers = ThreadPoolExecutor(thread_name_prefix="hal_cpu")
-
-
-def _fork_in_python(address: int, job: Any, threads: int, flags: int) -> None:
-    others = [_helpers.submit(_plain(address), job) for _ in range(threads - 1)]
-    try:
-        _plain(address)(job)
-    finally:
-        for other in others:
-            other.result()
+def _enter(task: int, scratch: Float32s, arguments: Any) -> int:
+    """A job's entry. Its arguments are the body's address, then the body's own."""
+    fields = arguments[0]
+    return invoke(fields[0], (task, scratch) + fields[1:])  # noqa: RUF005 (Numba cannot unpack into a tuple)

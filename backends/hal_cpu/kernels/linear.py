@@ -1,7 +1,6 @@
 """Projections over weights repacked into panels, with norm, bias, gate and residual fused."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 from numba import float32
@@ -9,7 +8,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from hal import Linear
-from hal_cpu.kernels.launch import Float32s, Floats, Kernel, dense, expect, threads_for
+from hal_cpu.kernels.jobs import threads_for
+from hal_cpu.kernels.launch import Float32s, Floats, Kernel, expect
 from hal_cpu.kernels.norm import norm_arguments, widen
 from hal_cpu.kernels.scalars import exp, given, read, skip, write
 from hal_cpu.kernels.tile import PANEL, ROWS, multiply
@@ -25,8 +25,6 @@ class Panels(Linear):
     """`weight` is (panels, halves, inputs, PANEL), padded with zeros. A gated layer's halves are gate and up."""
 
     outputs: int = 0
-    # By rows and threads. The weights sweep Python out of the caches, so a decode step feels every line that it runs.
-    launches: dict[tuple[int, int], Callable[..., bool]] = field(default_factory=dict, init=False, repr=False)
 
 
 def pack(layer: Linear) -> Panels:
@@ -40,29 +38,18 @@ def pack(layer: Linear) -> Panels:
 
 
 def linear(x: Tensor, layer: Panels, residual: Tensor | None) -> Tensor:
-    weight, rows = layer.weight, x.shape[0]
-    dtype, shape, key = weight.dtype, (rows, layer.outputs), (rows, torch.get_num_threads())
-    expect("a linear layer's input", x, (rows, weight.shape[2]))
-    if residual is not None:
-        expect("a residual", residual, shape)
-        residual = dense(residual, dtype)
-    launch = layer.launches.get(key) or _bind(layer, rows)
-    if rows <= _TASK_ROWS:
-        layer.launches[key] = launch
-    x, out = dense(x, dtype), torch.empty(shape, dtype=dtype)
-    launch(out.data_ptr(), x.data_ptr(), 0 if residual is None else residual.data_ptr())
-    return out
-
-
-def _bind(layer: Panels, rows: int) -> Callable[..., bool]:
-    weight, outputs = layer.weight, layer.outputs
+    weight, outputs, rows = layer.weight, layer.outputs, x.shape[0]
     panels, halves, inputs, _ = weight.shape
+    expect("a linear layer's input", x, (rows, inputs))
+    expect("a residual", residual, (rows, outputs))
     work = (rows + ROWS) * outputs * inputs
     span = min(_TASK_PANELS, -(-panels // (2 * threads_for(work))))
     tasks = -(-rows // _TASK_ROWS) * -(-panels // span)
     scratch = min(rows, _TASK_ROWS) * (halves * span * PANEL + inputs)
-    operands = *norm_arguments(layer.norm, inputs), weight, layer.bias, rows, inputs, outputs, halves, span
-    return _product.bind(weight.dtype, 3, *operands, tasks=tasks, work=work, scratch=scratch)
+    out = torch.empty(rows, outputs, dtype=weight.dtype)
+    operands = out, x, residual, *norm_arguments(layer.norm, inputs), weight, layer.bias
+    _product(weight.dtype, *operands, rows, inputs, outputs, halves, span, tasks=tasks, work=work, scratch=scratch)
+    return out
 
 
 @Kernel

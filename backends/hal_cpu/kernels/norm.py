@@ -7,7 +7,8 @@ from numba import float32
 from torch import Tensor
 
 from hal import Norm
-from hal_cpu.kernels.launch import Float32s, Floats, Kernel, expect, jit, jit_sum
+from hal_cpu.kernels.launch import Float32s, Floats, Kernel, expect
+from hal_cpu.kernels.native import jit, jit_sum
 from hal_cpu.kernels.scalars import given, read, skip, write
 
 

@@ -7,7 +7,8 @@ from numba import float32, int64
 from torch import Tensor
 
 from hal import HalError, SamplingState
-from hal_cpu.kernels.launch import Float32s, Floats, Int8s, Int32s, Int64s, Kernel, expect, jit, jit_sum
+from hal_cpu.kernels.launch import Float32s, Floats, Int8s, Int32s, Int64s, Kernel, expect
+from hal_cpu.kernels.native import jit, jit_sum
 from hal_cpu.kernels.scalars import exp, given, rank, read, skip, unrank
 from hal_cpu.kernels.softmax import largest
 

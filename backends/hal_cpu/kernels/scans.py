@@ -7,7 +7,8 @@ from numba import float32
 from torch import Tensor
 
 from hal import DeltaRule, HalError, StateSpace
-from hal_cpu.kernels.launch import Float32s, Floats, Int64s, Kernel, expect, jit, jit_sum
+from hal_cpu.kernels.launch import Float32s, Floats, Int64s, Kernel, expect
+from hal_cpu.kernels.native import jit, jit_sum
 from hal_cpu.kernels.norm import norm_arguments, widen
 from hal_cpu.kernels.scalars import exp, given, read, skip, write
 

@@ -2,7 +2,8 @@
 
 from numba import float32
 
-from hal_cpu.kernels.launch import Float32s, jit, jit_sum
+from hal_cpu.kernels.launch import Float32s
+from hal_cpu.kernels.native import jit, jit_sum
 from hal_cpu.kernels.scalars import exp, rank, unrank
 
 

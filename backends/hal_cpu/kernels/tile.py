@@ -10,7 +10,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from hal_cpu.kernels.launch import Float32s, Floats, jit
+from hal_cpu.kernels.launch import Float32s, Floats
+from hal_cpu.kernels.native import jit
 from hal_cpu.kernels.scalars import BFLOAT16, F32, FEATURES, FLOAT16, I32, I64, call, skip
 
 _LANES = 16 if "+avx512f" in FEATURES else 8

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from hal import Batch, HalError, KVCache, Linear, Norm, Ops, SamplingState
-from hal_cpu.kernels import launch
+from hal_cpu.kernels import jobs
 from hal_cpu.ops import CpuOps
 
 OPS, REFERENCE, CPU = CpuOps(), Ops(), torch.device("cpu")
@@ -230,7 +230,7 @@ def test_calls_from_several_threads_at_once(openmp, monkeypatch):
     layer, inputs = random_layer(300, 200, torch.bfloat16, fused=True)[0], torch.randn(24, 5, 200).bfloat16()
     expected = torch.stack([OPS.linear(x, layer) for x in inputs])
     if not openmp:
-        monkeypatch.setattr(launch, "_fork", lambda: launch._fork_in_python)
+        monkeypatch.setattr(jobs, "_fork", lambda: jobs._fork_in_python)
     with ThreadPoolExecutor(3) as pool:
         assert torch.equal(torch.stack(list(pool.map(lambda x: OPS.linear(x, layer), inputs))), expected)
 
