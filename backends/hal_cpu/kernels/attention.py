@@ -10,7 +10,7 @@ from hal_cpu.kernels.launch import Float32s, Floats, Int32s, Kernel, expect
 from hal_cpu.kernels.native import jit
 from hal_cpu.kernels.scalars import read, skip, write
 from hal_cpu.kernels.softmax import exponentiate
-from hal_cpu.kernels.tile import PANEL, ROWS, multiply
+from hal_cpu.kernels.tile import PANEL, ROWS, by_rows, multiply
 
 # Query rows that share one reading of a head's keys and values.
 _TASK_ROWS = 8 * ROWS
@@ -94,7 +94,7 @@ def _attend(
         upcoming = skip(keys, table[at + 1] * block) if at + 1 < count else skip(values, table[0] * block)
         for column in range(0, min(block_size, end - at * block_size), PANEL):
             into, ahead = skip(scores, at * block_size + column), skip(upcoming, column * size)
-            multiply(into, reach, x, size, rows, skip(here, column), block_size, size, ahead, False)
+            multiply(by_rows, into, reach, x, size, rows, skip(here, column), block_size, size, ahead, False)
 
     for row in range(rows):
         stop = index + row // group + 1
@@ -105,7 +105,7 @@ def _attend(
         weights, depth = skip(scores, at * block_size), min(block_size, end - at * block_size)
         for column in range(0, size, PANEL):
             into, ahead = skip(mixed, column), skip(upcoming, column * block_size)
-            multiply(into, padded, weights, reach, rows, skip(here, column), size, depth, ahead, at > 0)
+            multiply(by_rows, into, padded, weights, reach, rows, skip(here, column), size, depth, ahead, at > 0)
 
     for row in range(rows):
         start, inverse = origin + row // group * stride + row % group * size, float32(1) / totals[row]
