@@ -27,7 +27,10 @@ MAX_CONFIG_DEPTH = 16
 # Options of vLLM's whose nearest spelling here would mislead.
 _VLLM_KEYS = {
     "compilation_config": "Use graph_config, with the keys mode, capture_sizes and max_capture_size.",
+    "enable_expert_parallel": "Leave it out: tensor_parallel_size shards the experts too.",
     "enforce_eager": 'To run without graphs, set graph_config to {"mode": "none"}.',
+    "limit_mm_per_prompt": "Leave it out: no memory is set aside by a count of images.",
+    "mm_processor_kwargs": "The checkpoint's preprocessor_config.json sets an image's size. Scale it first for less.",
     "seed": "A seed belongs to a request: give it to SamplingParams.",
     "trust_remote_code": "No code in a checkpoint is ever run, so leave it out.",
 }
@@ -62,6 +65,11 @@ def _keywords(name: str, value: Any) -> dict[str, Any]:
 def _dtype(name: str, value: Any) -> str:
     spelt = str(value).removeprefix("torch.").lower()
     return checks.choice(name, {"half": "float16", "float": "float32"}.get(spelt, spelt), DTYPES)
+
+
+def _method(name: str, value: Any) -> str:
+    """vLLM also names MTP by family, as in `deepseek_mtp`."""
+    return "mtp" if checks.text(name, value).lower().endswith("_mtp") else checks.choice(name, value, METHODS)
 
 
 def _draft_tokens(name: str, value: Any) -> int | str:
@@ -101,7 +109,7 @@ class _Options:
 
 @dataclass(frozen=True)
 class SpeculativeConfig(_Options):
-    method: str | None = _option(None, _among(METHODS))
+    method: str | None = _option(None, _method)
     model: str | None = _option(None, _location)
     num_speculative_tokens: int | str = _option("auto", _draft_tokens)
     prompt_lookup_min: int | None = _option(None, _between(1, 32))

@@ -37,7 +37,8 @@ def _blueprint(config: SpeculativeConfig, target: ModelSource) -> Blueprint:
             raise SpecdecError("speculative_config: the ngram method takes no model.")
         _check_keys(config, "ngram")
         return ngram.blueprint(config)
-    if config.method == "mtp" or (not config.method and not config.model and mtp.has_head(target)):
+    itself = None, target.checkpoint.name
+    if config.method == "mtp" or (not config.method and config.model in itself and mtp.has_head(target)):
         _check_keys(config, "mtp")
         return mtp.blueprint(target, config.model)
     if not config.model:

@@ -170,6 +170,7 @@ def test_the_head_is_found_where_no_method_or_model_is_named(make_llm, target, h
 
     assert [drafter(target, config) for config in ({}, {"num_speculative_tokens": 2}, None)] == ["mtp", "mtp", None]
     assert drafter(headless, {}) is None
+    assert drafter(target, {"model": target}) == drafter(target, {"method": "qwen3_next_mtp"}) == "mtp"
 
 
 def test_a_model_saved_without_its_head_borrows_the_originals(make_llm, headless, target, head, oracle, drafts):
