@@ -7,10 +7,9 @@ reading of the bandwidth, and each figure is the median of those rounds' own rat
 """
 
 import statistics
-import time
+import timeit
 from collections import defaultdict
 from functools import partial
-from itertools import pairwise
 from pathlib import Path
 
 import torch
@@ -35,15 +34,11 @@ DRAFTERS = {
 ROUNDS = 2
 
 
-def step_beside_read(llm: LLM, size: int, steps: int = 100) -> tuple[float, float]:
-    """Median seconds of a step, and of just reading as many bytes, timed turn about so that both see the same load."""
-    data, marks = torch.ones(size // 4), [time.perf_counter()]
-    for _ in llm.stream("Once upon a time " * 10, SamplingParams(temperature=0, max_tokens=steps, ignore_eos=True)):
-        marks.append(time.perf_counter())
-        data.sum()
-        marks.append(time.perf_counter())
-    spans = [later - earlier for earlier, later in pairwise(marks)]
-    return statistics.median(spans[0::2]), statistics.median(spans[1::2])
+def best_bandwidth(backend: hal.Backend) -> float:
+    """Bytes a second. Our own product can read faster than any of torch's kernels, so it is in the race."""
+    layer = backend.ops.pack(hal.Linear(torch.ones(2**19, 1024, dtype=torch.bfloat16)))
+    product = partial(backend.ops.linear, torch.ones(1, 1024, dtype=torch.bfloat16), layer)
+    return max(read_bandwidth(backend), layer.weight.nbytes / min(timeit.repeat(product, number=1, repeat=10)))
 
 
 def main() -> None:
@@ -53,15 +48,13 @@ def main() -> None:
     peer = Peer(preflight.source, torch.bfloat16, torch.device("cpu"))
     contenders = {name: partial(stream_batch, llm) for name, llm in engines.items()} | {"transformers": peer}
     params = SamplingParams(temperature=0, max_tokens=64)
-    step, read = step_beside_read(engines["plain"], reads["weights"])
-    print(f"a step takes {step * 1000:.1f} ms, and a read beside it {read * 1000:.1f} ms: {step / read:.2f}x")
     for kind in ("chat", "copy"):
         items = from_file(preflight, params, str(Path(__file__).parent / f"prompts/{kind}.jsonl"), False, None).items
         seen = defaultdict(list)
         for generate in contenders.values():
             generate(items[:1], lambda index, tokens: None)
         for item in items * ROUNDS:
-            bandwidth = read_bandwidth(hal.load_backend("cpu"))
+            bandwidth = best_bandwidth(hal.load_backend("cpu"))
             runs = {
                 name: measure(generate, Workload([item]), 1, 1, reads, lambda: None, warm_up=False)
                 for name, generate in contenders.items()
