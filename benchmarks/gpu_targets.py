@@ -168,7 +168,7 @@ def graph_memory() -> None:
 def auto() -> None:
     """Drafter and target share the sampler's noise, so a high temperature makes even a random drafter useful."""
     batches = (1, 8, 32, 256)
-    for k, temperature in ((0, 0), ("auto", 0), ("auto", 4), (1, 4), (3, 4), (5, 4)):
+    for k, temperature in ((0, 0), ("auto", 0), (0, 4), ("auto", 4), (1, 4), (3, 4), (5, 4)):
         with engine(LLAMA, **drafter(SMALL, k), max_num_seqs=256, max_model_len=512) as llm:
             runs = [timed(llm, workload(n, 16, 96, temperature=temperature), 3) for n in batches]
             cells = [f"{run.tokens_per_s:7.0f} ({run.tokens_per_step:.2f})" for run in runs]
