@@ -1,0 +1,92 @@
+"""`auto` in the real engine and scheduler, from a batch's start to its last straggler, on a simulated accelerator."""
+
+import random
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from specdec import SamplingParams
+from specdec.bench import timing
+from specdec.bench.sweep import stream_batch
+from specdec.bench.workload import Item, Workload
+from specdec.engine import core, packing
+from specdec.engine.runner import Launch, Queued
+from specdec.models.reads import Reads
+from tests.support.engine import backend_with, step_of
+
+BATCHES = (8, 256)
+
+
+def target_pass(tokens):
+    """Seconds, near those of an 8B on an H100."""
+    return max(5.35 + 0.012 * tokens, 4.6 + 0.0205 * tokens) / 1000
+
+
+def draft_pass(tokens):
+    return (1.05 + 0.004 * tokens) / 1000
+
+
+class Device:
+    """Stands in for the runner. The host queues work and waits for it, and eager passes keep the host busy."""
+
+    def __init__(self, rate):
+        self.rate, self.rng, self.now, self.busy_until = rate, random.Random(0), 0.0, 0.0
+
+    def launch(self, schedule):
+        began, passes, count, depth = self.now, [], len(schedule.decodes), schedule.depth
+        for works, width in packing.in_turns(schedule.catch_ups, 8192):
+            self.queue(0.004, draft_pass(len(works) * width))
+        if count:
+            drafting = draft_pass(2 * count) + (depth - 1) * draft_pass(count) if depth else 0
+            self.queue(0.0002 + 2e-5 * count, drafting + target_pass(count * (1 + depth)))
+            rows = [[1 + self.accepted(depth), depth, *[5] * (1 + depth)] for _ in range(count)]
+            passes.append(Queued(schedule.decodes, depth, True, torch.tensor(rows), None))
+        if works := schedule.prefills:
+            self.queue(0.012, 1.2 * target_pass(sum(work.count for work in works)))
+            passes.append(Queued(works, None, False, torch.tensor([[work.ends_prompt, 0, 5] for work in works]), None))
+        woke = sum(work.count for work in schedule.catch_ups)
+        return Launch(passes, partial(self.wait, self.busy_until), began, not works, woke)
+
+    def accepted(self, depth):
+        return next((at for at in range(depth) if self.rng.random() > self.rate), depth)
+
+    def queue(self, on_host, on_device):
+        start, self.now = max(self.now, self.busy_until), self.now + on_host
+        self.busy_until = max(self.now, start + on_device * (1 + self.rng.expovariate(200)))
+
+    def wait(self, until):
+        self.now = max(self.now, until)
+
+
+@pytest.fixture
+def rates(make_llm, tiny, monkeypatch):
+    """Tokens a second at each batch size in turn, as the GPU benchmark takes them."""
+
+    def rates(k, rate):
+        config = {"model": tiny, "num_speculative_tokens": k}
+        options = {"max_num_seqs": 256, "max_num_batched_tokens": 8192, "max_model_len": 128}
+        llm = make_llm(tiny, backend=backend_with("cpu", overlap=True), speculative_config=config, **options)
+        device, step = Device(rate), step_of(llm)
+        monkeypatch.setattr(step.model, "reads", lambda: Reads(1500))
+        monkeypatch.setattr(step.drafter, "reads", lambda count: Reads(247 * count))
+        llm._engine = core.Engine(llm._engine.loaded)
+        monkeypatch.setattr(llm._engine.loaded.runner, "launch", device.launch)
+        for module in (core, timing):
+            monkeypatch.setattr(module, "time", SimpleNamespace(perf_counter=lambda: device.now))
+        item = Item([7] * 16, SamplingParams(temperature=0, max_tokens=96, ignore_eos=True))
+        reads, generate = {"weights": 0, "kv": []}, partial(stream_batch, llm)
+        return [
+            timing.measure(generate, Workload([item] * n, one_batch=True), n, 3, reads, lambda: None).tokens_per_s
+            for n in BATCHES
+        ]
+
+    return rates
+
+
+@pytest.mark.parametrize(("rate", "rivals"), [(0, [0]), (0.79, [0, 1, 3])], ids=["useless", "useful"])
+def test_auto_is_within_a_twentieth_of_the_best_fixed_depth(rates, rate, rivals):
+    fixed = [rates(k, rate) for k in rivals]
+    for chosen, *others in zip(rates("auto", rate), *fixed, strict=True):
+        assert chosen >= 0.95 * max(others)
