@@ -12,6 +12,8 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
+from itertools import pairwise
+from operator import sub
 from pathlib import Path
 from typing import Any
 
@@ -173,6 +175,22 @@ def auto() -> None:
             runs = [timed(llm, workload(n, 16, 96, temperature=temperature), 3) for n in batches]
             cells = [f"{run.tokens_per_s:7.0f} ({run.tokens_per_step:.2f})" for run in runs]
             print(f"k={k:<4} T={temperature}: tokens/s (a step) at {batches}:", *cells)
+            if k == "auto":
+                for _ in range(3):
+                    stalls(llm, workload(batches[-1], 16, 96, temperature=temperature))
+
+
+def stalls(llm: LLM, work: Workload) -> None:
+    """Where one run's time goes: the depths that it took, its longest steps, and Python's full collections."""
+    depths, collections = llm.stats()["steps_per_depth"], gc.get_stats()[-1]["collections"]
+    marks: list[float] = []
+    stream_batch(llm, work.items, lambda index, tokens: marks.append(time.perf_counter()))
+    gaps = sorted(1000 * (later - earlier) for earlier, later in pairwise(marks))
+    print(
+        f"    {sum(gaps):.0f} ms; steps by depth {list(map(sub, llm.stats()['steps_per_depth'], depths))};",
+        f"longest {[round(gap) for gap in gaps[-5:]]} ms;",
+        f"full collections {gc.get_stats()[-1]['collections'] - collections}",
+    )
 
 
 def single(model: str, name: str | None = None) -> None:

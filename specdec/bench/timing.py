@@ -55,11 +55,12 @@ def measure(
     """The median of `repeats` passes over the workload, after one batch of warm-up. `reads` is a `step_bytes`."""
 
     def run(batch: Sequence[Item]) -> list[Decoding]:
-        arrivals: list[list[Arrival]] = [[] for _ in batch]
+        # Plain tuples, which the collector stops tracking. Enough `Arrival`s would set off a full collection mid-run.
+        seen: list[list[tuple[float, int]]] = [[] for _ in batch]
         start = time.perf_counter()
-        generate(batch, lambda index, tokens: arrivals[index].append(Arrival(time.perf_counter() - start, tokens)))
+        generate(batch, lambda index, tokens: seen[index].append((time.perf_counter() - start, tokens)))
         done()
-        return split(batch, arrivals)
+        return split(batch, seen)
 
     batches = list(workload.batches(concurrency))
     if warm_up:
@@ -67,12 +68,13 @@ def measure(
     return Figures(**_median([vars(figures([run(batch) for batch in batches], reads)) for _ in range(repeats)]))
 
 
-def split(batch: Sequence[Item], arrivals: Sequence[Sequence[Arrival]]) -> list[Decoding]:
-    start = max(own[0].seconds for own in arrivals)
+def split(batch: Sequence[Item], arrivals: Sequence[Sequence[tuple[float, int]]]) -> list[Decoding]:
+    """`arrivals` has the seconds and tokens of each request's deltas."""
+    start = max(own[0][0] for own in arrivals)
     return [
         Decoding(
             item,
-            first_token=own[0].seconds,
+            first_token=own[0][0],
             context=len(item.tokens) + sum(tokens for seconds, tokens in own if seconds <= start),
             steps=[Arrival(seconds - start, tokens) for seconds, tokens in own if seconds > start],
         )
