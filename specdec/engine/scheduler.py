@@ -8,7 +8,7 @@ from specdec.state.images import overlapping
 from specdec.state.request import Placement, Request
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)  # not frozen, which would triple the cost of making one for each request in each step
 class Work:
     """`count` tokens of one request from `start`, in one pass."""
 
@@ -77,7 +77,7 @@ class Scheduler:
         """How many tokens the drafter would have to catch up on now."""
         if self.policy.misses == 0:
             return 0
-        return sum(self._catch_up(*running).count for running in self.running.items() if running[1].idled)
+        return sum(self._unread(request, placement) for request, placement in self.running.items() if placement.idled)
 
     def schedule(self, depth: int) -> Schedule:
         """The token budget must hold 1 + `depth` tokens for each running request."""
@@ -101,8 +101,9 @@ class Scheduler:
 
         for work in plan.prefills + plan.decodes:
             held = work.placement
-            plan.new_blocks += [(held.slot, at, held.blocks[at]) for at in range(held.uploaded, len(held.blocks))]
-            held.uploaded = len(held.blocks)
+            while held.uploaded < len(held.blocks):
+                plan.new_blocks.append((held.slot, held.uploaded, held.blocks[held.uploaded]))
+                held.uploaded += 1
         return plan
 
     def complete(self, work: Work, decoded: bool) -> None:
@@ -116,17 +117,20 @@ class Scheduler:
                 placement.drafter_read = placement.computed
         if policy.prefix_caching:
             final = min(placement.drafter_read - policy.lag, len(request.tokens) - policy.peek) // policy.block_size
-            for at in range(placement.published, final):
-                self.pool.publish(placement.blocks[at], self._hash(request, at))
-            placement.published = max(placement.published, final)
+            while placement.published < final:
+                self.pool.publish(placement.blocks[placement.published], self._hash(request, placement.published))
+                placement.published += 1
         if request.finish_reason:
             self.remove(request)
 
     def _catch_up(self, request: Request, placement: Placement) -> Work:
-        """The end is exact even with a step in flight, since that one drafted nothing and so adds one token."""
-        end, misses = len(request.tokens) - 1 + sum(placement.queued), self.policy.misses
-        start = placement.drafter_read - self.policy.lag if misses is None else end - misses
-        return Work(request, placement, start, end - start)
+        count = self._unread(request, placement)
+        return Work(request, placement, _read_end(request, placement) - count, count)
+
+    def _unread(self, request: Request, placement: Placement) -> int:
+        if self.policy.misses is not None:
+            return self.policy.misses
+        return _read_end(request, placement) - placement.drafter_read + self.policy.lag
 
     def _prefill(self, request: Request, placement: Placement, budget: int, plan: Schedule) -> int:
         count = min(budget, placement.prefill_end - placement.computed)
@@ -145,7 +149,9 @@ class Scheduler:
         return -(-tokens // self.policy.block_size)
 
     def _reserve(self, request: Request, placement: Placement, plan: Schedule) -> bool:
-        missing = max(0, self._blocks_for(request, sum(placement.queued) + plan.depth) - len(placement.blocks))
+        missing = self._blocks_for(request, sum(placement.queued) + plan.depth) - len(placement.blocks)
+        if missing <= 0:
+            return True
         while (blocks := self.pool.take(missing)) is None:
             newest = next(reversed(self.running))
             self.remove(newest)
@@ -189,3 +195,8 @@ class Scheduler:
             images = [image.digest for image in overlapping(request.images, at * size, at * size + len(tokens))]
             hashes.append(block_hash(hashes[-1] if hashes else b"", tokens, images))
         return hashes[place]
+
+
+def _read_end(request: Request, placement: Placement) -> int:
+    """Where a catch-up ends. Exact even with a step in flight, since that one drafted nothing and so adds one token."""
+    return len(request.tokens) - 1 + sum(placement.queued)

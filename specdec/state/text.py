@@ -26,10 +26,12 @@ class TextStream:
         self._taken = max(self._taken, len(whole))
         if added and whole == added:
             self._context, self._pending, self._taken = self._pending, [], 0
+        if not (self._stops and may_stop):
+            return None
         found = [
             (at, stop) for stop in self._stops if (at := self.text.find(stop, max(0, before - len(stop) + 1))) >= 0
         ]
-        if not (found and may_stop):
+        if not found:
             return None
         at, stop = min(found, key=lambda match: (match[0] + len(match[1]), match[0]))
         self.text, self._pending, self._taken = self.text[:at], [], 0
