@@ -1,5 +1,6 @@
 """Finding a model's files, in a folder or on the hub."""
 
+import logging
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
@@ -11,6 +12,8 @@ from huggingface_hub.utils import tqdm
 from specdec import checks
 from specdec.errors import SpecdecError
 from specdec.textfiles import read_json_object
+
+log = logging.getLogger(__name__)
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.model", "merges.txt"]
 _INDEX = "model.safetensors.index.json"
@@ -81,6 +84,10 @@ class Checkpoint:
             return Path(huggingface_hub.snapshot_download(self.name, allow_patterns=patterns, tqdm_class=bar))
         except Exception as error:  # the hub client lets its transport's own errors through
             cause = next((line for line in str(error).splitlines() if line.strip()), type(error).__name__)
+            # Offline, a copy that another program cached may lack only files that nothing here reads.
+            if cached := getattr(error, "snapshot_path", None):
+                log.warning("Using the cached files of %s. %s", self.name, cause)
+                return Path(cached)
             raise SpecdecError(
                 f"{self.name} is not a folder, and could not be fetched from the Hugging Face hub: {cause}"
             ) from error

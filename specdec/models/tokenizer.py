@@ -15,6 +15,7 @@ _FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 class Tokenizer:
     def __init__(self, inner: Any) -> None:
         self.inner = inner
+        self._backend = _plain_backend(inner)
 
     @classmethod
     def find(cls, checkpoint: Checkpoint) -> "Tokenizer | None":
@@ -40,6 +41,8 @@ class Tokenizer:
         return self.inner.encode(text, add_special_tokens=add_special_tokens, verbose=False)
 
     def decode(self, tokens: Sequence[int]) -> str:
+        if self._backend is not None:
+            return self._backend.decode(tokens, skip_special_tokens=True)
         return self.inner.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
     def spell(self, token: int) -> str:
@@ -59,3 +62,10 @@ class Tokenizer:
 
     def added_ids(self) -> set[int]:
         return set(self.inner.get_added_vocab().values())
+
+
+def _plain_backend(inner: Any) -> Any:
+    """The Rust tokenizer, if the class adds nothing to its decoding. transformers' wrapper takes most of a call."""
+    base, own = transformers.PreTrainedTokenizerFast, type(inner)
+    plain = all(getattr(own, name, None) is getattr(base, name, None) for name in ("decode", "_decode"))
+    return inner.backend_tokenizer if plain and isinstance(inner, base) else None
