@@ -16,10 +16,10 @@ from torch import Tensor
 from hal import HalError
 from hal_cpu.kernels import jobs
 from hal_cpu.kernels.launch import Launch
+from hal_cpu.kernels.scalars import LINE
 from hal_cpu.program import Block, Call, Record, View
 
 _EMPTY = torch.ops.aten.empty.memory_format.op
-_ALIGNMENT = 64
 
 
 def chain_launches(calls: Sequence[Call]) -> list[Call]:
@@ -97,7 +97,7 @@ def _arrange(uses: Sequence[Sequence[View]], sizes: dict[Block, int]) -> tuple[d
             if free[sizes[block]]:
                 offsets[block] = free[sizes[block]].pop()
             else:
-                offsets[block], total = total, total + -(-sizes[block] // _ALIGNMENT) * _ALIGNMENT
+                offsets[block], total = total, total + -(-sizes[block] // LINE) * LINE
         for block in blocks:
             if last[block] == at:
                 free[sizes[block]].append(offsets[block])

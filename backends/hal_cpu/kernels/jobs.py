@@ -19,7 +19,7 @@ from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 from hal_cpu.kernels.native import invoke, jit, native
-from hal_cpu.kernels.scalars import FEATURES, I64, call, skip
+from hal_cpu.kernels.scalars import FEATURES, I64, LINE, call, skip
 
 # A table is int64 words: a header, then each job's own words and its arguments. Counters start at 0.
 _ARRIVED, _FAILED, _JOBS, _MEMORY, _STRIDE, _YIELD, HEADER = range(7)
@@ -27,7 +27,6 @@ _TAKEN, _DONE, _TASKS, _ENTRY, _WORDS, JOB = range(6)
 
 # Less work than this, in multiply-adds, is over before a second thread has woken.
 _WORTH_THREADS = 2**17
-_LINE = 64  # bytes in a cache line
 # A wait longer than this many spins is for a thread that has lost its core.
 _SPINS = 2000
 
@@ -46,7 +45,7 @@ def table(jobs: Sequence[Sequence[int]]) -> NDArray[np.int64]:
 
 def run(words: NDArray[np.int64], threads: int, scratch: int) -> int | None:
     """Use up a table, with `scratch` float32s for each thread. If a job fails, stop there and return its number."""
-    words[_STRIDE] = stride = -(-4 * scratch // _LINE) * _LINE
+    words[_STRIDE] = stride = -(-4 * scratch // LINE) * LINE
     words[_MEMORY] = _workspace.reserve(threads * stride)
     address = ctypes.addressof(ctypes.c_char.from_buffer(words.data))
     if threads == 1:
@@ -71,8 +70,8 @@ class _Workspace(threading.local):
         """The aligned address of `size` bytes."""
         if size > self._size:
             self._size = 0  # until all three agree again, in case of an interrupt
-            self._memory = np.empty(2 * size + _LINE, np.uint8)
-            self._address = -(-self._memory.ctypes.data // _LINE) * _LINE
+            self._memory = np.empty(2 * size + LINE, np.uint8)
+            self._address = -(-self._memory.ctypes.data // LINE) * LINE
             self._size = 2 * size
         return self._address
 

@@ -26,6 +26,8 @@ FEATURES = (codegen.get_host_cpu_features() if config.CPU_FEATURES is None else 
 _HAS_FLOAT16 = "+f16c" in FEATURES or platform.machine().lower() in ("arm64", "aarch64")
 DTYPES = (torch.bfloat16, torch.float32, torch.float16) if _HAS_FLOAT16 else (torch.bfloat16, torch.float32)
 
+LINE = 64  # bytes in a cache line
+
 F32, I16, I32, I64 = ir.FloatType(), ir.IntType(16), ir.IntType(32), ir.IntType(64)
 
 

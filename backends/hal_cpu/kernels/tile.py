@@ -12,7 +12,7 @@ from numba.extending import intrinsic
 
 from hal_cpu.kernels.launch import Float32s, Floats
 from hal_cpu.kernels.native import jit
-from hal_cpu.kernels.scalars import BFLOAT16, F32, FEATURES, FLOAT16, I32, I64, call, skip
+from hal_cpu.kernels.scalars import BFLOAT16, F32, FEATURES, FLOAT16, I32, I64, LINE, call, skip
 
 _LANES = 16 if "+avx512f" in FEATURES else 8
 PANEL = 2 * _LANES
@@ -24,7 +24,6 @@ ROWS = 6
 STRANDS, TURN = 4, 2
 
 _VECTOR, _WORDS = ir.VectorType(F32, _LANES), ir.VectorType(I32, _LANES)
-_LINE = 64  # bytes in a cache line
 
 
 @jit
@@ -105,7 +104,7 @@ def _emit_sums(builder: Any, element: Any, rows: int, strands: int, turn: int, *
         first = step(panel, loop.index, turn * PANEL if strands > 1 else stride)
         for at in range(strands * turn):
             strand, within = divmod(at, turn)
-            if within * PANEL * element.bitwidth // 8 % _LINE == 0:
+            if within * PANEL * element.bitwidth // 8 % LINE == 0:
                 line = builder.bitcast(step(step(ahead, strand, stride), within, PANEL), cgutils.voidptr_t)
                 call(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(3), I32(1))
             weights = _emit_widen(builder, element, step(step(first, strand, stride), within, PANEL))
