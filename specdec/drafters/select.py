@@ -37,10 +37,10 @@ def _blueprint(config: SpeculativeConfig, target: ModelSource) -> Blueprint:
             raise SpecdecError("speculative_config: the ngram method takes no model.")
         _check_keys(config, "ngram")
         return ngram.blueprint(config)
-    itself = None, target.checkpoint.name
-    if config.method == "mtp" or (not config.method and config.model in itself and mtp.has_head(target)):
+    other = None if config.model == target.checkpoint.name else config.model
+    if config.method == "mtp" or (not config.method and not other and mtp.has_head(target)):
         _check_keys(config, "mtp")
-        return mtp.blueprint(target, config.model)
+        return mtp.blueprint(target, other)
     if not config.model:
         raise SpecdecError("speculative_config needs a drafter's `model`, or `method: ngram`.")
     checkpoint = Checkpoint(config.model)
