@@ -178,12 +178,13 @@ def test_a_model_saved_without_its_head_borrows_the_originals(make_llm, headless
     assert worst_error(drafts, head.of_text(oracle)) < TOLERANCE
 
 
-def test_only_the_shards_with_the_borrowed_head_are_needed(make_llm, headless, head, tmp_path):
+def test_only_the_shards_with_the_borrowed_head_are_needed(make_llm, headless, head, oracle, drafts, tmp_path):
     shutil.copy(headless / "config.json", tmp_path)
     save_file(tensors := {f"mtp.{name}": x for name, x in head.state_dict().items()}, tmp_path / "2.safetensors")
     where = {"lm_head.weight": "1.safetensors"} | dict.fromkeys(tensors, "2.safetensors")
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": where}))
-    make_llm(headless, speculative_config=drafting(model=tmp_path), **EAGER)
+    make_llm(headless, speculative_config=drafting(model=tmp_path), **EAGER).generate(random_prompts([7]), hot(6))
+    assert worst_error(drafts, head.of_text(oracle)) < TOLERANCE
 
 
 def test_dummy_weights_have_a_head_whose_reads_are_counted(make_llm, headless, head, tmp_path):
