@@ -40,7 +40,8 @@ def hold_after_first_step(llm):
 
 @pytest.mark.parametrize("overlap", [False, True])
 def test_it_yields_the_deltas_of_stream(make_llm, tiny, backend_name, overlap):
-    backend, drafter = backend_with(backend_name, overlap=overlap), {"method": "ngram"}
+    """The depth is fixed: `auto` goes by the clock, and a pass's width shows in the last bits of its logprobs."""
+    backend, drafter = backend_with(backend_name, overlap=overlap), {"method": "ngram", "num_speculative_tokens": 3}
     llm = make_llm(tiny, backend=backend, speculative_config=drafter, enable_prefix_caching=False)
     deltas = asyncio.run(collect(llm, ["abab", "c"], PARAMS))
     assert deltas == list(llm.stream(["abab", "c"], PARAMS))
