@@ -79,7 +79,9 @@ class Engine:
         with self._whole() as loaded, torch.inference_mode(False):
             # With nothing running, the step only reads prompts, and the batch that it starts is the one to plan for.
             running = len(self.scheduler.running) or min(len(self.scheduler.waiting), self.settings.max_num_seqs) or 1
-            depth = self._chooser.choose(running, self.settings.depths(running), self.scheduler.behind)
+            behind = self.scheduler.behind
+            ahead = self.scheduler.ahead if behind else 0
+            depth = self._chooser.choose(running, self.settings.depths(running), behind, ahead)
             schedule = self.scheduler.schedule(depth)
             self._counters.preemptions += schedule.preemptions
             self._counters.prefix_cache_hit_tokens += schedule.cached_tokens

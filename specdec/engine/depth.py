@@ -57,16 +57,22 @@ class DepthChooser:
         self._probe: tuple[int, int] | None = None  # a depth on trial, and the steps that it has left
         self._probed_size = 0  # the batch class at which that trial was priced
 
-    def choose(self, requests: int, allowed: Sequence[int], behind: int = 0) -> int:
-        """`allowed` is in rising order. The drafter must read `behind` tokens before it can draft again."""
+    def choose(self, requests: int, allowed: Sequence[int], behind: int = 0, ahead: float = math.inf) -> int:
+        """`allowed` is in rising order.
+
+        The drafter must read `behind` tokens before it can draft again, and that must pay off within `ahead` more.
+        """
         self._best = min(allowed, key=lambda depth: abs(depth - self._best))
         if len(allowed) == 1 or not self._times:
             return self._best
         size = _size_class(requests)
         costs = {depth: self._cost(size, depth) for depth in allowed}
         rates = {depth: self._tokens(depth, requests) / costs[depth] for depth in allowed}
+        waking = median_low(self._waking) * self._catch_up(requests, behind) if 0 in allowed else 0
         if rates[leader := max(allowed, key=rates.__getitem__)] > _MARGIN * rates[self._best]:
-            self._best = leader
+            saving = ahead / requests * (1 / rates[self._best] - 1 / rates[leader])
+            if self._best or not behind or saving > waking:
+                self._best = leader
         if self._probe and self._probe[0] in allowed and self._probe[0] != self._best and size <= self._probed_size + 1:
             return self._probe[0]
         self._probe = None
@@ -74,7 +80,7 @@ class DepthChooser:
             if distance := abs(allowed.index(depth) - allowed.index(self._best)):
                 loss = _PROBE_STEPS * costs[depth] * max(0.05, 1 - rates[depth] / rates[self._best])
                 if 0 in (depth, self._best):
-                    loss += median_low(self._waking) * self._catch_up(requests, behind)
+                    loss += waking
                 if (self._clock - self._last_run[depth]) * _PROBE_SHARE[distance > 1] > loss:
                     self._probe, self._probed_size = (depth, _PROBE_STEPS), size
                     return depth

@@ -7,6 +7,8 @@ from specdec.engine.blocks import BlockPool, block_hash
 from specdec.state.images import overlapping
 from specdec.state.request import Placement, Request
 
+_OUTLOOK = 4  # a request that is far from its limit is expected to write this many times what it has written
+
 
 @dataclass(slots=True)  # not frozen, which would triple the cost of making one for each request in each step
 class Work:
@@ -78,6 +80,14 @@ class Scheduler:
         if self.policy.misses == 0:
             return 0
         return sum(self._unread(request, placement) for request, placement in self.running.items() if placement.idled)
+
+    @property
+    def ahead(self) -> int:
+        """How many more tokens the running requests can be expected to write."""
+        return sum(
+            min(request.limit - len(request.tokens), _OUTLOOK * (len(request.tokens) - request.prompt_length))
+            for request in self.running
+        )
 
     def schedule(self, depth: int) -> Schedule:
         """The token budget must hold 1 + `depth` tokens for each running request."""

@@ -82,7 +82,7 @@ def test_draft_logits_are_right_again_after_steps_with_no_drafts(
     start, plain, tiny_oracle, drafts, backend_name, monkeypatch, method, overlap
 ):
     wishes = itertools.cycle([3, 0, 1, 0, 0, 0, 0, 0, 3, 5, 0])
-    monkeypatch.setattr(DepthChooser, "choose", lambda self, requests, allowed, behind: min(next(wishes), allowed[-1]))
+    monkeypatch.setattr(DepthChooser, "choose", lambda self, requests, allowed, *_: min(next(wishes), allowed[-1]))
     options = {"block_size": 4, "num_blocks": 20, "max_model_len": 48, "max_num_seqs": 4, "max_num_batched_tokens": 24}
     llm = start(method, "auto", backend=backend_with(backend_name, overlap=overlap), **options)
     prompts, params = random_prompts([9, 4, 17, 9, 6]), [hot(14 + 3 * seed, seed) for seed in range(5)]

@@ -83,7 +83,7 @@ def test_all_draft_steps_are_one_graph_on_the_buffers_that_ngram_uses(make_llm, 
 
 def test_draft_logits_are_right_again_after_steps_with_no_drafts(make_llm, target, head, oracle, drafts, monkeypatch):
     wishes = itertools.cycle([3, 0, 1, 0, 0, 0, 3])
-    monkeypatch.setattr(DepthChooser, "choose", lambda self, requests, allowed, behind: next(wishes))
+    monkeypatch.setattr(DepthChooser, "choose", lambda self, requests, allowed, *_: next(wishes))
     llm = make_llm(target, sanitize=False, speculative_config=drafting("auto"))
     llm.generate(random_prompts([9, 4]), hot(20))
     assert worst_error(drafts, head.of_text(oracle)) < TOLERANCE

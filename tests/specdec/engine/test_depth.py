@@ -67,6 +67,18 @@ def test_a_probe_priced_for_one_request_is_not_run_on_many():
     assert chooser.choose(256, DEPTHS, behind=25_600) == 0
 
 
+@pytest.mark.parametrize(("behind", "left", "wakes"), [(80, 16, False), (80, 320, True), (0, 16, True)])
+def test_plain_decoding_is_left_only_if_the_catch_up_pays_off_in_time(behind, left, wakes):
+    """Plain steps slow down until depth 1 promises a tenth more. A catch-up on 80 tokens each costs 8 steps."""
+    chooser, requests = DepthChooser({0: 1, 1: 1.04}, 1), 256
+    for depth, seconds in ((1, 2.0), (0, 1.0)):
+        chooser.observe(depth, requests, [depth] * requests, seconds, 0)
+    assert chooser.choose(requests, (0, 1)) == 0
+    for _ in range(2):
+        chooser.observe(0, requests, [0] * requests, 1.17, 0)
+    assert chooser.choose(requests, (0, 1), behind * requests, left * requests) == wakes
+
+
 def test_catch_ups_that_seem_free_do_not_make_probes_frequent():
     chooser, idled, caught_up = fresh(), 0, 0
     for _ in range(2000):
@@ -85,7 +97,7 @@ def test_any_sequence_of_depths_gives_the_plain_output(make_llm, tiny, backend_n
     params = [SamplingParams(seed=at, max_tokens=40, top_k=8, stop_token_ids=[at]) for at in range(5)]
     plain = token_ids(make_llm(tiny, False).generate(prompts, params))
     wishes = itertools.cycle([3, 0, 0, 0, 0, 1, 0, 7, *[0] * 20, 5])
-    monkeypatch.setattr(DepthChooser, "choose", lambda self, requests, allowed, behind: min(next(wishes), allowed[-1]))
+    monkeypatch.setattr(DepthChooser, "choose", lambda self, requests, allowed, *_: min(next(wishes), allowed[-1]))
     llm = make_llm(
         tiny,
         backend=backend_with(backend_name, overlap=overlap),

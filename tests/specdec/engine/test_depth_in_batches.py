@@ -17,11 +17,17 @@ from specdec.models.reads import Reads
 from tests.support.engine import backend_with, step_of
 
 BATCHES = (8, 256)
+RUNS = 3  # taken together, since a median would hide a rare but costly choice
 
 
 def target_pass(tokens):
     """Seconds, near those of an 8B on an H100."""
     return max(5.35 + 0.012 * tokens, 4.6 + 0.0205 * tokens) / 1000
+
+
+def throttling(now):
+    """A card at its power limit slows down for moments."""
+    return 1.15 if now % 0.9 > 0.8 else 1
 
 
 def draft_pass(tokens):
@@ -54,7 +60,7 @@ class Device:
 
     def queue(self, on_host, on_device):
         start, self.now = max(self.now, self.busy_until), self.now + on_host
-        self.busy_until = max(self.now, start + on_device * (1 + self.rng.expovariate(200)))
+        self.busy_until = max(self.now, start + on_device * throttling(start) * (1 + self.rng.expovariate(200)))
 
     def wait(self, until):
         self.now = max(self.now, until)
@@ -78,7 +84,7 @@ def rates(make_llm, tiny, monkeypatch):
         item = Item([7] * 16, SamplingParams(temperature=0, max_tokens=96, ignore_eos=True))
         reads, generate = {"weights": 0, "kv": []}, partial(stream_batch, llm)
         return [
-            timing.measure(generate, Workload([item] * n, one_batch=True), n, 3, reads, lambda: None).tokens_per_s
+            timing.measure(generate, Workload([item] * n * RUNS), n, 1, reads, lambda: None).tokens_per_s
             for n in BATCHES
         ]
 

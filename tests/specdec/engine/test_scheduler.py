@@ -179,3 +179,14 @@ def test_packing_covers_every_token_once_with_bounded_padding(seed):
             assert all(0 <= width - work.count <= packing.MOST_PADDING for work in works)
             covered += [(work.request, at) for work in works for at in range(work.start, work.start + work.count)]
         assert sorted(covered) == wanted
+
+
+def test_the_outlook_is_bounded_by_each_limit_and_by_what_was_written():
+    scheduler = Scheduler(Policy(max_num_seqs=2, token_budget=64, block_size=4), BlockPool(64, False))
+    near, far, waiting = (Request([1, 2], SamplingParams(), limit) for limit in (10, 200, 200))
+    for request in (near, far, waiting):
+        scheduler.add(request)
+    scheduler.schedule(0)
+    for request in (near, far):
+        request.tokens += [1] * 5
+    assert scheduler.ahead == 3 + 4 * 5
