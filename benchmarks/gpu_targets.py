@@ -12,9 +12,9 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
-from itertools import pairwise
-from operator import sub
+from itertools import product
 from pathlib import Path
+from statistics import harmonic_mean
 from typing import Any
 
 import psutil
@@ -78,8 +78,9 @@ def workload(requests: int, prompt: int, tokens: int, **sampling: Any) -> Worklo
     return Workload([Item(each, SamplingParams(seed=at, **options)) for at, each in enumerate(prompts)], one_batch=True)
 
 
-def timed(llm: LLM, work: Workload, repeats: int) -> Figures:
-    return measure(partial(stream_batch, llm), work, len(work.items), repeats, llm.stats()["step_bytes"], lambda: None)
+def timed(llm: LLM, work: Workload, repeats: int, warm_up: bool = True) -> Figures:
+    reads = llm.stats()["step_bytes"]
+    return measure(partial(stream_batch, llm), work, len(work.items), repeats, reads, lambda: None, warm_up)
 
 
 def report(title: str, llm: LLM, requests: int = 1, prompt: int = 256, **sampling: Any) -> None:
@@ -168,29 +169,22 @@ def graph_memory() -> None:
 
 
 def auto() -> None:
-    """Drafter and target share the sampler's noise, so a high temperature makes even a random drafter useful."""
+    """Drafter and target share the sampler's noise, so a high temperature makes even a random drafter useful.
+
+    A costly choice is rare, and a median would hide it. So each figure is over all runs, with the slowest beside it.
+    """
     batches = (1, 8, 32, 256)
-    for k, temperature in ((0, 0), ("auto", 0), (0, 4), ("auto", 4), (1, 4), (3, 4), (5, 4)):
+    for k, temperature in ((0, 0), ("auto", 0), (0, 4), ("auto", 4), (1, 4), (2, 4), (3, 4), (5, 4)):
         with engine(LLAMA, **drafter(SMALL, k), max_num_seqs=256, max_model_len=512) as llm:
-            runs = [timed(llm, workload(n, 16, 96, temperature=temperature), 3) for n in batches]
-            cells = [f"{run.tokens_per_s:7.0f} ({run.tokens_per_step:.2f})" for run in runs]
-            print(f"k={k:<4} T={temperature}: tokens/s (a step) at {batches}:", *cells)
-            if k == "auto":
-                for _ in range(3):
-                    stalls(llm, workload(batches[-1], 16, 96, temperature=temperature))
-
-
-def stalls(llm: LLM, work: Workload) -> None:
-    """Where one run's time goes: the depths that it took, its longest steps, and Python's full collections."""
-    depths, collections = llm.stats()["steps_per_depth"], gc.get_stats()[-1]["collections"]
-    marks: list[float] = []
-    stream_batch(llm, work.items, lambda index, tokens: marks.append(time.perf_counter()))
-    gaps = sorted(1000 * (later - earlier) for earlier, later in pairwise(marks))
-    print(
-        f"    {sum(gaps):.0f} ms; steps by depth {list(map(sub, llm.stats()['steps_per_depth'], depths))};",
-        f"longest {[round(gap) for gap in gaps[-5:]]} ms;",
-        f"full collections {gc.get_stats()[-1]['collections'] - collections}",
-    )
+            for requests, prompt in product((1, 64), (4, 8, 16, 96)):  # compiles the kernels that catch-ups use
+                stream_batch(llm, workload(requests, prompt, 1).items, lambda index, tokens: None)
+            cells = []
+            for requests in batches:
+                work = workload(requests, 16, 96, temperature=temperature)
+                runs = [timed(llm, work, 1, warm_up=not at) for at in range(10 if k == "auto" else 2)]
+                rates = [run.tokens_per_s for run in runs]
+                cells.append(f"{harmonic_mean(rates):7.0f} ({min(rates):.0f}; {runs[-1].tokens_per_step:.2f})")
+            print(f"k={k:<4} T={temperature}: tokens/s (slowest run; tokens a step) at {batches}:", *cells)
 
 
 def single(model: str, name: str | None = None) -> None:
