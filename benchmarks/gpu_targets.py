@@ -72,10 +72,14 @@ def engine(model: str, **options: Any) -> Iterator[LLM]:
     gc.collect()
 
 
-def workload(requests: int, prompt: int, tokens: int, **sampling: Any) -> Workload:
+def workload(requests: int, prompt: int, tokens: int, run: int = 0, **sampling: Any) -> Workload:
+    """Each `run` has prompts and seeds of its own."""
     options = {"temperature": 0, "ignore_eos": True, "max_tokens": tokens} | sampling
-    prompts = [random.Random(at).choices(range(1000, 60000), k=prompt) for at in range(requests)]
-    return Workload([Item(each, SamplingParams(seed=at, **options)) for at, each in enumerate(prompts)], one_batch=True)
+    items = [
+        Item(random.Random(seed).choices(range(1000, 60000), k=prompt), SamplingParams(seed=seed, **options))
+        for seed in range(run * requests, (run + 1) * requests)
+    ]
+    return Workload(items, one_batch=True)
 
 
 def timed(llm: LLM, work: Workload, repeats: int, warm_up: bool = True) -> Figures:
@@ -174,17 +178,17 @@ def auto() -> None:
     A costly choice is rare, and a median would hide it. So each figure is over all runs, with the slowest beside it.
     """
     batches = (1, 8, 32, 256)
+    gc.freeze()  # as `specdec serve` does
     for k, temperature in ((0, 0), ("auto", 0), (0, 4), ("auto", 4), (1, 4), (2, 4), (3, 4), (5, 4)):
         with engine(LLAMA, **drafter(SMALL, k), max_num_seqs=256, max_model_len=512) as llm:
             for requests, prompt in product((1, 64), (4, 8, 16, 96)):  # compiles the kernels that catch-ups use
                 stream_batch(llm, workload(requests, prompt, 1).items, lambda index, tokens: None)
             cells = []
             for requests in batches:
-                work = workload(requests, 16, 96, temperature=temperature)
-                runs = [timed(llm, work, 1, warm_up=not at) for at in range(10 if k == "auto" else 2)]
-                rates = [run.tokens_per_s for run in runs]
-                cells.append(f"{harmonic_mean(rates):7.0f} ({min(rates):.0f}; {runs[-1].tokens_per_step:.2f})")
-            print(f"k={k:<4} T={temperature}: tokens/s (slowest run; tokens a step) at {batches}:", *cells)
+                works = [workload(requests, 16, 96, run, temperature=temperature) for run in range(8)]
+                rates = [timed(llm, work, 1, warm_up=work is works[0]).tokens_per_s for work in works]
+                cells.append(f"{harmonic_mean(rates):7.0f} ({min(rates):.0f})")
+            print(f"k={k:<4} T={temperature}: tokens/s (slowest run) at {batches}:", *cells)
 
 
 def single(model: str, name: str | None = None) -> None:
