@@ -1,15 +1,17 @@
 """Choosing how many tokens to draft in each step, from measured step times and running acceptance."""
 
 import math
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import median_low
 
+from specdec.engine.costs import StepCosts, size_class
+
 DEPTHS = (0, 1, 2, 3, 5, 7)
 
-_SAMPLES = 5  # step times kept for each batch size and depth
 _MARGIN = 1.02  # a change of depth must promise this much
+_MARGIN_TO_STOP = 1.04  # plain decoding learns nothing of the drafter, so a mistake there lasts
 # Drafts are accepted unevenly, so a batch ends with stragglers: about this loss for each doubling of its size.
 _STRAGGLING = 0.006
 _PROBE_STEPS = 3  # the most that trying a depth takes, unless it goes well
@@ -44,13 +46,13 @@ class _Rate:
 class DepthChooser:
     """Takes the depth with the most tokens a second, and tries the others as often as they are cheap to try.
 
-    `floors` maps each depth to the bytes that its step reads, which bounds how cheap an untried depth can be.
+    `floors` maps each depth to the bytes that its step reads.
     """
 
     def __init__(self, floors: Mapping[int, float], first: int) -> None:
         self._floors, self._best = floors, first
         self._first_draft, self._later_drafts = _Rate(), _Rate()
-        self._times: dict[int, dict[int, deque[float]]] = defaultdict(dict)  # batch class -> depth -> seconds
+        self._costs = StepCosts(floors)
         self._clock = 0.0  # decoding time so far
         self._last_run = dict.fromkeys(floors, 0.0)
         self._waking = deque([1.0], maxlen=3)  # what recent catch-ups cost, over what `_catch_up` expected
@@ -63,16 +65,18 @@ class DepthChooser:
         The drafter must read `behind` tokens before it can draft again, and that must pay off within `ahead` more.
         """
         self._best = min(allowed, key=lambda depth: abs(depth - self._best))
-        if len(allowed) == 1 or not self._times:
+        if len(allowed) == 1 or not self._costs:
             return self._best
-        size = _size_class(requests)
-        costs = {depth: self._cost(size, depth) for depth in allowed}
+        size = size_class(requests)
+        costs = {depth: self._costs.seconds(size, depth) for depth in allowed}
         rates = {depth: self._tokens(depth, requests) / costs[depth] for depth in allowed}
         waking = median_low(self._waking) * self._catch_up(requests, behind) if 0 in allowed else 0
-        if rates[leader := max(allowed, key=rates.__getitem__)] > _MARGIN * rates[self._best]:
-            saving = ahead / requests * (1 / rates[self._best] - 1 / rates[leader])
-            if self._best or not behind or saving > waking:
-                self._best = leader
+        leader = max(allowed, key=rates.__getitem__)
+        if self._best == 0:
+            saving = ahead / requests * (1 / rates[0] - 1 / rates[leader]) if leader else 0
+            self._best = leader if not behind or saving > waking else 0
+        elif rates[leader] > (_MARGIN if leader else _MARGIN_TO_STOP) * rates[self._best]:
+            self._best = leader
         if self._probe and self._probe[0] in allowed and self._probe[0] != self._best and size <= self._probed_size + 1:
             return self._probe[0]
         self._probe = None
@@ -97,18 +101,19 @@ class DepthChooser:
         if depth <= 1:
             self._later_drafts.age(requests)
 
-        size, timed = _size_class(requests), seconds is not None and not woke
+        size, timed = size_class(requests), seconds is not None and not woke
         if seconds is not None and timed:
-            self._times[size].setdefault(depth, deque(maxlen=_SAMPLES)).append(seconds)
-        cost = self._cost(size, depth) if self._times else 0
-        if seconds is not None and woke and self._times:
+            self._costs.add(size, depth, seconds)
+        cost = self._costs.seconds(size, depth) if self._costs else 0
+        if seconds is not None and woke and self._costs:
             # Never under 1: with a step in flight, the host's share of a catch-up shows in the step before it.
             self._waking.append(min(max(1, (seconds - cost) / self._catch_up(requests, woke)), _SLOWEST_WAKING))
         self._clock += cost
         self._last_run[depth] = self._clock
         if self._probe and self._probe[0] == depth:
             # From plain decoding, a probe that pays for itself goes on, so that recovery does not wait for the next.
-            paid = self._best == 0 and (requests + sum(accepted)) * self._cost(size, 0) > _PAYING * requests * cost
+            gained = (requests + sum(accepted)) * self._costs.seconds(size, 0) if self._best == 0 else 0
+            paid = gained > _PAYING * requests * cost
             left = _PROBE_STEPS if paid else 0 if timed else self._probe[1] - 1
             self._probe = (depth, left) if left else None
 
@@ -118,24 +123,6 @@ class DepthChooser:
 
     def _catch_up(self, requests: int, tokens: int) -> float:
         """A first guess at its seconds: one draft pass, and another for each `_PASS_TOKENS`."""
-        one_pass = self._cost(_size_class(requests), 0) * max(0.001, self._floors.get(1, 0) / self._floors[0] - 1)
+        share = max(0.001, self._floors.get(1, 0) / self._floors[0] - 1)
+        one_pass = share * self._costs.seconds(size_class(requests), 0)
         return one_pass * (1 + tokens / _PASS_TOKENS)
-
-    def _cost(self, size: int, depth: int) -> float:
-        """Measured; else scaled as at a nearby batch size; else as low as it could be, so that it gets tried."""
-        if size not in self._times:
-            size = min(self._times, key=lambda other: abs(other - size))
-        known = self._times[size]
-        if depth in known:
-            return median_low(known[depth])
-        anchor = min(known, key=lambda other: abs(other - depth))
-        for other in (size - 1, size + 1, size - 2, size + 2, size - 3, size + 3):
-            if (near := self._times.get(other, {})).keys() >= {depth, anchor}:
-                return median_low(known[anchor]) * median_low(near[depth]) / median_low(near[anchor])
-        ratio = self._floors[depth] / self._floors[anchor]
-        return median_low(known[anchor]) * (ratio if depth > anchor else min(ratio, (1 + depth) / (1 + anchor)))
-
-
-def _size_class(requests: int) -> int:
-    """Batches of one class differ by under a quarter."""
-    return round(3 * math.log2(requests))

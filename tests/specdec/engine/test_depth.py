@@ -69,13 +69,10 @@ def test_a_probe_priced_for_one_request_is_not_run_on_many():
 
 @pytest.mark.parametrize(("behind", "left", "wakes"), [(80, 16, False), (80, 320, True), (0, 16, True)])
 def test_plain_decoding_is_left_only_if_the_catch_up_pays_off_in_time(behind, left, wakes):
-    """Plain steps slow down until depth 1 promises a tenth more. A catch-up on 80 tokens each costs 8 steps."""
-    chooser, requests = DepthChooser({0: 1, 1: 1.04}, 1), 256
-    for depth, seconds in ((1, 2.0), (0, 1.0)):
+    """Depth 1 turns out to promise a tenth more than 0. A catch-up on 80 tokens each costs 6 steps."""
+    chooser, requests = DepthChooser({0: 1, 1: 1.04}, 0), 256
+    for depth, seconds in ((1, 1.7), (0, 1.0)):
         chooser.observe(depth, requests, [depth] * requests, seconds, 0)
-    assert chooser.choose(requests, (0, 1)) == 0
-    for _ in range(2):
-        chooser.observe(0, requests, [0] * requests, 1.17, 0)
     assert chooser.choose(requests, (0, 1), behind * requests, left * requests) == wakes
 
 

@@ -1,0 +1,27 @@
+"""Step costs, learnt on a machine whose speed drifts."""
+
+import pytest
+
+from specdec.engine.costs import StepCosts
+
+
+def costs_after(*steps):
+    costs = StepCosts({2: 1.0, 3: 1.1})
+    for depth, seconds in steps:
+        costs.add(0, depth, seconds)
+    return costs
+
+
+def test_a_depth_timed_in_a_slow_spell_is_cheap_again_after_it():
+    costs = costs_after(*[(2, 90)] * 3, *[(2, 126)] * 3, (3, 154), (3, 154), *[(2, 126)] * 2, *[(2, 90)] * 5)
+    assert [costs.seconds(0, depth) for depth in (2, 3)] == pytest.approx([90, 110])
+
+
+def test_a_slow_spell_does_not_flatter_the_depths_that_missed_it():
+    costs = costs_after((3, 110), *[(2, 90)] * 3, *[(2, 108)] * 5)
+    assert [costs.seconds(0, depth) for depth in (2, 3)] == pytest.approx([108, 132])
+
+
+def test_one_stall_leaves_no_trace():
+    costs = costs_after((3, 110), *[(2, 90)] * 3, (2, 5000))
+    assert [costs.seconds(0, depth) for depth in (2, 3)] == pytest.approx([90, 110])
