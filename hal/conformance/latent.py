@@ -83,7 +83,7 @@ def new_lengths(rig: Rig) -> None:
     inputs, static = rig.put((given, batch_of([[], []], [width, width], width, block_size, 3)))
     graph = rig.backend.capture(partial(attend, rig.ops, inputs, cache, static))
     rig.cleanup.callback(graph.close)
-    for lengths in ([block_size + 1, 5], [4, 2 * block_size + 9]):
+    for lengths in ([block_size + 1, 5], [4, 2 * block_size + min(9, block_size)]):
         tables.reverse()
         batch = batch_of(tables, lengths, width, block_size, 3)
         for name in ("block_table", "lengths", "cache_slots", "mirror"):

@@ -145,7 +145,7 @@ CASES = [
             "prompt-qk-norm": {
                 "shape": (3, 1, 128),
                 "block_size": 32,
-                "lengths": lambda block: [block + 20],
+                "lengths": lambda block: [max(block, 17) + 20],
                 "width": 37,
                 "normed": True,
             },
