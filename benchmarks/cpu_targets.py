@@ -21,7 +21,7 @@ from specdec.bench.peer import Peer
 from specdec.bench.sweep import stream_batch
 from specdec.bench.timing import measure
 from specdec.bench.workload import Workload, from_file
-from specdec.preflight import Preflight
+from specdec.frontend.preflight import Preflight
 
 MODEL, SMALL = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
 DRAFTERS = {

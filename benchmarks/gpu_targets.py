@@ -29,9 +29,9 @@ from specdec.bench.peer import Peer
 from specdec.bench.sweep import stream_batch
 from specdec.bench.timing import Figures, measure
 from specdec.bench.workload import Item, Workload, synthetic
-from specdec.models.checkpoint import Checkpoint
+from specdec.frontend.preflight import Preflight
+from specdec.models.checkpoint.files import Checkpoint
 from specdec.models.source import ModelSource
-from specdec.preflight import Preflight
 
 SHAPES = Path(__file__).parent / "shapes"
 LLAMA, SMALL, EAGLE = "llama-3.1-8b", "llama-3.2-1b", "llama-3.1-8b-eagle3"

@@ -15,8 +15,8 @@ import transformers
 from safetensors.torch import load_file
 
 from specdec import LLM, SamplingParams
+from specdec.frontend.promptfiles import read_prompts
 from specdec.outputs import RequestOutput
-from specdec.promptfiles import read_prompts
 from specdec.train.acceptance import measure
 from specdec.train.head import HeadShape
 from specdec.train.samples import Sample

@@ -17,9 +17,9 @@ import torch
 
 from specdec import LLM, SamplingParams
 from specdec.engine.depth import DepthChooser
-from specdec.engine.runner import Launch, Queued, Runner
 from specdec.engine.scheduler import Schedule
 from specdec.models.source import ModelSource
+from specdec.worker.runner import Launch, Queued, Runner
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REQUESTS, TOKENS = 256, 96

@@ -11,9 +11,9 @@ from typing import Any, Self
 import yaml
 
 import hal
-from specdec import checks
+from specdec.common import checks
+from specdec.common.textfiles import read_text
 from specdec.errors import SpecdecError
-from specdec.textfiles import read_text
 
 DTYPES = ("auto", "float64", "float32", "bfloat16", "float16")
 GRAPH_MODES = ("none", "piecewise", "full_decode_only", "full")

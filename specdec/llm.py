@@ -7,17 +7,17 @@ from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, Sequen
 from pathlib import Path
 from typing import Any, Self
 
-from specdec import checks
+from specdec.common import checks
+from specdec.common.progress import progress
 from specdec.config import EngineConfig, read_config
 from specdec.engine.core import Engine
 from specdec.errors import SpecdecError
+from specdec.frontend.inputs import Intake, Prompt
+from specdec.frontend.stepper import Feed, Stepper
+from specdec.frontend.streaming import Stream
 from specdec.outputs import Delta, RequestOutput
 from specdec.parallel.start import start
-from specdec.progress import progress
-from specdec.prompts import Intake, Prompt
 from specdec.sampling import SamplingParams
-from specdec.stepper import Feed, Stepper
-from specdec.streaming import Stream
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 Conversation = Sequence[Mapping[str, Any]]

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
-from specdec import checks
+from specdec.common import checks
 from specdec.errors import SpecdecError
 
 MAX_LOGPROBS = 20

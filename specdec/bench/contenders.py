@@ -6,7 +6,7 @@ from pathlib import PurePath
 from typing import Any
 
 from specdec.config import SpeculativeConfig
-from specdec.drafters.select import select_drafter
+from specdec.drafters.registry import select_drafter
 from specdec.models.source import ModelSource
 
 _K = "num_speculative_tokens"

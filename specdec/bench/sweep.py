@@ -16,10 +16,10 @@ from specdec.bench.bandwidth import read_bandwidth
 from specdec.bench.peer import Peer
 from specdec.bench.timing import Figures, Generate, measure
 from specdec.bench.workload import Item, Workload
+from specdec.common.progress import progress
 from specdec.errors import SpecdecError
+from specdec.frontend.preflight import Preflight
 from specdec.llm import LLM
-from specdec.preflight import Preflight
-from specdec.progress import progress
 
 log = logging.getLogger(__name__)
 

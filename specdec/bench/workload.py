@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 
 from PIL import Image
 
-from specdec import checks
+from specdec.common import checks
 from specdec.errors import SpecdecError
-from specdec.images import MAX_PIXELS
-from specdec.preflight import Preflight
-from specdec.promptfiles import as_chat, read_prompts
-from specdec.prompts import Prompt
+from specdec.frontend.images import MAX_PIXELS
+from specdec.frontend.inputs import Prompt
+from specdec.frontend.preflight import Preflight
+from specdec.frontend.promptfiles import as_chat, read_prompts
 from specdec.sampling import SamplingParams
 
 log = logging.getLogger(__name__)

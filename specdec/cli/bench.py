@@ -51,9 +51,9 @@ def bench(
     as_json: AsJson = False,
 ) -> None:
     """Time plain decoding and each drafter, and recommend a config. By default it decodes 128 tokens, greedily."""
-    from specdec import checks
     from specdec.bench import contenders, peer, plot, report, sweep, workload
-    from specdec.preflight import Preflight
+    from specdec.common import checks
+    from specdec.frontend.preflight import Preflight
 
     sizes = [checks.integer("--concurrency", size, 1, 4096) for size in parse_integers("--concurrency", concurrency)]
     checks.integer("--repeats", repeats, 1, 1000)

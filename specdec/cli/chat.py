@@ -29,8 +29,8 @@ def chat(
     """Talk with a model, a line a turn. Ctrl-C stops an answer, /clear starts afresh, and Ctrl-D or /exit leaves."""
     if sampling.get("n", 1) != 1 or "logprobs" in sampling:
         raise SpecdecError("A chat prints one answer a turn, as text. For --n and --logprobs, use generate --chat.")
+    from specdec.frontend.preflight import Preflight
     from specdec.llm import LLM
-    from specdec.preflight import Preflight
 
     opening = [{"role": "system", "content": system}] if system else []
     preflight = Preflight(engine)

@@ -10,14 +10,14 @@ from itertools import chain, islice
 from specdec.cli import terminal
 from specdec.cli.options import Options
 from specdec.cli.tally import Tally
+from specdec.common.progress import progress
 from specdec.errors import SpecdecError
-from specdec.images import read_image
+from specdec.frontend.images import read_image
+from specdec.frontend.inputs import Prompt
+from specdec.frontend.preflight import Preflight
+from specdec.frontend.promptfiles import PromptLine, as_chat, read_prompts
 from specdec.llm import LLM
 from specdec.outputs import RequestOutput
-from specdec.preflight import Preflight
-from specdec.progress import progress
-from specdec.promptfiles import PromptLine, as_chat, read_prompts
-from specdec.prompts import Prompt
 
 # A file is run in parts, so that memory does not grow with it. The batch drains only at the end of each.
 _BATCHES_A_PART = 32

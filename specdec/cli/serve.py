@@ -57,7 +57,7 @@ def serve(
 
 def _run(engine: Options, options: ServerOptions, host: str, port: int) -> None:
     from specdec.llm import LLM
-    from specdec.parallel.seats import follows
+    from specdec.parallel.launcher import follows
     from specdec.server.runner import Server, listen
 
     if follows(engine.get("tensor_parallel_size") or 1):

@@ -27,7 +27,7 @@ def train(
 ) -> None:
     """Train a drafter for a model, within a time budget. The same command resumes after an interruption."""
     started = time.monotonic()
-    from specdec import checks
+    from specdec.common import checks
     from specdec.train import run
 
     checks.choice("--method", method, ["eagle3"])

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from hal.conformance.rig import require
 from hal.ops.sampling import noise_bits
+from specdec.engine.request import Request
 from specdec.outputs import CompletionOutput
 from specdec.sampling import SamplingParams
-from specdec.state.request import Request
 
 # How far a log-probability may move when passes of other shapes round differently.
 BOUND = {torch.float64: 1e-6, torch.float32: 1e-3, torch.float16: 2**-5, torch.bfloat16: 2**-2}

@@ -7,10 +7,10 @@ from typing import Any
 import hal
 import hal.conformance
 from hal.conformance import Result, Status, select
+from specdec.common.progress import progress
 from specdec.conformance import engine
 from specdec.conformance.report import Report
 from specdec.errors import SpecdecError
-from specdec.progress import progress
 
 CASES = (*hal.conformance.CASES, *engine.CASES)
 

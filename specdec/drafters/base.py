@@ -8,10 +8,10 @@ from torch import Tensor
 
 import hal
 from specdec.models.decoder import Decoder
-from specdec.models.layer import Layer
+from specdec.models.layers.layer import Layer
 from specdec.models.reads import Reads
 from specdec.models.weights import Site
-from specdec.state.rows import Rows, Span
+from specdec.state.batch import Rows, Span
 from specdec.state.slots import Slots
 
 

@@ -8,11 +8,11 @@ from torch import Tensor
 
 import hal
 from specdec.drafters.base import Drafter
-from specdec.models.layer import Layer
+from specdec.models.layers.layer import Layer
+from specdec.models.layers.rotary import Rotary
+from specdec.models.layers.vocabulary import Embedding
 from specdec.models.reads import Reads
-from specdec.models.rotary import Rotary
-from specdec.models.vocabulary import Embedding
-from specdec.state.rows import Rows, Span
+from specdec.state.batch import Rows, Span
 from specdec.state.slots import Slots
 
 

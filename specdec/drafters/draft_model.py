@@ -8,12 +8,12 @@ from torch import Tensor
 from specdec.drafters.base import Blueprint, Drafter
 from specdec.errors import SpecdecError
 from specdec.models.decoder import Decoder
-from specdec.models.layer import is_recurrent
+from specdec.models.layers.layer import is_recurrent
 from specdec.models.reads import Reads
+from specdec.models.sharding import Group
 from specdec.models.source import ModelSource
 from specdec.models.weights import Site
-from specdec.parallel.group import Group
-from specdec.state.rows import Rows, Span
+from specdec.state.batch import Rows, Span
 
 # Embeddings are padded to a multiple of at most this, so without tokenizers a larger gap is another vocabulary.
 MOST_PADDING = 256

@@ -6,13 +6,14 @@ from torch import Tensor
 from specdec.drafters.base import Blueprint
 from specdec.drafters.chain import Chain, Head
 from specdec.errors import SpecdecError
-from specdec.models.checkpoint import Checkpoint
+from specdec.models.checkpoint.files import Checkpoint
+from specdec.models.checkpoint.tensors import stored_tensors
 from specdec.models.decoder import Decoder
-from specdec.models.mtp import MtpLayout
+from specdec.models.families.mtp import MtpLayout
+from specdec.models.layers.vocabulary import Embedding, OutputHead
 from specdec.models.reads import Reads
 from specdec.models.source import ModelSource
-from specdec.models.vocabulary import Embedding, OutputHead
-from specdec.models.weights import Weights, stored_tensors
+from specdec.models.weights import Weights
 
 DRAFT_TOKENS = 3
 

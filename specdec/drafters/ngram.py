@@ -5,7 +5,7 @@ from torch import Tensor
 from specdec.config import SpeculativeConfig
 from specdec.drafters.base import Blueprint, Drafter
 from specdec.errors import SpecdecError
-from specdec.state.rows import Rows
+from specdec.state.batch import Rows
 
 SHORTEST, LONGEST = 2, 4
 

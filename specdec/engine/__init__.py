@@ -1,1 +1,1 @@
-"""The engine: scheduling on the host, and the step on the device."""
+"""The host's side: which requests run in each step, and who holds the cache. It has no tensors."""

@@ -11,13 +11,13 @@ import torch
 
 from specdec.engine.blocks import BlockPool
 from specdec.engine.depth import DepthChooser
-from specdec.engine.loading import Loaded, unload
-from specdec.engine.runner import Launch, Scores
+from specdec.engine.request import Request
 from specdec.engine.scheduler import Policy, Scheduler, Work
 from specdec.engine.stats import Counters
 from specdec.errors import SpecdecError
 from specdec.outputs import Logprob
-from specdec.state.request import Request
+from specdec.worker.loading import Loaded, unload
+from specdec.worker.runner import Launch, Scores
 
 
 class Engine:

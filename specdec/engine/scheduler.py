@@ -4,8 +4,8 @@ from collections import OrderedDict
 from dataclasses import dataclass, field, replace
 
 from specdec.engine.blocks import BlockPool, block_hash
-from specdec.state.images import overlapping
-from specdec.state.request import Placement, Request
+from specdec.engine.prompt_image import overlapping
+from specdec.engine.request import Placement, Request
 
 _OUTLOOK = 4  # a request that is far from its limit is expected to write this many times what it has written
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from specdec import checks
+from specdec.common import checks
 from specdec.config import MAX_ROPE_THETA
 from specdec.errors import SpecdecError
 

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from specdec.models.architecture import Architecture
-from specdec.models.layer import Layer
+from specdec.models.layers.layer import Layer
+from specdec.models.layers.rotary import Rotary
+from specdec.models.layers.vocabulary import Embedding, OutputHead
 from specdec.models.reads import Reads
-from specdec.models.rotary import Rotary
-from specdec.models.vocabulary import Embedding, OutputHead
 from specdec.models.weights import Weights
-from specdec.state.rows import Span
+from specdec.state.batch import Span
 
 _NESTED = "model.language_model"  # a vision model's trunk, and often that of a text model cut from one
 

@@ -4,14 +4,15 @@ from collections.abc import Callable
 from functools import cached_property
 
 from specdec.errors import SpecdecError
-from specdec.models import fp8
-from specdec.models.checkpoint import Checkpoint
+from specdec.models.checkpoint import fp8
+from specdec.models.checkpoint.files import Checkpoint
+from specdec.models.checkpoint.tensors import stored_tensors
+from specdec.models.checkpoint.tokenizer import Tokenizer
 from specdec.models.decoder import Decoder
 from specdec.models.families import read_family
-from specdec.models.tokenizer import Tokenizer
 from specdec.models.vision.preprocessing import Preprocessor
 from specdec.models.vision.tower import PREFIXES, Tower
-from specdec.models.weights import Site, Weights, stored_tensors
+from specdec.models.weights import Site, Weights
 
 
 class ModelSource:

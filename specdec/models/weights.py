@@ -8,23 +8,17 @@ import math
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
-from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 import hal
 from specdec.errors import SpecdecError
 from specdec.models.architecture import Architecture
-from specdec.models.checkpoint import Checkpoint
-from specdec.parallel.group import Group, Share, Size
+from specdec.models.checkpoint.tensors import Stored
+from specdec.models.sharding import Group, Share, Size
 
 _DUMMY_PERIOD = 262_139  # a prime, so that no two rows of a real-sized matrix repeat
-_FLOATS = ("F64", "F32", "BF16", "F16")
-
-Index = tuple[slice, ...]  # one for each dimension
 
 
 @dataclass(frozen=True)
@@ -49,40 +43,6 @@ class Site:
             return torch.empty(0, device=self.device)
         angles = torch.arange(self.positions, dtype=torch.float32)[:, None] * shape.frequencies
         return (torch.cat([angles.cos(), angles.sin()], 1) * shape.rotary_scale).to(self.device)
-
-
-@dataclass(frozen=True)
-class Stored:
-    """A tensor in a file, not yet read."""
-
-    shape: tuple[int, ...]
-    dtype: str  # as safetensors spells it
-    read: Callable[[], Tensor]
-    read_part: Callable[[Index], Tensor] | None = None  # where that costs less than reading it all
-
-    @property
-    def is_float(self) -> bool:
-        return self.dtype in _FLOATS
-
-    def part(self, index: Index) -> Tensor:
-        return self.read_part(index) if self.read_part else self.read()[index]
-
-
-def stored_tensors(checkpoint: Checkpoint) -> dict[str, Stored]:
-    """The contents of a checkpoint's safetensors files, from their headers alone."""
-    if not checkpoint.weight_files:
-        raise SpecdecError(f"{checkpoint.name} has no weights: there is no model.safetensors, nor an index of shards.")
-    tensors = {}
-    for path in checkpoint.weight_files:
-        try:
-            with safe_open(path, "pt") as file:
-                for name in file.keys():  # noqa: SIM118 (the handle is not iterable)
-                    header = file.get_slice(name)
-                    read = partial(_read, path, name)
-                    tensors[name] = Stored(tuple(header.get_shape()), header.get_dtype(), read, read)
-        except (SafetensorError, OSError) as error:
-            raise SpecdecError(f"{path} is truncated or damaged ({error}). Download it again.") from error
-    return tensors
 
 
 class Weights:
@@ -175,11 +135,6 @@ class Weights:
         )
         values = noise * self._dummy_std + ("norm" in name)
         return values.to(self.site.device, dtype).repeat(-(-count // len(values)))[:count].view(shape)
-
-
-def _read(path: Path, name: str, index: Index | None = None) -> Tensor:
-    with safe_open(path, "pt") as file:
-        return file.get_tensor(name) if index is None else file.get_slice(name)[index]
 
 
 def joined(parts: list[Tensor]) -> Tensor:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from specdec.errors import SpecdecError
 from specdec.parallel.start import follow
-from specdec.parallel.workers import Worker
+from specdec.parallel.subprocesses import Worker
 
 logging.disable(logging.WARNING)
 folder, rank, leader = sys.argv[1:]

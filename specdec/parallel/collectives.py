@@ -13,7 +13,7 @@ from torch._C import _distributed_c10d as c10d
 
 import hal
 from specdec.errors import SpecdecError
-from specdec.parallel.seats import Seat
+from specdec.parallel.launcher import Seat
 
 FOREVER = timedelta(days=3650)  # A rank may idle or load for any time. It is `Watch` that notices a lost one.
 _CONNECTING = timedelta(seconds=20)

@@ -17,16 +17,16 @@ from torch import distributed
 
 import hal
 from hal.plugins import claim_device
-from specdec.engine.runner import Launch, Runner
 from specdec.engine.scheduler import Schedule
-from specdec.engine.settings import Settings
 from specdec.errors import SpecdecError
-from specdec.parallel import orders
+from specdec.models.sharding import Group
+from specdec.parallel import messages
 from specdec.parallel.collectives import FOREVER, DeviceCollectives, check_collective, gloo_group
-from specdec.parallel.group import Group
-from specdec.parallel.seats import Venue
-from specdec.parallel.team import Team
+from specdec.parallel.launcher import Venue
 from specdec.parallel.watch import Watch
+from specdec.worker.runner import Launch, Runner
+from specdec.worker.settings import Settings
+from specdec.worker.team import Team
 
 _SILENCE = timedelta(seconds=15)  # A machine that loses power closes no connection.
 _GRACE_SECONDS = 5  # after a loss, for a process to end in its own way
@@ -90,10 +90,10 @@ class Ranks(Team):
         return int(least)
 
     def launch(self, runner: Runner, schedule: Schedule) -> Launch:
-        order = orders.encode(schedule)
+        order = messages.encode(schedule)
         with _interrupts_held(), self.together():
             with self._talking():
-                orders.send(self._control, order)
+                messages.send(self._control, order)
             launch = runner.launch(schedule)
         return replace(launch, wait=partial(self._wait, launch.wait))
 
@@ -102,7 +102,7 @@ class Ranks(Team):
         earlier: Launch | None = None
         with self.together():
             while order := self._receive():
-                launch: Launch | None = runner.launch(orders.decode(order))
+                launch: Launch | None = runner.launch(messages.decode(order))
                 if overlap:
                     launch, earlier = earlier, launch
                 if launch:
@@ -154,7 +154,7 @@ class Ranks(Team):
             return False
         self._control.set_timeout(_SILENCE)
         if self._seat.rank == 0:
-            orders.send(self._control, None)
+            messages.send(self._control, None)
         self._watch.stop()
         self.least(0)
         return True
@@ -162,7 +162,7 @@ class Ranks(Team):
     def _agree(self, own: dict[str, str]) -> None:
         if self._seat.rank == 0:
             with self._talking():
-                orders.send(self._control, own)
+                messages.send(self._control, own)
         else:
             for name, value in self._receive().items():
                 if own.get(name) != value:
@@ -174,7 +174,7 @@ class Ranks(Team):
 
     def _receive(self) -> Any:
         with self._talking():
-            return orders.receive(self._control)
+            return messages.receive(self._control)
 
     def _wait(self, wait: Callable[[], None]) -> None:
         wait()

@@ -3,10 +3,10 @@
 import torch
 
 from specdec.config import EngineConfig
-from specdec.engine.loading import Loaded, load, unload
+from specdec.parallel.launcher import Torchrun, Venue, under_torchrun
 from specdec.parallel.ranks import Ranks
-from specdec.parallel.seats import Torchrun, Venue, under_torchrun
-from specdec.parallel.workers import Workers
+from specdec.parallel.subprocesses import Workers
+from specdec.worker.loading import Loaded, load, unload
 
 
 def start(config: EngineConfig) -> Loaded:

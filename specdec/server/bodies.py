@@ -9,8 +9,8 @@ from PIL.Image import Image
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import PydanticCustomError
 
-from specdec.images import MAX_PIXELS, decode_data_url
-from specdec.prompts import Prompt
+from specdec.frontend.images import MAX_PIXELS, decode_data_url
+from specdec.frontend.inputs import Prompt
 from specdec.sampling import MAX_LOGPROBS, SamplingParams
 from specdec.server.errors import ApiError, to_json
 

@@ -14,7 +14,7 @@ class ServerOptions:
     drain_seconds: int = 30
 
     def __post_init__(self) -> None:
-        from specdec import checks  # it imports torch, which `specdec --help` must not
+        from specdec.common import checks  # it imports torch, which `specdec --help` must not
 
         checks.text("--served-model-name", self.model_name)
         checks.integer("--max-queue", self.max_queue, 0, 2**20)

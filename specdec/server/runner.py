@@ -6,7 +6,7 @@ import socket
 
 import uvicorn
 
-from specdec import checks
+from specdec.common import checks
 from specdec.errors import SpecdecError
 from specdec.llm import LLM
 from specdec.server.app import create_app

@@ -10,6 +10,8 @@ from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from specdec.errors import SpecdecError
+from specdec.frontend.stepper import Feed
+from specdec.frontend.streaming import Stream
 from specdec.llm import LLM
 from specdec.outputs import Delta
 from specdec.server.answers import Answer, event
@@ -17,8 +19,6 @@ from specdec.server.bodies import Body
 from specdec.server.errors import ApiError, json_response
 from specdec.server.metrics import Metrics
 from specdec.server.options import ServerOptions
-from specdec.stepper import Feed
-from specdec.streaming import Stream
 
 # Each write takes the interpreter lock from the stepping thread, so a fast model's tokens share chunks.
 CHUNK_GAP_SECONDS = 0.02

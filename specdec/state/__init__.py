@@ -1,1 +1,1 @@
-"""Requests, and the device tables that hold them while they run."""
+"""The device's tables of running requests, and the batches that models read from them."""

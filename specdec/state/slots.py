@@ -8,9 +8,9 @@ from torch import Tensor
 
 import hal
 from hal.backend import upload
-from specdec.state.images import position_shift
-from specdec.state.request import Request
-from specdec.state.rows import Rows
+from specdec.engine.prompt_image import position_shift
+from specdec.engine.request import Request
+from specdec.state.batch import Rows
 
 SCRATCH = 0  # the slot of every padding row: a finished request whose blocks are all the scratch block
 SCRATCH_LENGTH = 2  # a draft model looks two tokens back

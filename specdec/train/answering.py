@@ -12,13 +12,13 @@ from torch.nn import functional
 from specdec.config import EngineConfig
 from specdec.drafters.base import Blueprint
 from specdec.engine.core import Engine
-from specdec.engine.loading import load
-from specdec.prompts import Intake
+from specdec.engine.request import Placement, Request
+from specdec.frontend.inputs import Intake
 from specdec.sampling import SamplingParams
-from specdec.state.request import Placement, Request
 from specdec.train.questions import Question, Questions
 from specdec.train.recorder import Recorder
 from specdec.train.samples import Sample
+from specdec.worker.loading import load
 
 
 @dataclass

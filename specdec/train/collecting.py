@@ -5,12 +5,12 @@ import shutil
 from collections.abc import Callable
 from contextlib import closing
 
-from specdec.engine.memory import size_text
 from specdec.train.answering import Answerer
 from specdec.train.budget import Budget
 from specdec.train.folder import Folder
 from specdec.train.questions import Questions
 from specdec.train.shards import SHARD_BYTES, Shards
+from specdec.worker.memory import size_text
 
 log = logging.getLogger(__name__)
 

@@ -13,8 +13,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from specdec.common.textfiles import read_json_object
 from specdec.errors import SpecdecError
-from specdec.textfiles import read_json_object
 
 FORMAT_VERSION = 1
 CONFIG, WEIGHTS, WORK = "config.json", "model.safetensors", "training"

@@ -10,9 +10,9 @@ from itertools import chain, count
 from pathlib import Path
 
 from specdec.errors import SpecdecError
+from specdec.frontend.inputs import Intake
+from specdec.frontend.promptfiles import PromptLine, as_chat, read_prompts
 from specdec.models.source import ModelSource
-from specdec.promptfiles import PromptLine, as_chat, read_prompts
-from specdec.prompts import Intake
 from specdec.sampling import SamplingParams
 from specdec.train.seeds import seed
 

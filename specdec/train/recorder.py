@@ -10,7 +10,7 @@ from hal.backend import upload
 from specdec.drafters.base import Drafter
 from specdec.errors import SpecdecError
 from specdec.models.weights import Site
-from specdec.state.rows import Span
+from specdec.state.batch import Span
 from specdec.state.slots import Slots
 
 

@@ -13,14 +13,14 @@ import torch
 from safetensors import safe_open
 
 import hal
-from specdec import checks
+from specdec.common import checks
+from specdec.common.progress import progress
 from specdec.config import EngineConfig
-from specdec.engine.memory import is_out_of_memory
 from specdec.errors import SpecdecError
-from specdec.models.checkpoint import Checkpoint
+from specdec.models.checkpoint.files import Checkpoint
+from specdec.models.checkpoint.tensors import stored_tensors
 from specdec.models.source import ModelSource
-from specdec.models.weights import Site, stored_tensors
-from specdec.progress import progress
+from specdec.models.weights import Site
 from specdec.train.answering import Answerer
 from specdec.train.budget import Budget
 from specdec.train.collecting import Collecting
@@ -30,6 +30,7 @@ from specdec.train.head import HeadShape
 from specdec.train.questions import Questions
 from specdec.train.shards import Shards
 from specdec.train.student import TargetTables
+from specdec.worker.memory import is_out_of_memory
 
 log = logging.getLogger(__name__)
 

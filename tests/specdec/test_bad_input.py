@@ -18,7 +18,7 @@ from tests.support.models import add_tokenizer, assert_greedy, make_model, oracl
 def refused(make_llm, monkeypatch):
     def check(message, model, **options):
         with monkeypatch.context() as patch, pytest.raises(SpecdecError, match=re.escape(message)):
-            patch.setattr("specdec.models.weights._read", lambda *_: pytest.fail("a weight was read"))
+            patch.setattr("specdec.models.checkpoint.tensors._read", lambda *_: pytest.fail("a weight was read"))
             make_llm(model, **options)
 
     return check

@@ -11,7 +11,7 @@ from torch.nn import functional
 from specdec import SamplingParams
 from specdec.drafters import eagle
 from specdec.drafters.chain import Chain
-from specdec.engine.runner import Runner
+from specdec.worker.runner import Runner
 from tests.support import models
 
 DEPTH = 8

@@ -7,7 +7,7 @@ import torch
 import hal
 from specdec import SamplingParams
 from specdec.drafters.base import Blueprint, Drafter
-from specdec.engine import loading
+from specdec.worker import loading
 from tests.support.models import VOCABULARY
 
 

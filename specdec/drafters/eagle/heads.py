@@ -7,11 +7,11 @@ import hal
 from specdec.drafters.chain import Head
 from specdec.drafters.eagle.wiring import Eagle1Wiring, Eagle3Wiring
 from specdec.models.architecture import Architecture
-from specdec.models.attention import dense_layer
 from specdec.models.decoder import Decoder
+from specdec.models.layers.attention import dense_layer
+from specdec.models.layers.rotary import Rotary
+from specdec.models.layers.vocabulary import Embedding, OutputHead
 from specdec.models.reads import Reads
-from specdec.models.rotary import Rotary
-from specdec.models.vocabulary import Embedding, OutputHead
 from specdec.models.weights import Weights
 
 

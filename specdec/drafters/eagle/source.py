@@ -9,8 +9,9 @@ import torch
 
 from specdec.errors import SpecdecError
 from specdec.models.architecture import Architecture
-from specdec.models.checkpoint import Checkpoint
-from specdec.models.weights import Site, Stored, Weights, stored_tensors
+from specdec.models.checkpoint.files import Checkpoint
+from specdec.models.checkpoint.tensors import Stored, stored_tensors
+from specdec.models.weights import Site, Weights
 
 _PICKLE = "pytorch_model.bin"
 _DEEPEST_HEAD = 8  # a deeper model is known from its config, so it can be refused before its weights download

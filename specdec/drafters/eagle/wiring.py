@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from specdec import checks
+from specdec.common import checks
 from specdec.config import MAX_DRAFT_TOKENS, MAX_ROPE_THETA, MAX_TAPS, SpeculativeConfig
 from specdec.drafters.eagle.source import HeadSource
 from specdec.errors import SpecdecError
 from specdec.models.architecture import MAX_LAYERS, Architecture
 from specdec.models.families import read_family
-from specdec.models.rotary import rotary_axes
+from specdec.models.layers.rotary import rotary_axes
 
 log = logging.getLogger(__name__)
 

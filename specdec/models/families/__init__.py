@@ -4,7 +4,7 @@ from typing import Any
 
 import transformers
 
-from specdec import checks
+from specdec.common import checks
 from specdec.errors import SpecdecError
 from specdec.models.architecture import MAX_LAYERS
 from specdec.models.families.base import Family

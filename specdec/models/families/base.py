@@ -5,7 +5,7 @@ from typing import Any
 
 from specdec.models.architecture import Architecture
 from specdec.models.decoder import Decoder
-from specdec.models.mtp import MtpLayout
+from specdec.models.families.mtp import MtpLayout
 from specdec.models.vision.tower import Vision
 from specdec.models.weights import Weights
 

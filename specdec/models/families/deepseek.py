@@ -4,16 +4,16 @@ from abc import abstractmethod
 from dataclasses import replace
 from typing import Any
 
-from specdec import checks
+from specdec.common import checks
 from specdec.errors import SpecdecError
 from specdec.models.architecture import MAX_LAYERS, Architecture
-from specdec.models.attention import Attention
 from specdec.models.decoder import Decoder, Trunk
-from specdec.models.experts import Experts, Mixture
 from specdec.models.families.base import Family
-from specdec.models.latent import LatentAttention, LatentShape
-from specdec.models.layer import Layer, Mixer, Mlp
-from specdec.models.mtp import MtpLayout
+from specdec.models.families.mtp import MtpLayout
+from specdec.models.layers.attention import Attention
+from specdec.models.layers.experts import Experts, Mixture
+from specdec.models.layers.latent import LatentAttention, LatentShape
+from specdec.models.layers.layer import Layer, Mixer, Mlp
 from specdec.models.weights import Weights
 
 # Published configs have these keys, for which transformers knows one value and ignores any other.

@@ -3,12 +3,12 @@
 from typing import Any
 
 from specdec.models.architecture import Architecture
-from specdec.models.attention import Attention
 from specdec.models.decoder import Decoder, Trunk
-from specdec.models.experts import Experts, Mixture
 from specdec.models.families.base import Family
-from specdec.models.layer import Layer, Mlp
-from specdec.models.mamba import Mamba, MambaShape
+from specdec.models.layers.attention import Attention
+from specdec.models.layers.experts import Experts, Mixture
+from specdec.models.layers.layer import Layer, Mlp
+from specdec.models.layers.mamba import Mamba, MambaShape
 from specdec.models.weights import Weights
 
 

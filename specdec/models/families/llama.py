@@ -3,9 +3,9 @@
 from typing import Any
 
 from specdec.models.architecture import Architecture
-from specdec.models.attention import dense_layer
 from specdec.models.decoder import Decoder, Trunk
 from specdec.models.families.base import Family
+from specdec.models.layers.attention import dense_layer
 from specdec.models.weights import Weights
 
 TRUNK = Trunk(lambda weights, prefix, shape, at: dense_layer(weights, prefix, shape, shape.windows[at]))

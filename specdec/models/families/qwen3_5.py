@@ -3,15 +3,15 @@
 from dataclasses import replace
 from typing import Any
 
-from specdec import checks
+from specdec.common import checks
 from specdec.models.architecture import MAX_LAYERS, Architecture
-from specdec.models.attention import GatedAttention
 from specdec.models.decoder import Decoder, Trunk
 from specdec.models.families.base import Family
-from specdec.models.gated_delta import DeltaShape, GatedDelta
-from specdec.models.layer import Layer, Mixer, Mlp
-from specdec.models.mtp import MtpLayout
-from specdec.models.rotary import rotary_axes
+from specdec.models.families.mtp import MtpLayout
+from specdec.models.layers.attention import GatedAttention
+from specdec.models.layers.gated_delta import DeltaShape, GatedDelta
+from specdec.models.layers.layer import Layer, Mixer, Mlp
+from specdec.models.layers.rotary import rotary_axes
 from specdec.models.vision.tower import Vision
 from specdec.models.weights import Weights
 

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from specdec import checks
+from specdec.common import checks
 from specdec.models.architecture import MAX_LAYERS, Architecture
-from specdec.models.attention import Attention, dense_layer
 from specdec.models.decoder import Decoder, Trunk
-from specdec.models.experts import Experts, Mixture
 from specdec.models.families.base import Family
-from specdec.models.layer import Layer
+from specdec.models.layers.attention import Attention, dense_layer
+from specdec.models.layers.experts import Experts, Mixture
+from specdec.models.layers.layer import Layer
 from specdec.models.weights import Weights
 
 

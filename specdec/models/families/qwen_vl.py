@@ -9,7 +9,7 @@ from specdec.models.architecture import Architecture
 from specdec.models.decoder import Decoder
 from specdec.models.families.base import Family
 from specdec.models.families.llama import TRUNK
-from specdec.models.rotary import rotary_axes
+from specdec.models.layers.rotary import rotary_axes
 from specdec.models.vision.tower import Vision
 from specdec.models.weights import Weights
 

@@ -7,12 +7,12 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
-from specdec import checks
+from specdec.common import checks
+from specdec.common.textfiles import read_json_object
+from specdec.engine.prompt_image import PromptImage
 from specdec.errors import SpecdecError
-from specdec.models.checkpoint import Checkpoint
+from specdec.models.checkpoint.files import Checkpoint
 from specdec.models.vision.tower import Vision
-from specdec.state.images import PromptImage
-from specdec.textfiles import read_json_object
 
 _LEAST_TOKENS, _MOST_TOKENS = 4, 16384  # of an image, where the checkpoint does not say
 _MOST_ASPECT = 200  # the processor's own limit

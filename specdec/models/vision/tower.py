@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from specdec import checks
+from specdec.common import checks
 from specdec.errors import SpecdecError
 from specdec.models.architecture import MAX_LAYERS, Architecture
 from specdec.models.weights import Weights

@@ -2,7 +2,7 @@ import pytest
 
 from specdec.bench.contenders import contenders
 from specdec.bench.report import break_even, recommend
-from specdec.preflight import Preflight
+from specdec.frontend.preflight import Preflight
 
 
 @pytest.mark.parametrize(("cost", "k", "chance"), [(1.3, 1, 0.3), (1.875, 3, 0.5), (0.9, 3, 0), (4, 3, 1)])

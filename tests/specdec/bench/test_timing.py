@@ -9,7 +9,7 @@ from specdec.bench import bandwidth, timing
 from specdec.bench.peer import Peer
 from specdec.bench.timing import Arrival, Figures
 from specdec.bench.workload import Item, Workload
-from specdec.preflight import Preflight
+from specdec.frontend.preflight import Preflight
 from tests.support import models
 
 READS = {"weights": 1000, "kv": [{"window": None, "per_token": 10}, {"window": 12, "per_token": 1}]}

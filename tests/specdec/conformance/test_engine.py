@@ -10,8 +10,8 @@ import hal
 from examples.acme.hal_acme import Acme, AcmeOps
 from hal.conformance import Status, select
 from specdec.conformance.engine import CASES
-from specdec.engine import step
 from specdec.state.slots import Slots
+from specdec.worker import step
 from tests.support.kit import failures
 from tests.support.npu import emulated
 

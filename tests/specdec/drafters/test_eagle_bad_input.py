@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from specdec import SpecdecError
-from specdec.engine import loading
+from specdec.worker import loading
 from tests.support.eagle import TAPS_KEY, Head, edit_config, edit_tensors
 from tests.support.models import VOCABULARY
 

@@ -14,8 +14,8 @@ from safetensors.torch import load_file
 import hal
 from specdec import LLM
 from specdec.config import SpeculativeConfig
-from specdec.drafters.select import select_drafter
-from specdec.models.checkpoint import Checkpoint
+from specdec.drafters.registry import select_drafter
+from specdec.models.checkpoint.files import Checkpoint
 from specdec.models.source import ModelSource
 from specdec.models.weights import Site
 from tests.support import eagle

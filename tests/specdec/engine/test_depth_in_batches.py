@@ -11,9 +11,10 @@ from specdec import SamplingParams
 from specdec.bench import timing
 from specdec.bench.sweep import stream_batch
 from specdec.bench.workload import Item, Workload
-from specdec.engine import core, packing
-from specdec.engine.runner import Launch, Queued
+from specdec.engine import core
 from specdec.models.reads import Reads
+from specdec.worker import packing
+from specdec.worker.runner import Launch, Queued
 from tests.support.engine import backend_with, step_of
 
 BATCHES = (8, 256)

@@ -6,10 +6,10 @@ from collections import Counter
 import pytest
 
 from specdec import SamplingParams
-from specdec.engine import packing
 from specdec.engine.blocks import BlockPool
+from specdec.engine.request import Request
 from specdec.engine.scheduler import Policy, Scheduler, Work
-from specdec.state.request import Request
+from specdec.worker import packing
 
 STOP = 3
 

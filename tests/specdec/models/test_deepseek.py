@@ -12,7 +12,7 @@ from transformers import modeling_layers
 import hal
 from specdec import SpecdecError
 from specdec.drafters.mtp import blueprint
-from specdec.models.checkpoint import Checkpoint
+from specdec.models.checkpoint.files import Checkpoint
 from specdec.models.source import ModelSource
 from specdec.models.weights import Site
 from tests.support import eagle

@@ -10,11 +10,12 @@ from safetensors.torch import load_file
 
 import hal
 from specdec import SpecdecError
-from specdec.engine.memory import size_text
 from specdec.models import weights
-from specdec.models.checkpoint import Checkpoint
+from specdec.models.checkpoint import tensors
+from specdec.models.checkpoint.files import Checkpoint
+from specdec.models.sharding import Group
 from specdec.models.source import ModelSource
-from specdec.parallel.group import Group
+from specdec.worker.memory import size_text
 from tests.support import eagle
 from tests.support.deepseek import draft_reference, make_deepseek
 from tests.support.engine import greedy, step_of
@@ -61,8 +62,8 @@ def test_target_and_drafts_equal_those_of_the_expanded_weights(make_llm, folders
 def test_bfloat16_is_the_default_and_its_memory_is_stated_before_any_read(make_llm, folders, monkeypatch, caplog):
     count = sum(tensor.numel() for tensor in load_file(folders[1] / "model.safetensors").values())
     stated = f"expanded to bfloat16 on loading, and take {size_text(2 * count)}"
-    read, said = weights._read, []
-    monkeypatch.setattr(weights, "_read", lambda *args: said.append(stated in caplog.text) or read(*args))
+    read, said = tensors._read, []
+    monkeypatch.setattr(tensors, "_read", lambda *args: said.append(stated in caplog.text) or read(*args))
     with caplog.at_level(logging.INFO, "specdec"):
         llm = make_llm(folders[0], dtype="auto", speculative_config=drafting(2), graph_config={"mode": "none"})
     assert set(said) == {True}
@@ -71,7 +72,7 @@ def test_bfloat16_is_the_default_and_its_memory_is_stated_before_any_read(make_l
 
 @pytest.mark.parametrize("rank", range(3))
 def test_a_rank_reads_only_its_share_though_that_cuts_blocks(folders, monkeypatch, rank):
-    group, read, sizes = Group(rank, 3), weights._read, []
+    group, read, sizes = Group(rank, 3), tensors._read, []
     site = weights.Site(hal.Ops(), torch.device("cpu"), torch.bfloat16, 0, lambda _: None, group)
 
     def counted(path, name, index=None):
@@ -79,7 +80,7 @@ def test_a_rank_reads_only_its_share_though_that_cuts_blocks(folders, monkeypatc
         sizes.append(tensor.numel() * (tensor.itemsize == 1))
         return tensor
 
-    monkeypatch.setattr(weights, "_read", counted)
+    monkeypatch.setattr(tensors, "_read", counted)
     small, plain = (ModelSource(Checkpoint(str(folder))).weights(site) for folder in folders)
     for shape in ((group.channels(88), 24), (88, group.channels(24)), (group.channels(44) + group.channels(44), 24)):
         sizes.clear()

@@ -6,7 +6,7 @@ from itertools import pairwise, product
 import pytest
 import torch
 
-from specdec.engine.runner import Runner
+from specdec.worker.runner import Runner
 from tests.support import eagle
 from tests.support.engine import greedy, step_of, use_script
 from tests.support.hybrids import assert_exact, make_hybrid

@@ -11,10 +11,10 @@ import hal
 from hal.ops.reference import KERNELS, intercept
 from specdec import SpecdecError
 from specdec.models.families import read_family
-from specdec.models.gated_delta import DeltaShape, GatedDelta
-from specdec.models.mamba import Mamba, MambaShape
+from specdec.models.layers.gated_delta import DeltaShape, GatedDelta
+from specdec.models.layers.mamba import Mamba, MambaShape
 from specdec.models.weights import Site, Weights
-from specdec.state.rows import Span
+from specdec.state.batch import Span
 from tests.support import eagle
 from tests.support.engine import greedy
 from tests.support.hybrids import CONFIGS, assert_exact, make_hybrid

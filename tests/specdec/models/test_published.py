@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from specdec.models.checkpoint import Checkpoint
+from specdec.models.checkpoint.files import Checkpoint
 from specdec.models.source import ModelSource
 from tests.support import eagle, models, vision
 from tests.support.engine import greedy

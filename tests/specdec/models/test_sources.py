@@ -7,8 +7,8 @@ import pytest
 import transformers
 
 from specdec import SpecdecError
-from specdec.models.checkpoint import Checkpoint
-from specdec.models.tokenizer import Tokenizer
+from specdec.models.checkpoint.files import Checkpoint
+from specdec.models.checkpoint.tokenizer import Tokenizer
 
 
 @pytest.fixture

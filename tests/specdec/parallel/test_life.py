@@ -9,9 +9,9 @@ import sys
 import pytest
 
 from specdec import LLM, SamplingParams, SpecdecError
-from specdec.engine import loading
-from specdec.engine.memory import MemoryBudget
-from specdec.engine.runner import Runner
+from specdec.worker import loading
+from specdec.worker.memory import MemoryBudget
+from specdec.worker.runner import Runner
 from tests.support import models
 from tests.support.engine import greedy
 from tests.support.parallel import OPTIONS, PROMPTS, gone, running, wait_until_gone, workers

@@ -8,10 +8,10 @@ import hal_cuda
 from hal.plugins import claim_device
 from specdec import LLM, SpecdecError
 from specdec.config import EngineConfig
-from specdec.engine.loading import load
-from specdec.models import weights
+from specdec.models.checkpoint import tensors
 from specdec.parallel.collectives import check_collective
-from specdec.parallel.workers import Workers
+from specdec.parallel.subprocesses import Workers
+from specdec.worker.loading import load
 from tests.support import eagle, models
 from tests.support.engine import backend_with
 from tests.support.npu import emulated
@@ -21,7 +21,7 @@ from tests.support.parallel import OPTIONS
 @pytest.fixture(autouse=True)
 def _nothing_starts(monkeypatch):
     monkeypatch.setattr(Workers, "open", lambda self: pytest.fail("Workers were started."))
-    monkeypatch.setattr(weights, "_read", lambda *args: pytest.fail("A weight was read."))
+    monkeypatch.setattr(tensors, "_read", lambda *args: pytest.fail("A weight was read."))
 
 
 @pytest.mark.parametrize(

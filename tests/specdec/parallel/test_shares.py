@@ -10,15 +10,16 @@ import torch
 import hal
 from specdec import SamplingParams
 from specdec.config import EngineConfig, SpeculativeConfig
-from specdec.drafters.select import select_drafter
+from specdec.drafters.registry import select_drafter
 from specdec.engine.core import Engine
-from specdec.engine.loading import load
+from specdec.engine.request import Request
 from specdec.models import weights
-from specdec.models.checkpoint import Checkpoint
+from specdec.models.checkpoint import tensors
+from specdec.models.checkpoint.files import Checkpoint
+from specdec.models.sharding import Group
 from specdec.models.source import ModelSource
-from specdec.parallel.group import Group
-from specdec.parallel.team import Team
-from specdec.state.request import Request
+from specdec.worker.loading import load
+from specdec.worker.team import Team
 from tests.support import deepseek, models
 from tests.support.parallel import OPTIONS
 from tests.support.waiting import PATIENCE
@@ -113,13 +114,13 @@ def test_a_rank_reads_and_holds_about_its_share(tmp_path, monkeypatch, name, siz
     else:
         model = deepseek.make_deepseek(tmp_path, own=True, moe_intermediate_size=128, **WIDE)
         drafter = SpeculativeConfig(method="mtp")
-    read, take, counts = weights._read, weights.Weights.take, {}
+    read, take, counts = tensors._read, weights.Weights.take, {}
 
     def counted(kind, tensor, amount):
         counts[kind] = counts.get(kind, 0) + amount(tensor)
         return tensor
 
-    monkeypatch.setattr(weights, "_read", lambda *args: counted("read", read(*args), torch.numel))
+    monkeypatch.setattr(tensors, "_read", lambda *args: counted("read", read(*args), torch.numel))
     monkeypatch.setattr(
         weights.Weights,
         "take",

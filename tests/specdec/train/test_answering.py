@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from specdec.config import EngineConfig
-from specdec.models.checkpoint import Checkpoint
+from specdec.models.checkpoint.files import Checkpoint
 from specdec.models.source import ModelSource
 from specdec.train.answering import Answerer
 from specdec.train.questions import Question, Questions

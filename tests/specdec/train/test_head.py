@@ -8,7 +8,7 @@ import torch
 
 import hal
 from specdec import SamplingParams
-from specdec.models.checkpoint import Checkpoint
+from specdec.models.checkpoint.files import Checkpoint
 from specdec.models.source import ModelSource
 from specdec.models.weights import Site
 from specdec.train import shards

@@ -8,8 +8,9 @@ import shutil
 import pytest
 from safetensors.torch import load_file, save_file
 
+from specdec.engine.prompt_image import PromptImage, position_shift
 from specdec.models.vision.tower import Tower
-from specdec.state.images import PromptImage, position_shift, positions
+from specdec.worker.image_feed import positions
 from tests.support import vision
 from tests.support.engine import backend_with, greedy, step_of, use_script
 from tests.support.models import token_ids

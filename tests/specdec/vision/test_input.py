@@ -14,8 +14,8 @@ import pytest
 from PIL import Image, ImageOps
 
 from specdec import LLM, SpecdecError
-from specdec.images import MAX_PIXELS, as_rgb, decode_data_url
-from specdec.preflight import Preflight
+from specdec.frontend.images import MAX_PIXELS, as_rgb, decode_data_url
+from specdec.frontend.preflight import Preflight
 from tests.support import cli, eagle, training, vision
 from tests.support.engine import greedy
 from tests.support.models import token_ids

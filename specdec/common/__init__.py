@@ -1,0 +1,1 @@
+"""What every layer uses: checks on users' values, text files, progress bars."""

@@ -1,0 +1,209 @@
+"""Checking prompts and turning them into the engine's requests."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from specdec.common import checks
+from specdec.engine.prompt_image import PromptImage
+from specdec.engine.request import Request
+from specdec.errors import SpecdecError
+from specdec.frontend.images import as_rgb, decode_data_url
+from specdec.frontend.text import TextStream
+from specdec.models.checkpoint.tokenizer import Tokenizer
+from specdec.models.source import ModelSource
+from specdec.sampling import SamplingParams
+
+Prompt = str | Mapping[str, Any]
+
+MAX_MESSAGES = 100_000
+MAX_IMAGES = 1024
+# Longer text is refused without being tokenized. Real text has 3 to 5 characters a token.
+MAX_CHARACTERS_PER_TOKEN = 128
+
+_FORMS = ("prompt", "prompt_token_ids", "messages")
+_CONTENT = "a string or a list of text, image and image_url parts"
+_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+
+
+@dataclass(frozen=True)
+class Encoded:
+    text: str | None
+    tokens: list[int]
+    images: tuple[PromptImage, ...] = ()
+
+
+class Intake:
+    def __init__(self, source: ModelSource, max_model_len: int) -> None:
+        self._source, self._max_model_len = source, max_model_len
+        self._vocabulary, self._eos = source.shape.vocabulary, source.eos_token_ids
+
+    def default_params(self, overrides: Mapping[str, Any]) -> SamplingParams:
+        """The checkpoint's generation defaults, under `overrides`."""
+        config = self._source.checkpoint.generation_config
+        defaults = {key: config[key] for key in _DEFAULTS if config.get(key) is not None}
+        if config.get("do_sample") is False:
+            defaults["temperature"] = 0
+        if config.get("max_new_tokens"):
+            defaults["max_tokens"] = config["max_new_tokens"]
+        defaults = {key: value for key, value in defaults.items() if key not in overrides}
+        try:
+            SamplingParams(**defaults)
+        except SpecdecError as error:
+            raise SpecdecError(
+                f"The generation_config.json of {self._source.checkpoint.name} has a bad default: {error}"
+            ) from None
+        return SamplingParams(**defaults, **overrides)
+
+    def encode(self, prompt: Prompt) -> Encoded:
+        if not isinstance(prompt, str | Mapping):
+            raise checks.refuse("A prompt", 'a string or {"prompt_token_ids": [...]}', prompt)
+        given = {"prompt": prompt} if isinstance(prompt, str) else dict(prompt)
+        checks.mapping("prompt", given, (*_FORMS, "chat_template_kwargs", "multi_modal_data"))
+        if sum(form in given for form in _FORMS) != 1:
+            raise SpecdecError(f"A prompt has exactly one of: {', '.join(_FORMS)}.")
+        pictures = _pictures(given.get("multi_modal_data"))
+        messages = _messages(given["messages"], pictures) if "messages" in given else []
+        if pictures:
+            _ = self._source.preprocessor  # a text model refuses here, before its template does
+        if "prompt_token_ids" in given:
+            if isinstance(ids := given["prompt_token_ids"], set | frozenset):  # it has no order
+                raise checks.refuse("prompt_token_ids", "a list", ids)
+            encoded = Encoded(None, checks.sequence("prompt_token_ids", ids, 2**24))
+        elif "messages" in given:
+            variables = checks.mapping("chat_template_kwargs", given.get("chat_template_kwargs") or {})
+            encoded = self._tokenize(self._tokenizer().render(messages, variables), False)
+        else:
+            encoded = self._tokenize(given["prompt"], True)
+        if not encoded.tokens:
+            raise SpecdecError("The prompt is empty.")
+        if len(encoded.tokens) >= self._max_model_len:
+            raise self._too_long(f"{len(encoded.tokens)} tokens")
+        return self._expanded(encoded.text, self._token_ids("A prompt's token id", encoded.tokens), pictures)
+
+    def requests(
+        self,
+        tokens: list[int],
+        params: SamplingParams,
+        on_update: Callable[[Request], None],
+        images: tuple[PromptImage, ...] = (),
+    ) -> list[Request]:
+        """One for each sample."""
+        if not isinstance(params, SamplingParams):
+            raise checks.refuse("sampling_params", "a SamplingParams, or a list with one for each prompt", params)
+        params = replace(params)  # checks fields set since it was made, and shields the request from later changes
+        self._token_ids("A logit_bias token id", params.logit_bias or ())
+        stop_ids = frozenset(self._token_ids("A stop token id", params.stop_token_ids or ()))
+        stop_ids |= frozenset() if params.ignore_eos else self._eos
+        if params.min_tokens and len(stop_ids) == self._vocabulary:
+            raise SpecdecError("min_tokens cannot be met: every token is a stop token.")
+        tokenizer = self._tokenizer() if params.stop else self._source.tokenizer
+        return [
+            Request(
+                list(tokens),
+                params,
+                limit=min(self._max_model_len, len(tokens) + (params.max_tokens or self._max_model_len)),
+                stop_ids=stop_ids,
+                text=TextStream(tokenizer.decode, tokens, params.stop or ()) if tokenizer else None,
+                sample_index=index,
+                on_update=on_update,
+                images=images,
+            )
+            for index in range(params.n)
+        ]
+
+    def _expanded(self, text: str | None, tokens: list[int], pictures: list[Any]) -> Encoded:
+        """Each picture's one placeholder becomes one for each of its tokens."""
+        if (vision := self._source.family.vision) is None:
+            return Encoded(text, tokens)
+        places = [at for at, token in enumerate(tokens) if token == vision.placeholder]
+        if len(places) != len(pictures):
+            spelt = f", {self._source.tokenizer.spell(vision.placeholder)}" if self._source.tokenizer else ""
+            raise SpecdecError(
+                f"The prompt has {len(places)} image placeholder(s) (token {vision.placeholder}{spelt}) but "
+                f"{len(pictures)} image(s). Give one placeholder for each image, or let the chat template write them."
+            )
+        images, added, preprocessor = [], 0, self._source.preprocessor
+        for number, (place, given) in enumerate(zip(places, pictures, strict=True), 1):
+            picture = as_rgb(given, name := f"Image {number}")
+            (rows, columns), start = preprocessor.grid(picture, name), place + added
+            added += rows * columns - 1
+            if len(tokens) + added >= self._max_model_len:
+                raise self._too_long(f"{len(tokens) + added} tokens with the {rows * columns} of image {number}")
+            images.append(preprocessor.scaled(picture, start, rows, columns))
+        for image in images:
+            tokens[image.start : image.start + 1] = [vision.placeholder] * (image.end - image.start)
+        return Encoded(text, tokens, tuple(images))
+
+    def _tokenizer(self) -> Tokenizer:
+        if self._source.tokenizer is None:
+            raise SpecdecError(
+                f"{self._source.checkpoint.name} has no tokenizer, so it takes no text: "
+                'give prompts as {"prompt_token_ids": [...]} and stops as stop_token_ids.'
+            )
+        return self._source.tokenizer
+
+    def _tokenize(self, text: Any, add_special_tokens: bool) -> Encoded:
+        if not isinstance(text, str):
+            raise checks.refuse("prompt", "a string", text)
+        if len(text) > MAX_CHARACTERS_PER_TOKEN * self._max_model_len:
+            raise self._too_long(f"{len(text)} characters")
+        return Encoded(text, self._tokenizer().encode(text, add_special_tokens) if text else [])
+
+    def _too_long(self, size: str) -> SpecdecError:
+        return SpecdecError(
+            f"The prompt is too long: it has {size}, and max_model_len {self._max_model_len} must also hold one "
+            "output token. Shorten the prompt or raise max_model_len."
+        )
+
+    def _token_ids(self, name: str, tokens: Iterable[Any]) -> list[int]:
+        size, name = self._vocabulary, f"{name}, to be in the vocabulary,"
+        return [t if type(t) is int and 0 <= t < size else checks.integer(name, t, 0, size - 1) for t in tokens]
+
+
+def _pictures(data: Any) -> list[Any]:
+    given = checks.mapping("multi_modal_data", {} if data is None else data, ["image"]).get("image")
+    if given is None:
+        return []
+    return checks.sequence("multi_modal_data.image", given, MAX_IMAGES) if isinstance(given, list | tuple) else [given]
+
+
+def _messages(given: Any, pictures: list[Any]) -> list[dict[str, Any]]:
+    """Their images move to `pictures`."""
+    apart = len(pictures)
+    messages = [checks.mapping("A message", message) for message in checks.sequence("messages", given, MAX_MESSAGES)]
+    if not messages:
+        raise SpecdecError("The conversation is empty.")
+    for message in messages:
+        checks.text("A message's role", message.get("role"))
+        message["content"] = _content(message.get("content"), pictures)
+    if 0 < apart < len(pictures):
+        raise SpecdecError("Give images either in the messages or as multi_modal_data, not in both.")
+    return messages
+
+
+def _content(content: Any, pictures: list[Any]) -> str | list[dict[str, str]]:
+    """Text alone becomes one string, which every template takes."""
+    if isinstance(content, str):
+        return content
+    if not isinstance(content, list):
+        raise checks.refuse("A message's content", _CONTENT, content)
+    parts = [_part(part, pictures) for part in content]
+    return "\n".join(part["text"] for part in parts) if all("text" in part for part in parts) else parts
+
+
+def _part(part: Any, pictures: list[Any]) -> dict[str, str]:
+    match part:
+        case {"type": "text", "text": str(text)}:
+            return {"type": "text", "text": text}
+        case {"type": "image", "image": picture} | {"type": "image_pil", "image_pil": picture}:
+            pictures.append(picture)
+        case {"type": "image", **others} if not others:  # only the place of one in multi_modal_data
+            pass
+        case {"type": "image_url", "image_url": {"url": url} | (str() as url)}:
+            pictures.append(decode_data_url(url))
+        case _:
+            raise checks.refuse("A message's content", _CONTENT, part)
+    if len(pictures) > MAX_IMAGES:
+        raise SpecdecError(f"The conversation has over {MAX_IMAGES} images.")
+    return {"type": "image"}

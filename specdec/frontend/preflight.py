@@ -1,0 +1,27 @@
+"""What a model's small files alone can tell, so that a mistake shows before any weight is read."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from specdec.config import EngineConfig
+from specdec.frontend.inputs import Intake, Prompt
+from specdec.models.checkpoint.files import Checkpoint
+from specdec.models.source import ModelSource
+from specdec.sampling import SamplingParams
+
+
+class Preflight:
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        """`options` are `LLM`'s."""
+        self.config = EngineConfig.parse("config", options)
+        self.source = ModelSource(Checkpoint(self.config.model), self.config.load_format == "dummy")
+        self._intake = Intake(self.source, self.config.max_model_len or self.source.shape.max_positions)
+
+    def encode(self, prompt: Prompt) -> list[int]:
+        return self._intake.encode(prompt).tokens
+
+    def sampling_params(self, overrides: Mapping[str, Any]) -> SamplingParams:
+        """The checkpoint's generation defaults under `overrides`, checked against its vocabulary and tokenizer."""
+        params = self._intake.default_params(overrides)
+        self._intake.requests([0], params, lambda request: None)
+        return params

@@ -1,0 +1,118 @@
+"""Reading prompts from JSON Lines and text files, a line at a time."""
+
+import codecs
+import io
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+from hal.errors import unknown
+from specdec.common import checks
+from specdec.common.textfiles import unreadable
+from specdec.errors import SpecdecError
+
+MAX_LINE_CHARACTERS = 2**24
+MAX_DEPTH = 32
+
+_FORMS = ("prompt", "prompt_token_ids", "messages", "turns")
+_BOM = "\ufeff"
+# Bytes that cannot be decoded become a lone surrogate, which no sound file holds, so only their own line is lost.
+_BAD_BYTES, _MARK_BAD_BYTES = "\udc80", "specdec.mark"
+codecs.register_error(_MARK_BAD_BYTES, lambda error: (_BAD_BYTES, error.end))
+
+
+@dataclass(frozen=True)
+class PromptLine:
+    """Either `prompt`, as `LLM.generate` takes it, or `error` is set."""
+
+    line: int  # from 1, blank lines counted
+    prompt: str | dict[str, Any] | None = None
+    error: str | None = None
+    category: str | None = None
+
+
+def read_prompts(path: str | Path) -> Iterator[PromptLine]:
+    """Each line that is not blank. Raises `SpecdecError` only for a file that is unreadable or has no such line."""
+    plain, empty = Path(path).suffix.lower() == ".txt", True
+    for number, text in enumerate(_lines(path), 1):
+        if text is not None and not text.strip():
+            continue
+        empty = False
+        try:
+            yield PromptLine(number, _sound(text)) if plain else _from_json(number, _sound(text))
+        except SpecdecError as error:
+            yield PromptLine(number, error=str(error))
+    if empty:
+        raise SpecdecError(f"{path} has no prompts.")
+
+
+def as_chat(text: str) -> dict[str, Any]:
+    """`text` as a user's message, which the chat template then wraps."""
+    return {"messages": [{"role": "user", "content": text}]}
+
+
+def _lines(path: str | Path) -> Iterator[str | None]:
+    """Only a line feed ends a line. None stands for one that is over the limit."""
+    most = MAX_LINE_CHARACTERS + len("\r\n")
+    try:
+        with open(Path(path).expanduser(), "rb") as raw:
+            file = io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)[:4]), _MARK_BAD_BYTES, newline="\n")
+            while piece := file.readline(most):
+                text = piece.removesuffix("\n").removesuffix("\r")
+                while piece and not piece.endswith("\n"):
+                    piece = file.readline(most)
+                yield text.removeprefix(_BOM) if len(text) <= MAX_LINE_CHARACTERS else None
+    except (OSError, ValueError, RuntimeError) as error:
+        raise unreadable(path, error) from error
+
+
+def _sound(text: str | None) -> str:
+    if text is None:
+        raise SpecdecError(f"The line is over the limit of {MAX_LINE_CHARACTERS} characters.")
+    if _BAD_BYTES in text or "\0" in text:
+        raise SpecdecError("The line is not UTF-8 or UTF-16 text. Save the file as UTF-8.")
+    return text
+
+
+def _from_json(number: int, text: str) -> PromptLine:
+    record = checks.mapping("The line", _parse(text))
+    forms = [form for form in _FORMS if record.get(form) is not None]
+    if not forms and (near := [key for key in record if key not in _FORMS and get_close_matches(key.lower(), _FORMS)]):
+        raise SpecdecError(f"The line has no prompt. {unknown('key', near[0], _FORMS)}")
+    if len(forms) != 1:
+        raise SpecdecError(f"A line has exactly one of {', '.join(_FORMS)}; this has {' and '.join(forms) or 'none'}.")
+    category = record.get("category")
+    label = str(category) if isinstance(category, str | int) else None
+    return PromptLine(number, _prompt(forms[0], record[forms[0]]), category=label)
+
+
+def _parse(text: str) -> Any:
+    too_deep = SpecdecError(f"The line is nested over {MAX_DEPTH} deep.")
+    try:
+        value = json.loads(text)
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
+        cause = f"{error.msg}: column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
+        raise SpecdecError(
+            f"The line is not valid JSON ({cause}). Give one JSON object a line, or plain prompts in a .txt file."
+        ) from None
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        if not (nests := [each for each in level if isinstance(each, dict | list)]):
+            return value
+        level = [inner for each in nests for inner in (each.values() if isinstance(each, dict) else each)]
+    raise too_deep
+
+
+def _prompt(form: str, value: Any) -> str | dict[str, Any]:
+    if form == "prompt":
+        return checks.text("prompt", value)
+    if not isinstance(value, list) or not value:
+        raise checks.refuse(form, "a non-empty list", value)
+    if form == "turns":
+        return as_chat(checks.text("The first turn", value[0]))
+    return {form: value}

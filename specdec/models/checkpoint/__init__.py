@@ -1,0 +1,1 @@
+"""Reading a checkpoint: its files, its tensors and its tokenizer. Nothing here knows a model."""

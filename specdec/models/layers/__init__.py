@@ -1,0 +1,1 @@
+"""The layers that families are made of, written against `hal`'s ops."""

@@ -1,0 +1,62 @@
+"""The gated delta net: linear attention whose state is a matrix for each head."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+import hal
+from specdec.common import checks
+from specdec.errors import SpecdecError
+from specdec.models.architecture import Architecture
+from specdec.models.layers.recurrent import DUMMY_STEP_BIAS, Recurrent, take_rates
+from specdec.models.reads import Reads
+from specdec.models.weights import Weights
+from specdec.state.batch import Span
+
+_SIZES = ("linear_num_value_heads", "linear_num_key_heads", "linear_key_head_dim", "linear_value_head_dim")
+
+
+@dataclass(frozen=True)
+class DeltaShape:
+    heads: int
+    key_heads: int
+    key_size: int
+    value_size: int
+    taps: int
+
+    @classmethod
+    def read(cls, config: Any) -> "DeltaShape":
+        heads, key_heads, key_size, value_size = (checks.integer(key, getattr(config, key), 1, 1024) for key in _SIZES)
+        if heads % key_heads:
+            raise SpecdecError(f"linear_num_key_heads {key_heads} must divide linear_num_value_heads {heads}.")
+        taps = checks.integer("linear_conv_kernel_dim", config.linear_conv_kernel_dim, 2, 16)
+        return cls(heads, key_heads, key_size, value_size, taps)
+
+
+class GatedDelta(Recurrent):
+    def __init__(self, weights: Weights, prefix: str, shape: Architecture, sizes: DeltaShape) -> None:
+        """`prefix` is the layer's."""
+        own, hidden, heads, values = f"{prefix}.linear_attn", shape.hidden, sizes.heads, sizes.heads * sizes.value_size
+        self._channels = 2 * sizes.key_heads * sizes.key_size + values
+        super().__init__(weights, own, self._channels, sizes.taps, False, (heads, sizes.key_size, sizes.value_size))
+        parts = {"qkv": self._channels, "z": values, "b": heads, "a": heads}
+        self._input = weights.linear(
+            {f"{own}.in_proj_{part}": outputs for part, outputs in parts.items()},
+            hidden,
+            norm=weights.norm(f"{prefix}.input_layernorm", hidden, shape.eps),
+        )
+        self._rule = hal.DeltaRule(
+            weights.take_wide(f"{own}.dt_bias", heads, dummy_mean=DUMMY_STEP_BIAS),
+            take_rates(weights, own, heads),
+            hal.Norm(weights.take(f"{own}.norm.weight", sizes.value_size), shape.eps),  # stored with no offset
+        )
+        self._output = weights.linear({f"{own}.out_proj": hidden}, values)
+        self.reads = Reads(hidden * (sum(parts.values()) + values))
+
+    def __call__(self, x: Tensor, rotary: Tensor, span: Span, residual: Tensor) -> Tensor:
+        ops, state = self._site.ops, self.states[1]
+        raw, gates = ops.linear(x, self._input).tensor_split([self._channels], 1)
+        qkv = self._convolve(raw, span)
+        y = span.recur(lambda kept: ops.gated_delta(qkv, gates, self._rule, state, span.state_slots, kept))
+        return ops.linear(y, self._output, residual)

@@ -1,0 +1,68 @@
+"""Mamba as Jamba has it, with norms on the step, B and C."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+import hal
+from specdec.common import checks
+from specdec.models.architecture import Architecture
+from specdec.models.layers.recurrent import DUMMY_STEP_BIAS, Recurrent, take_rates
+from specdec.models.reads import Reads
+from specdec.models.weights import Weights
+from specdec.state.batch import Span
+
+
+@dataclass(frozen=True, kw_only=True)
+class MambaShape:
+    channels: int
+    state_size: int
+    rank: int
+    taps: int
+    conv_bias: bool
+    bias: bool
+
+    @classmethod
+    def read(cls, config: Any) -> "MambaShape":
+        return cls(
+            channels=checks.integer("mamba_expand", config.mamba_expand, 1, 64) * config.hidden_size,
+            state_size=checks.integer("mamba_d_state", config.mamba_d_state, 1, 1024),
+            rank=checks.integer("mamba_dt_rank", config.mamba_dt_rank, 1, 4096),
+            taps=checks.integer("mamba_d_conv", config.mamba_d_conv, 2, 16),
+            conv_bias=config.mamba_conv_bias,
+            bias=config.mamba_proj_bias,
+        )
+
+
+class Mamba(Recurrent):
+    def __init__(self, weights: Weights, prefix: str, shape: Architecture, sizes: MambaShape) -> None:
+        """`prefix` is the layer's."""
+        own, hidden, channels, size = f"{prefix}.mamba", shape.hidden, sizes.channels, sizes.state_size
+        super().__init__(weights, own, channels, sizes.taps, sizes.conv_bias, (channels, size))
+        norm = weights.norm(f"{prefix}.input_layernorm", hidden, shape.eps)
+        self._input = weights.linear({f"{own}.in_proj": 2 * channels}, hidden, bias=sizes.bias, norm=norm)
+        self._select = weights.linear({f"{own}.x_proj": sizes.rank + 2 * size}, channels)
+        self._scan = hal.StateSpace(
+            (
+                weights.norm(f"{own}.dt_layernorm", sizes.rank, shape.eps),
+                weights.norm(f"{own}.b_layernorm", size, shape.eps),
+                weights.norm(f"{own}.c_layernorm", size, shape.eps),
+            ),
+            weights.take(f"{own}.dt_proj.weight", channels, sizes.rank),
+            weights.take_wide(f"{own}.dt_proj.bias", channels, dummy_mean=DUMMY_STEP_BIAS),
+            take_rates(weights, own, channels, size),
+            weights.take_wide(f"{own}.D", channels, dummy_mean=1),
+        )
+        self._output = weights.linear({f"{own}.out_proj": hidden}, channels, bias=sizes.bias)
+        self.reads = Reads(channels * (3 * hidden + 2 * sizes.rank + 2 * size))
+
+    def __call__(self, x: Tensor, rotary: Tensor, span: Span, residual: Tensor) -> Tensor:
+        ops, state = self._site.ops, self.states[1]
+        raw, gate = ops.linear(x, self._input).chunk(2, 1)
+        mixed = self._convolve(raw, span)
+        selection = ops.linear(mixed, self._select)
+        y = span.recur(
+            lambda kept: ops.selective_scan(mixed, gate, selection, self._scan, state, span.state_slots, kept)
+        )
+        return ops.linear(y, self._output, residual)

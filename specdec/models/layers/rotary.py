@@ -1,0 +1,37 @@
+"""Looking up each token's rotation, by one position or, with M-RoPE, by three."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from specdec.common import checks
+from specdec.errors import SpecdecError
+from specdec.models.architecture import Architecture
+from specdec.models.weights import Site
+from specdec.state.batch import Span
+
+
+class Rotary:
+    def __init__(self, site: Site, shape: Architecture) -> None:
+        self._table, axes = site.rotary_table(shape), shape.rotary_axes
+        self._axes = None if axes is None else axes.repeat(2).to(site.device)
+
+    def __call__(self, span: Span) -> Tensor:
+        """(tokens, [cos ; sin]). Without M-RoPE, a token's position is its index even after an image."""
+        if self._axes is None or span.shifts is None:
+            return self._table[span.index.flatten()]
+        if span.images is None:
+            return self._table[(span.index + span.shifts[:, None]).flatten()]
+        return self._table.gather(0, span.images.positions.T.index_select(1, self._axes))
+
+
+def rotary_axes(shape: Architecture, section: Any, interleaved: bool) -> Tensor:
+    """For each frequency, which of (time, row, column) turns it. `section` says how many each of them has."""
+    count = len(shape.frequencies)
+    shares = [checks.integer("mrope_section", each, 0, 2**24) for each in checks.sequence("mrope_section", section, 3)]
+    if len(shares) != 3 or (sum(shares) != count and not interleaved):
+        raise SpecdecError(f"mrope_section {shares} does not share {count} rotary frequencies among three axes.")
+    if interleaved:
+        return torch.tensor([at % 3 if at < 3 * shares[at % 3] else 0 for at in range(count)])
+    return torch.tensor([axis for axis, share in enumerate(shares) for _ in range(share)])

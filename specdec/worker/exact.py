@@ -1,0 +1,19 @@
+"""Switching a backend to ops whose results do not depend on the batch, or saying why that cannot be done."""
+
+import hal
+from specdec.errors import SpecdecError
+from specdec.models.decoder import Decoder
+from specdec.models.layers.attention import Attention
+
+
+def make_exact(backend: hal.Backend, target: Decoder) -> None:
+    """Only the target matters: a drafter's rounding changes no output."""
+    ops = backend.ops.exact()
+    if ops is None:
+        cause = f"backend {backend.name!r} has no batch-invariant kernels"
+    elif not all(isinstance(layer.mixer, Attention) for layer in target.layers):
+        cause = "this model has recurrent or latent-attention layers, which have no batch-invariant kernels"
+    else:
+        backend.ops = ops
+        return
+    raise SpecdecError(f"exact cannot be met: {cause}. Leave it out; with dtype float32, differences are far rarer.")

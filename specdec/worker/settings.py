@@ -1,0 +1,228 @@
+"""Settling the user's options against the model and the device, before any weight is read."""
+
+import logging
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+
+import torch
+
+import hal
+from hal.backend import has_graphs
+from specdec.config import EngineConfig, GraphConfig
+from specdec.drafters.base import Blueprint
+from specdec.engine.depth import DEPTHS
+from specdec.errors import SpecdecError
+from specdec.models.architecture import Architecture
+from specdec.models.layers.layer import Layer, is_recurrent
+from specdec.worker.packing import MOST_PADDING, prefill_buckets
+
+log = logging.getLogger(__name__)
+
+BLOCK_SIZE = 16
+ATTENTION_OPS = frozenset({"attention", "latent_attention"})  # where mode `piecewise` cuts
+_DEEP, _MOST_DEEP_TOKENS = 3, 256  # past both, verifying costs more than it can win, so no graph is made
+_SPARED = (3, 5, 6, 7, 20, 28)
+_SHOWN_AS = {"draft_tokens": "num_speculative_tokens", "graph_sizes": "the number of graph sizes"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    dtype: torch.dtype
+    block_size: int
+    first_depth: int
+    prefix_caching: bool
+    max_model_len: int
+    max_num_seqs: int
+    token_budget: int
+    graph_mode: str
+    plans: Mapping[int, hal.CapturePlan]  # for each depth that a step may draft to, in rising order
+    prefill_buckets: tuple[int, ...]
+    spare_blocks: int  # in the cache besides the usable ones: scratch first
+    num_blocks: int = 0  # known once the weights are in memory
+
+    @property
+    def draft_tokens(self) -> int:
+        return max(self.plans)
+
+    def depths(self, requests: int) -> list[int]:
+        """Those that fit the token budget at this batch size and, if any has a graph for it, have one."""
+        fitting = [depth for depth in self.plans if requests * (1 + depth) <= self.token_budget]
+        return [depth for depth in fitting if self.plans[depth].padded(requests * (1 + depth))] or fitting
+
+    @property
+    def capacity(self) -> int:
+        """The furthest into a sequence that any pass reaches."""
+        return self.max_model_len + max(self.draft_tokens + 1, MOST_PADDING)
+
+
+def settle(
+    config: EngineConfig,
+    backend: hal.Backend,
+    shape: Architecture,
+    blueprint: Blueprint,
+    target: Sequence[Layer],
+    drafter: Sequence[Layer],
+) -> Settings:
+    """`target` and `drafter` are the layers of a build on the meta device."""
+    capabilities, graphs = backend.capabilities, config.graph_config
+    depths = sorted({*(DEPTHS if blueprint.adaptive else ()), blueprint.draft_tokens})
+    calls = _attention_calls(target, drafter, depths)
+    eager = capabilities.uncapturable - ATTENTION_OPS.difference(calls)
+    mode = _graph_mode(graphs.mode, backend, eager)
+    max_num_seqs = config.max_num_seqs or capabilities.max_num_seqs
+    max_model_len = _max_model_len(config, shape)
+    token_budget = config.max_num_batched_tokens or max(
+        capabilities.max_num_batched_tokens, max_num_seqs * (1 + blueprint.draft_tokens)
+    )
+    buckets = _buckets(mode, graphs, min(token_budget, max_model_len))
+    sizes = graphs.capture_sizes or hal.CapturePlan.covering(max_num_seqs).sizes
+    shapes = [layer.mixer.attention_shape for layer in (*target, *drafter) if layer.mixer.attention_shape]
+    cuts = sum(count for op, count in calls.items() if mode == "piecewise" or op in eager)
+    asked = hal.Workload(
+        dtype=shape.dtype if config.dtype == "auto" else getattr(torch, config.dtype),
+        block_size=config.block_size or BLOCK_SIZE,
+        draft_tokens=depths[-1],
+        max_model_len=max_model_len,
+        max_num_seqs=max_num_seqs,
+        graph_sizes=0 if mode == "none" else len(sizes) + len(buckets),
+        attention_shapes=tuple(dict.fromkeys(shapes)),
+        graphs_per_size=sum(2 if depth else 1 for depth in depths) + cuts,
+        attention_calls_per_size=calls.total() - cuts,
+    )
+    work = backend.settle(asked)
+    _report_changes(backend, config, asked, work)
+    if work.dtype not in capabilities.dtypes:
+        offered = ", ".join(map(spelt, capabilities.dtypes))
+        raise SpecdecError(f"Backend {backend.name!r} has no {spelt(work.dtype)}. Set dtype to one of: {offered}.")
+
+    depths = sorted({min(depth, work.draft_tokens) for depth in depths})
+    max_num_seqs = _seats(work, token_budget, 1 + depths[0])
+    plans = _plans(mode, graphs, max_num_seqs, token_budget, depths, sparing=not capabilities.lazy_capture)
+    if depths[-1] and not max(plans):
+        log.warning("Nothing is drafted: max_num_batched_tokens or max_capture_size leaves no room for a draft.")
+    if work.graph_sizes < asked.graph_sizes:
+        count = max(min(1, work.graph_sizes), work.graph_sizes - len(buckets))
+        plans = {depth: plan.thinned(count) for depth, plan in plans.items()}
+        buckets = buckets[: work.graph_sizes - max(len(plan.sizes) for plan in plans.values())]
+    return Settings(
+        dtype=work.dtype,
+        block_size=work.block_size,
+        first_depth=blueprint.draft_tokens,
+        prefix_caching=_prefix_caching(config, [*target, *drafter]),
+        max_model_len=work.max_model_len,
+        max_num_seqs=max_num_seqs,
+        token_budget=token_budget,
+        graph_mode=mode,
+        plans=plans,
+        prefill_buckets=buckets,
+        spare_blocks=1 if capabilities.oversubscribed_blocks else 1 + max_num_seqs * _overhang(work),
+    )
+
+
+def shortened(settings: Settings, max_model_len: int) -> Settings:
+    """The same settings for a shorter context."""
+    buckets = [width for width in settings.prefill_buckets if width < max_model_len + MOST_PADDING]
+    return replace(settings, max_model_len=max_model_len, prefill_buckets=tuple(buckets))
+
+
+def _max_model_len(config: EngineConfig, shape: Architecture) -> int:
+    if (config.max_model_len or 0) > shape.max_positions:
+        raise SpecdecError(
+            f"max_model_len {config.max_model_len} is over the {shape.max_positions} positions of {config.model}."
+        )
+    return config.max_model_len or shape.max_positions
+
+
+def _attention_calls(target: Sequence[Layer], drafter: Sequence[Layer], depths: Sequence[int]) -> Counter[str]:
+    """By op, in one step at each of `depths`."""
+    layers = [layer for depth in depths for layer in (*target, *list(drafter) * (depth + is_recurrent(drafter)))]
+    return Counter(layer.mixer.attention_op for layer in layers if layer.mixer.attention_op)
+
+
+def _graph_mode(mode: str, backend: hal.Backend, eager: frozenset[str]) -> str:
+    if mode != "none" and not has_graphs(backend):
+        log.info("Backend %r has no graphs, so steps run eagerly.", backend.name)
+        return "none"
+    if mode in ("full", "full_decode_only") and eager:
+        log.info("Backend %r cannot capture %s, so graphs are piecewise.", backend.name, ", ".join(sorted(eager)))
+    return mode
+
+
+def _buckets(mode: str, graphs: GraphConfig, longest: int) -> tuple[int, ...]:
+    return prefill_buckets(min(longest, graphs.max_capture_size or longest)) if mode == "full" else ()
+
+
+def _seats(work: hal.Workload, token_budget: int, width: int) -> int:
+    """Every running request must be able to decode in every step, which takes at least `width` tokens."""
+    if token_budget < width:
+        raise SpecdecError(
+            f"max_num_batched_tokens ({token_budget}) is under the {width} tokens of one request's step."
+        )
+    if token_budget // width < work.max_num_seqs:
+        log.warning(
+            "%d requests run at once, not %d: each takes %d of the %d tokens of a step (max_num_batched_tokens).",
+            *(token_budget // width, work.max_num_seqs, width, token_budget),
+        )
+    return min(work.max_num_seqs, token_budget // width)
+
+
+def _overhang(work: hal.Workload) -> int:
+    """The most blocks by which padding or drafts take one row's length past the blocks that it holds."""
+    return -(-max(work.draft_tokens + 2, MOST_PADDING) // work.block_size)
+
+
+def _prefix_caching(config: EngineConfig, layers: Sequence[Layer]) -> bool:
+    if config.enable_prefix_caching and is_recurrent(layers):
+        log.info("Prefix caching is off: recurrent state exists only for the end of a sequence, so no prefix has one.")
+        return False
+    return config.enable_prefix_caching
+
+
+def _plans(
+    mode: str, graphs: GraphConfig, max_num_seqs: int, token_budget: int, depths: Sequence[int], sparing: bool
+) -> dict[int, hal.CapturePlan]:
+    """The shallowest depth serves every batch. A deeper one is a choice, offered only where it fits.
+
+    Each default size is captured at every depth, so a `sparing` start-up leaves out those that padding does as well.
+    """
+    first = _plan(mode, graphs, max_num_seqs, 1 + depths[0])
+    if sparing and len(depths) > 1 and graphs.capture_sizes is None:
+        first = hal.CapturePlan([size for size in first.sizes if size not in _SPARED or size == first.sizes[-1]])
+    plans = {depths[0]: first}
+    largest = graphs.max_capture_size if mode != "none" else None
+    for depth in depths[1:]:
+        width = 1 + depth
+        most = min(token_budget, _MOST_DEEP_TOKENS) if depth > _DEEP else token_budget
+        if most := min(most, largest or most, max_num_seqs * width) // width * width:
+            sizes = graphs.capture_sizes or [size * width for size in first.sizes]
+            plans[depth] = hal.CapturePlan([min(size, most) for size in sizes if first.sizes], width)
+    return plans
+
+
+def _plan(mode: str, graphs: GraphConfig, max_num_seqs: int, width: int) -> hal.CapturePlan:
+    if mode == "none":
+        return hal.CapturePlan([], width)
+    if graphs.capture_sizes is None:
+        return hal.CapturePlan.covering(max_num_seqs, width, graphs.max_capture_size)
+    sizes = [min(size, max_num_seqs * width) for size in graphs.capture_sizes]
+    plan = hal.CapturePlan(sizes, width, graphs.max_capture_size)
+    if plan.sizes and set(plan.sizes) != set(graphs.capture_sizes):
+        log.info("Capture sizes are %s: whole requests of %d tokens, within the limits.", list(plan.sizes), width)
+    return plan
+
+
+def _report_changes(backend: hal.Backend, config: EngineConfig, asked: hal.Workload, work: hal.Workload) -> None:
+    for name in (field.name for field in fields(asked)):
+        before, after = getattr(asked, name), getattr(work, name)
+        if before != after:
+            defaulted = getattr(config, name, "given") in (None, "auto")
+            log.log(
+                logging.INFO if defaulted else logging.WARNING,
+                "Backend %r changed %s from %s to %s to fit the device.",
+                *(backend.name, _SHOWN_AS.get(name, name), spelt(before), spelt(after)),
+            )
+
+
+def spelt(value: object) -> str:
+    return str(value).removeprefix("torch.")
