@@ -12,7 +12,7 @@ from specdec.common.progress import progress
 from specdec.config import EngineConfig, read_config
 from specdec.engine.core import Engine
 from specdec.errors import SpecdecError
-from specdec.frontend.inputs import Intake, Prompt
+from specdec.frontend.inputs import InputProcessor, Prompt
 from specdec.frontend.stepper import Feed, Stepper
 from specdec.frontend.streaming import Stream
 from specdec.outputs import Delta, RequestOutput
@@ -32,7 +32,7 @@ class LLM:
         self._close = weakref.finalize(self, self._engine.close)
         self._close.atexit = config.tensor_parallel_size > 1
         self._stepper = Stepper(self._engine)
-        self._intake = Intake(self._engine.loaded.source, self._engine.settings.max_model_len)
+        self._inputs = InputProcessor(self._engine.loaded.source, self._engine.settings.max_model_len)
 
     @classmethod
     def from_config(cls, path: str | Path, **overrides: Any) -> Self:
@@ -88,11 +88,11 @@ class LLM:
 
     def encode(self, prompt: Prompt) -> list[int]:
         """The token ids that `prompt` would run as, or the error that it would raise."""
-        return self._intake.encode(prompt).tokens
+        return self._inputs.encode(prompt).tokens
 
     def get_default_sampling_params(self, **overrides: Any) -> SamplingParams:
         """The checkpoint's generation defaults, used when a call gives no `SamplingParams`."""
-        return self._intake.default_params(overrides)
+        return self._inputs.default_params(overrides)
 
     def stats(self) -> dict[str, Any]:
         """Settings and counters since loading, ready for JSON."""
@@ -114,7 +114,7 @@ class LLM:
         params: list[Any] = list(given) if isinstance(given, list | tuple) else [given] * len(listed)
         if len(params) != len(listed):
             raise SpecdecError(f"There are {len(listed)} prompts but {len(params)} SamplingParams.")
-        return Stream(self._intake, listed, params)
+        return Stream(self._inputs, listed, params)
 
     def _follow(self, stream: Stream) -> Generator[Delta, None, None]:
         # A generator of this object's own, so that an open stream keeps the model from being collected.

@@ -22,12 +22,12 @@ def contenders(
     found: list[tuple[str, dict[str, Any]]] = []
     for number, config in enumerate(configs, 1):
         parsed = _parse(config)
-        blueprint = select_drafter(replace(parsed, num_speculative_tokens="auto"), target)
-        if blueprint.method is None:
+        spec = select_drafter(replace(parsed, num_speculative_tokens="auto"), target)
+        if spec.method is None:
             continue
-        name = f"{blueprint.method}:{PurePath(parsed.model).name}" if parsed.model else blueprint.method
+        name = f"{spec.method}:{PurePath(parsed.model).name}" if parsed.model else spec.method
         name += f"#{number}" if any(name == known for known, _ in found) else ""
-        usual: list[int | str] = [blueprint.draft_tokens] if target.dummy else [blueprint.draft_tokens, "auto"]
+        usual: list[int | str] = [spec.depth] if target.dummy else [spec.depth, "auto"]
         for depth in depths or (usual if config.get(_K) is None else [config[_K]]):
             each = config | {_K: _parse({_K: depth}).num_speculative_tokens}
             if each[_K] and all(each != known for _, known in found):  # plain decoding is always run

@@ -94,10 +94,10 @@ class Sweep:
         gc.collect()
         return cells, stats
 
-    def _check_limits(self, llm: LLM, seats: int) -> None:
-        if (most := max(self.concurrencies)) > seats:
+    def _check_limits(self, llm: LLM, max_num_seqs: int) -> None:
+        if (most := max(self.concurrencies)) > max_num_seqs:
             raise SpecdecError(
-                f"A concurrency of {most} is over the {seats} requests that this engine runs at once. "
+                f"A concurrency of {most} is over the {max_num_seqs} requests that this engine runs at once. "
                 "Lower it, or raise max_num_seqs and max_num_batched_tokens."
             )
         llm.encode(max(self.workload.items, key=lambda item: len(item.tokens)).prompt)

@@ -54,7 +54,7 @@ def synthetic(
     """With `image_size`, as WxH, the same picture of noise comes before each prompt's `length` tokens."""
     generator, vision = random.Random(0), preflight.source.family.vision
     vocabulary = [
-        token for token in range(preflight.source.shape.vocabulary) if not vision or token != vision.placeholder
+        token for token in range(preflight.source.arch.vocabulary) if not vision or token != vision.placeholder
     ]
     pictures, items = [] if image_size is None else [_noise(image_size)], []
     for at in range(count):

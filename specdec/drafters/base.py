@@ -10,8 +10,8 @@ import hal
 from specdec.models.decoder import Decoder
 from specdec.models.layers.layer import Layer
 from specdec.models.reads import Reads
-from specdec.models.weights import Site
-from specdec.state.batch import Rows, Span
+from specdec.models.weights import BuildContext
+from specdec.state.batch import ForwardBatch, RunningBatch
 from specdec.state.slots import Slots
 
 
@@ -30,35 +30,35 @@ class Drafter:
         """Called once, before any pass. Tables of the drafter's own, indexed by slot, are made here."""
         self.ops, self.slots = ops, slots
 
-    def observe(self, span: Span, features: list[Tensor], kept: Tensor, prompt: bool) -> None:
-        """Follows every target pass, after its commit. Each request's first `kept` tokens of `span` are history."""
+    def observe(self, batch: ForwardBatch, features: list[Tensor], kept: Tensor, prompt: bool) -> None:
+        """Follows every target pass, after its commit. Each request's first `kept` tokens of `batch` are history."""
 
-    def idle(self, span: Span, features: list[Tensor]) -> None:
+    def idle(self, batch: ForwardBatch, features: list[Tensor]) -> None:
         """Stands in for `observe` in a step where the engine chose to draft nothing. It should cost next to nothing."""
 
-    def catch_up(self, rows: Rows, width: int, counts: Tensor) -> None:
-        """Before drafting resumes: read the `counts` tokens from `rows.starts` that `idle` missed."""
+    def catch_up(self, running: RunningBatch, width: int, counts: Tensor) -> None:
+        """Before drafting resumes: read the `counts` tokens from `running.starts` that `idle` missed."""
 
-    def propose(self, rows: Rows, count: int) -> tuple[Tensor, Tensor]:
-        """`count` target token ids for each request, and how many of them are drafts."""
-        return rows.slots.new_zeros(len(rows.slots), count), torch.zeros_like(rows.slots)
+    def propose(self, running: RunningBatch, depth: int) -> tuple[Tensor, Tensor]:
+        """`depth` target token ids for each request, and how many of them are drafts."""
+        return running.slots.new_zeros(len(running.slots), depth), torch.zeros_like(running.slots)
 
-    def reads(self, count: int) -> Reads:
-        """What `observe` and `propose` must read in a decode step that drafts `count` tokens."""
+    def reads(self, depth: int) -> Reads:
+        """What `observe` and `propose` must read in a decode step that drafts `depth` tokens."""
         return Reads()
 
-    def extend(self, drafts: Tensor, logits: Tensor, rows: Rows, vocabulary: Tensor | None = None) -> Tensor:
+    def extend(self, drafts: Tensor, logits: Tensor, running: RunningBatch, vocabulary: Tensor | None = None) -> Tensor:
         """`drafts` and one more, sampled with the options and the noise that the target will use at that place."""
         return torch.cat(
-            [drafts, self.ops.sample(logits[:, None], self.slots.sampling, rows.slots, drafts, vocabulary)], 1
+            [drafts, self.ops.sample(logits[:, None], self.slots.sampling, running.slots, drafts, vocabulary)], 1
         )
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class DrafterSpec:
     """A drafter that has been checked against the target's config but not built."""
 
     method: str | None = None
-    draft_tokens: int = 0
-    build: Callable[[Site, Decoder], Drafter] = lambda site, target: Drafter()
-    adaptive: bool = False  # `draft_tokens` is only where the engine's own choice starts
+    depth: int = 0
+    build: Callable[[BuildContext, Decoder], Drafter] = lambda context, target: Drafter()
+    adaptive: bool = False  # `depth` is only where the engine's own choice starts

@@ -12,7 +12,7 @@ from specdec.models.layers.layer import Layer
 from specdec.models.layers.rotary import Rotary
 from specdec.models.layers.vocabulary import Embedding
 from specdec.models.reads import Reads
-from specdec.state.batch import Rows, Span
+from specdec.state.batch import ForwardBatch, RunningBatch
 from specdec.state.slots import Slots
 
 
@@ -38,9 +38,9 @@ class Head(ABC):
     def predict(self, state: Tensor) -> tuple[Tensor, Tensor]:
         """A state's logits, and the hidden state that stands in for the target's in the next row."""
 
-    def reads(self, count: int) -> Reads:
-        """What one `merge` and `count` draft steps must read. Add what is not in `layers`."""
-        return sum((layer.reads for layer in self.layers), Reads()) * count
+    def reads(self, depth: int) -> Reads:
+        """What one `merge` and `depth` draft steps must read. Add what is not in `layers`."""
+        return sum((layer.reads for layer in self.layers), Reads()) * depth
 
 
 class Chain(Drafter):
@@ -59,40 +59,44 @@ class Chain(Drafter):
         # For each slot's newest row: its state or, after a step with no drafts, the hidden state that it reads.
         self._states = embedding.new_zeros(len(slots.lengths), embedding.shape[1])
 
-    def reads(self, count: int) -> Reads:
-        return self._head.reads(count)
+    def reads(self, depth: int) -> Reads:
+        return self._head.reads(depth)
 
-    def observe(self, span: Span, features: list[Tensor], kept: Tensor, prompt: bool) -> None:
-        states = self._advance(self._following(span), self._head.merge(features), span)
-        self._states[span.slots] = span.pick(states, (kept - 1).clamp(min=0))
+    def observe(self, batch: ForwardBatch, features: list[Tensor], kept: Tensor, prompt: bool) -> None:
+        states = self._advance(self._following(batch), self._head.merge(features), batch)
+        self._states[batch.slots] = batch.pick(states, (kept - 1).clamp(min=0))
 
-    def idle(self, span: Span, features: list[Tensor]) -> None:
-        hidden = self._states[span.slots] = self._head.merge(features)
-        self._advance(self._following(span), hidden, span, cache_only=True)
+    def idle(self, batch: ForwardBatch, features: list[Tensor]) -> None:
+        hidden = self._states[batch.slots] = self._head.merge(features)
+        self._advance(self._following(batch), hidden, batch, cache_only=True)
 
-    def catch_up(self, rows: Rows, width: int, counts: Tensor) -> None:
-        span = rows.span(0, 1, torch.zeros_like(counts))  # the cache has this row, perhaps in a shared block
-        self._states[span.slots] = self._advance(self._following(span), self._states[span.slots], span)
+    def catch_up(self, running: RunningBatch, width: int, counts: Tensor) -> None:
+        batch = running.forward_batch(
+            0, 1, torch.zeros_like(counts)
+        )  # the cache has this row, perhaps in a shared block
+        self._states[batch.slots] = self._advance(self._following(batch), self._states[batch.slots], batch)
 
-    def propose(self, rows: Rows, count: int) -> tuple[Tensor, Tensor]:
+    def propose(self, running: RunningBatch, depth: int) -> tuple[Tensor, Tensor]:
         head = self._head
-        logits, hidden = head.predict(self._states[rows.slots])
-        drafts = self.extend(rows.slots.new_empty(len(rows.slots), 0), logits, rows, head.vocabulary)
-        for step in range(count - 1):
-            logits, hidden = head.predict(self._advance(head.embedding[drafts[:, -1]], hidden, rows.span(step, 1)))
-            drafts = self.extend(drafts, logits, rows, head.vocabulary)
-        return drafts, torch.full_like(rows.slots, count)
+        logits, hidden = head.predict(self._states[running.slots])
+        drafts = self.extend(running.slots.new_empty(len(running.slots), 0), logits, running, head.vocabulary)
+        for step in range(depth - 1):
+            logits, hidden = head.predict(
+                self._advance(head.embedding[drafts[:, -1]], hidden, running.forward_batch(step, 1))
+            )
+            drafts = self.extend(drafts, logits, running, head.vocabulary)
+        return drafts, torch.full_like(running.slots, depth)
 
-    def _following(self, span: Span) -> Tensor:
-        embedded = self._head.embedding[self.slots.read(span.slots, span.index + 1).flatten()]
-        return span.images.embed(embedded, following=True) if span.images and self._head.sees_images else embedded
+    def _following(self, batch: ForwardBatch) -> Tensor:
+        embedded = self._head.embedding[self.slots.read(batch.slots, batch.index + 1).flatten()]
+        return batch.images.embed(embedded, following=True) if batch.images and self._head.sees_images else embedded
 
-    def _advance(self, embedded: Tensor, hidden: Tensor, span: Span, cache_only: bool = False) -> Tensor:
-        """Write the cache at `span`, and return each row's state unless `cache_only`."""
-        (x, residual), rotary = self._head.enter(embedded, hidden), self._head.rotary(span)
+    def _advance(self, embedded: Tensor, hidden: Tensor, batch: ForwardBatch, cache_only: bool = False) -> Tensor:
+        """Write the cache at `batch`, and return each row's state unless `cache_only`."""
+        (x, residual), rotary = self._head.enter(embedded, hidden), self._head.rotary(batch)
         for layer in self.layers:
             if cache_only and layer is self.layers[-1]:
-                layer.mixer.remember(x, rotary, span)
+                layer.mixer.write_cache(x, rotary, batch)
             else:
-                x, residual = layer(x, rotary, span, residual), None
+                x, residual = layer(x, rotary, batch, residual), None
         return x

@@ -5,18 +5,18 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from specdec.drafters.base import Blueprint, Drafter
+from specdec.drafters.base import Drafter, DrafterSpec
 from specdec.errors import SpecdecError
 from specdec.models.decoder import Decoder
 from specdec.models.layers.layer import is_recurrent
 from specdec.models.reads import Reads
 from specdec.models.sharding import Group
 from specdec.models.source import ModelSource
-from specdec.models.weights import Site
-from specdec.state.batch import Rows, Span
+from specdec.models.weights import BuildContext
+from specdec.state.batch import ForwardBatch, RunningBatch
 
 # Embeddings are padded to a multiple of at most this, so without tokenizers a larger gap is another vocabulary.
-MOST_PADDING = 256
+MAX_VOCABULARY_PADDING = 256
 
 
 class DraftModel(Drafter):
@@ -28,37 +28,39 @@ class DraftModel(Drafter):
         self._target_vocabulary = target_vocabulary
         self.layers = model.layers
 
-    def observe(self, span: Span, features: list[Tensor], kept: Tensor, prompt: bool) -> None:
+    def observe(self, batch: ForwardBatch, features: list[Tensor], kept: Tensor, prompt: bool) -> None:
         if prompt:
-            self._read(span)
+            self._read(batch)
 
-    def catch_up(self, rows: Rows, width: int, counts: Tensor) -> None:
-        self._read(rows.span(0, width, counts))
+    def catch_up(self, running: RunningBatch, width: int, counts: Tensor) -> None:
+        self._read(running.forward_batch(0, width, counts))
 
-    def propose(self, rows: Rows, count: int) -> tuple[Tensor, Tensor]:
+    def propose(self, running: RunningBatch, depth: int) -> tuple[Tensor, Tensor]:
         # After a fully accepted draft this model has read neither that draft's end nor the target's extra token.
-        hidden = self._read(self._span(rows, -self.lag, self.lag + 1))[self.lag :: self.lag + 1].contiguous()
-        drafts = rows.slots.new_empty(len(rows.slots), 0)
-        for step in range(count):
+        hidden = self._read(self._forward_batch(running, -self.lag, self.lag + 1))[
+            self.lag :: self.lag + 1
+        ].contiguous()
+        drafts = running.slots.new_empty(len(running.slots), 0)
+        for step in range(depth):
             if step:
-                hidden = self._run(drafts[:, -1:], self._span(rows, step, 1))
+                hidden = self._run(drafts[:, -1:], self._forward_batch(running, step, 1))
             logits = self._model.logits(hidden)[:, : self._target_vocabulary].contiguous()
-            drafts = self.extend(drafts, logits, rows)
-        return drafts, torch.full_like(rows.slots, count)
+            drafts = self.extend(drafts, logits, running)
+        return drafts, torch.full_like(running.slots, depth)
 
-    def reads(self, count: int) -> Reads:
-        return self._model.reads() * count
+    def reads(self, depth: int) -> Reads:
+        return self._model.reads() * depth
 
-    def _span(self, rows: Rows, offset: int, width: int) -> Span:
-        return rows.span(offset, width)
+    def _forward_batch(self, running: RunningBatch, offset: int, width: int) -> ForwardBatch:
+        return running.forward_batch(offset, width)
 
-    def _read(self, span: Span) -> Tensor:
-        return self._run(self.slots.read(span.slots, span.index), span)
+    def _read(self, batch: ForwardBatch) -> Tensor:
+        return self._run(self.slots.read(batch.slots, batch.index), batch)
 
-    def _run(self, tokens: Tensor, span: Span) -> Tensor:
-        own = self._model.shape.vocabulary
-        span = replace(span, shifts=None, images=None)  # the features are the target's, so it reads placeholders
-        return self._model(tokens.clamp(max=own - 1) if own < self._target_vocabulary else tokens, span)[0]
+    def _run(self, tokens: Tensor, batch: ForwardBatch) -> Tensor:
+        own = self._model.arch.vocabulary
+        batch = replace(batch, shifts=None, images=None)  # the features are the target's, so it reads placeholders
+        return self._model(tokens.clamp(max=own - 1) if own < self._target_vocabulary else tokens, batch)[0]
 
 
 class RecurrentDraftModel(DraftModel):
@@ -67,37 +69,39 @@ class RecurrentDraftModel(DraftModel):
     lag = 0
     state_copies = 2
 
-    def observe(self, span: Span, features: list[Tensor], kept: Tensor, prompt: bool) -> None:
-        self._read(replace(span, kept=kept))
+    def observe(self, batch: ForwardBatch, features: list[Tensor], kept: Tensor, prompt: bool) -> None:
+        self._read(replace(batch, kept=kept))
 
-    def propose(self, rows: Rows, count: int) -> tuple[Tensor, Tensor]:
-        copies = self._copies(rows)
+    def propose(self, running: RunningBatch, depth: int) -> tuple[Tensor, Tensor]:
+        copies = self._copies(running)
         for state in (state for layer in self.layers for state in layer.mixer.states):
-            state[copies] = state[rows.slots]
-        return super().propose(rows, count)
+            state[copies] = state[running.slots]
+        return super().propose(running, depth)
 
-    def reads(self, count: int) -> Reads:
-        return super().reads(count) + sum((layer.reads for layer in self.layers), Reads())
+    def reads(self, depth: int) -> Reads:
+        return super().reads(depth) + sum((layer.reads for layer in self.layers), Reads())
 
-    def _span(self, rows: Rows, offset: int, width: int) -> Span:
-        return replace(rows.span(offset, width), state_slots=self._copies(rows), kept=torch.ones_like(rows.slots))
+    def _forward_batch(self, running: RunningBatch, offset: int, width: int) -> ForwardBatch:
+        return replace(
+            running.forward_batch(offset, width), state_slots=self._copies(running), kept=torch.ones_like(running.slots)
+        )
 
-    def _copies(self, rows: Rows) -> Tensor:
-        return rows.slots + len(self.slots.lengths)
+    def _copies(self, running: RunningBatch) -> Tensor:
+        return running.slots + len(self.slots.lengths)
 
 
-def blueprint(draft: ModelSource, target: ModelSource) -> Blueprint:
+def drafter_spec(draft: ModelSource, target: ModelSource) -> DrafterSpec:
     _check_vocabulary(draft, target)
 
-    def build(site: Site, _: Decoder) -> Drafter:
-        model = draft.build(replace(site, group=Group()))  # every rank holds all of it
-        return (RecurrentDraftModel if is_recurrent(model.layers) else DraftModel)(model, target.shape.vocabulary)
+    def build(context: BuildContext, _: Decoder) -> Drafter:
+        model = draft.build(replace(context, group=Group()))  # every rank holds all of it
+        return (RecurrentDraftModel if is_recurrent(model.layers) else DraftModel)(model, target.arch.vocabulary)
 
-    return Blueprint("draft_model", 3, build)
+    return DrafterSpec("draft_model", 3, build)
 
 
 def _check_vocabulary(draft: ModelSource, target: ModelSource) -> None:
-    smaller, larger = sorted((draft.shape.vocabulary, target.shape.vocabulary))
+    smaller, larger = sorted((draft.arch.vocabulary, target.arch.vocabulary))
     if draft.tokenizer and target.tokenizer:
         ours, theirs = draft.tokenizer.tokens_by_id(), target.tokenizer.tokens_by_id()
         # Models of one family rename their reserved special tokens, which costs next to no acceptance.
@@ -108,10 +112,10 @@ def _check_vocabulary(draft: ModelSource, target: ModelSource) -> None:
             return
         at = min(differing or alone)
         cause = f"token {at} is {ours.get(at)!r} there and {theirs.get(at)!r} in the target"
-    elif larger - smaller < min(MOST_PADDING, smaller // 2):
+    elif larger - smaller < min(MAX_VOCABULARY_PADDING, smaller // 2):
         return
     else:
-        cause = f"it has {draft.shape.vocabulary} tokens and the target has {target.shape.vocabulary}"
+        cause = f"it has {draft.arch.vocabulary} tokens and the target has {target.arch.vocabulary}"
     raise SpecdecError(
         f"The drafter {draft.checkpoint.name} has another vocabulary than {target.checkpoint.name}: {cause}. "
         "Use a drafter from the target's own family."

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from specdec.drafters.base import Blueprint
+from specdec.drafters.base import DrafterSpec
 from specdec.drafters.chain import Chain, Head
 from specdec.errors import SpecdecError
 from specdec.models.checkpoint.files import Checkpoint
@@ -15,7 +15,7 @@ from specdec.models.reads import Reads
 from specdec.models.source import ModelSource
 from specdec.models.weights import Weights
 
-DRAFT_TOKENS = 3
+DEFAULT_DEPTH = 3
 
 
 class Mtp(Head):
@@ -24,10 +24,10 @@ class Mtp(Head):
     sees_images = True
 
     def __init__(self, weights: Weights, layout: MtpLayout, target: Decoder) -> None:
-        vocabulary, hidden = target.shape.vocabulary, target.shape.hidden
-        self._ops, self.rotary, self.taps = weights.site.ops, target.rotary, (len(target.layers),)
+        vocabulary, hidden = target.arch.vocabulary, target.arch.hidden
+        self._ops, self.rotary, self.taps = weights.context.ops, target.rotary, (len(target.layers),)
         self._embedding_norm, self._hidden_norm, self._norm = (
-            weights.norm(name, hidden, target.shape.eps)
+            weights.norm(name, hidden, target.arch.eps)
             for name in (layout.embedding_norm, layout.hidden_norm, layout.final_norm)
         )
         self._projection = weights.linear({layout.projection: hidden}, 2 * hidden)
@@ -52,8 +52,8 @@ class Mtp(Head):
         hidden = self._ops.rms_norm(state, self._norm)
         return self._head(hidden), hidden
 
-    def reads(self, count: int) -> Reads:
-        return super().reads(count) + self._reads * count
+    def reads(self, depth: int) -> Reads:
+        return super().reads(depth) + self._reads * depth
 
 
 def has_head(source: ModelSource) -> bool:
@@ -61,7 +61,7 @@ def has_head(source: ModelSource) -> bool:
     return layout is not None and (source.dummy or any(map(layout.holds, stored_tensors(source.checkpoint))))
 
 
-def blueprint(target: ModelSource, model: str | None) -> Blueprint:
+def drafter_spec(target: ModelSource, model: str | None) -> DrafterSpec:
     """`model` is another checkpoint of the target's shape to take the head from."""
     if (layout := target.family.mtp) is None:
         raise SpecdecError(
@@ -75,6 +75,6 @@ def blueprint(target: ModelSource, model: str | None) -> Blueprint:
             f"{layout.prefix}*, which transformers drops when it saves a model. Set speculative_config.model to the "
             "original checkpoint, or use another method."
         )
-    return Blueprint(
-        "mtp", DRAFT_TOKENS, lambda site, model: Chain(Mtp(source.weights(site, layout.holds), layout, model))
+    return DrafterSpec(
+        "mtp", DEFAULT_DEPTH, lambda context, model: Chain(Mtp(source.weights(context, layout.holds), layout, model))
     )

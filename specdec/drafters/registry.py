@@ -1,10 +1,10 @@
-"""From `speculative_config` to a drafter's blueprint."""
+"""From `speculative_config` to a drafter's spec."""
 
 from dataclasses import replace
 
 from specdec.config import SpeculativeConfig
 from specdec.drafters import draft_model, eagle, mtp, ngram
-from specdec.drafters.base import Blueprint
+from specdec.drafters.base import DrafterSpec
 from specdec.drafters.eagle.source import HeadSource
 from specdec.errors import SpecdecError
 from specdec.models.checkpoint.files import Checkpoint
@@ -19,28 +19,28 @@ _METHODS_OF_KEY = {
 }
 
 
-def select_drafter(config: SpeculativeConfig | None, target: ModelSource) -> Blueprint:
+def select_drafter(config: SpeculativeConfig | None, target: ModelSource) -> DrafterSpec:
     if config is None or (config == SpeculativeConfig() and not mtp.has_head(target)):
-        return Blueprint()
-    blueprint = _blueprint(config, target)
-    count = config.num_speculative_tokens
-    if not isinstance(count, int):
-        return replace(blueprint, adaptive=True)
-    return replace(blueprint, draft_tokens=count) if count else Blueprint()
+        return DrafterSpec()
+    spec = _spec(config, target)
+    depth = config.num_speculative_tokens
+    if not isinstance(depth, int):
+        return replace(spec, adaptive=True)
+    return replace(spec, depth=depth) if depth else DrafterSpec()
 
 
-def _blueprint(config: SpeculativeConfig, target: ModelSource) -> Blueprint:
+def _spec(config: SpeculativeConfig, target: ModelSource) -> DrafterSpec:
     if config.model in ("ngram", "[ngram]") and config.method in (None, "ngram"):  # as vLLM also spells it
         config = replace(config, method="ngram", model=None)
     if config.method == "ngram":
         if config.model:
             raise SpecdecError("speculative_config: the ngram method takes no model.")
         _check_keys(config, "ngram")
-        return ngram.blueprint(config)
+        return ngram.drafter_spec(config)
     other = None if config.model == target.checkpoint.name else config.model
     if config.method == "mtp" or (not config.method and not other and mtp.has_head(target)):
         _check_keys(config, "mtp")
-        return mtp.blueprint(target, other)
+        return mtp.drafter_spec(target, other)
     if not config.model:
         raise SpecdecError("speculative_config needs a drafter's `model`, or `method: ngram`.")
     checkpoint = Checkpoint(config.model)
@@ -54,8 +54,8 @@ def _blueprint(config: SpeculativeConfig, target: ModelSource) -> Blueprint:
     method = found or config.method or "draft_model"
     _check_keys(config, method)
     if method == "draft_model":
-        return draft_model.blueprint(ModelSource(checkpoint, target.dummy), target)
-    return eagle.blueprint(method, head, target.shape, config)
+        return draft_model.drafter_spec(ModelSource(checkpoint, target.dummy), target)
+    return eagle.drafter_spec(method, head, target.arch, config)
 
 
 def _check_keys(config: SpeculativeConfig, method: str) -> None:

@@ -28,7 +28,7 @@ class Engine:
 
     def __init__(self, loaded: Loaded) -> None:
         self._loaded: Loaded | None = loaded
-        self.settings, drafter, count = loaded.settings, loaded.runner.step.drafter, loaded.settings.draft_tokens
+        self.settings, drafter, count = loaded.settings, loaded.runner.step.drafter, loaded.settings.max_depth
         self._policy = Policy(
             max_num_seqs=self.settings.max_num_seqs,
             token_budget=self.settings.token_budget,
@@ -98,13 +98,13 @@ class Engine:
     def stats(self) -> dict[str, Any]:
         with self._lock:
             loaded, settings = self.loaded, self.settings
-            reads = loaded.runner.step.model.reads() + loaded.runner.step.drafter.reads(settings.draft_tokens)
+            reads = loaded.runner.step.model.reads() + loaded.runner.step.drafter.reads(settings.max_depth)
             return {
                 "backend": loaded.backend.name,
                 "dtype": str(settings.dtype).removeprefix("torch."),
                 "tensor_parallel_size": loaded.team.group.size,
                 "drafter": loaded.method,
-                "num_speculative_tokens": "auto" if len(settings.plans) > 1 else settings.draft_tokens,
+                "num_speculative_tokens": "auto" if len(settings.plans) > 1 else settings.max_depth,
                 "max_model_len": settings.max_model_len,
                 "max_num_seqs": settings.max_num_seqs,
                 **asdict(self._counters),
@@ -137,7 +137,7 @@ class Engine:
             if queued.depth is not None and len(self.settings.plans) > 1:
                 accepted, seconds = [row[0] - 1 for row in rows if row[0]], self._last_done - began
                 self._chooser.observe(
-                    queued.depth, len(rows), accepted, seconds if launch.typical else None, launch.woke
+                    queued.depth, len(rows), accepted, seconds if launch.typical else None, launch.caught_up
                 )
             for at, (work, row) in enumerate(zip(queued.works, rows, strict=True)):
                 if work.request.placement is work.placement:  # else it ended or was preempted meanwhile

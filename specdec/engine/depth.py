@@ -17,7 +17,7 @@ _STRAGGLING = 0.006
 _PROBE_STEPS = 3  # the most that trying a depth takes, unless it goes well
 _PAYING = 1.1
 _PASS_TOKENS = 128
-_SLOWEST_WAKING = 64  # a longer catch-up was compiling a kernel, which will not happen again
+_SLOWEST_CATCH_UP = 64  # a longer catch-up was compiling a kernel, which will not happen again
 # The share of decoding time that may be lost to trying a neighbour of the best depth, and to any other.
 _PROBE_SHARE = 0.008, 0.001
 
@@ -55,7 +55,7 @@ class DepthChooser:
         self._costs = StepCosts(floors)
         self._clock = 0.0  # decoding time so far
         self._last_run = dict.fromkeys(floors, 0.0)
-        self._waking = deque([1.0], maxlen=3)  # what recent catch-ups cost, over what `_catch_up` expected
+        self._catch_up_ratios = deque([1.0], maxlen=3)  # what recent catch-ups cost, over what `_catch_up` expected
         self._probe: tuple[int, int] | None = None  # a depth on trial, and the steps that it has left
         self._probed_size = 0  # the batch class at which that trial was priced
 
@@ -70,11 +70,11 @@ class DepthChooser:
         size = size_class(requests)
         costs = {depth: self._costs.seconds(size, depth) for depth in allowed}
         rates = {depth: self._tokens(depth, requests) / costs[depth] for depth in allowed}
-        waking = median_low(self._waking) * self._catch_up(requests, behind) if 0 in allowed else 0
+        catch_up = median_low(self._catch_up_ratios) * self._catch_up(requests, behind) if 0 in allowed else 0
         leader = max(allowed, key=rates.__getitem__)
         if self._best == 0:
             saving = ahead / requests * (1 / rates[0] - 1 / rates[leader]) if leader else 0
-            self._best = leader if not behind or saving > waking else 0
+            self._best = leader if not behind or saving > catch_up else 0
         elif rates[leader] > (_MARGIN if leader else _MARGIN_TO_STOP) * rates[self._best]:
             self._best = leader
         if self._probe and self._probe[0] in allowed and self._probe[0] != self._best and size <= self._probed_size + 1:
@@ -84,14 +84,16 @@ class DepthChooser:
             if distance := abs(allowed.index(depth) - allowed.index(self._best)):
                 loss = _PROBE_STEPS * costs[depth] * max(0.05, 1 - rates[depth] / rates[self._best])
                 if 0 in (depth, self._best):
-                    loss += waking
+                    loss += catch_up
                 if (self._clock - self._last_run[depth]) * _PROBE_SHARE[distance > 1] > loss:
                     self._probe, self._probed_size = (depth, _PROBE_STEPS), size
                     return depth
         return self._best
 
-    def observe(self, depth: int, requests: int, accepted: Sequence[int], seconds: float | None, woke: int) -> None:
-        """A finished step. `seconds` is None if it did more than decode; the drafter caught up on `woke` tokens."""
+    def observe(
+        self, depth: int, requests: int, accepted: Sequence[int], seconds: float | None, caught_up: int
+    ) -> None:
+        """A finished step. `seconds` is None if it did more than decode; the drafter caught up on `caught_up` tokens."""
         if depth:
             self._first_draft.add(sum(count > 0 for count in accepted), len(accepted))
             later = sum(min(count, depth - 1) for count in accepted)
@@ -101,13 +103,15 @@ class DepthChooser:
         if depth <= 1:
             self._later_drafts.age(requests)
 
-        size, timed = size_class(requests), seconds is not None and not woke
+        size, timed = size_class(requests), seconds is not None and not caught_up
         if seconds is not None and timed:
             self._costs.add(size, depth, seconds)
         cost = self._costs.seconds(size, depth) if self._costs else 0
-        if seconds is not None and woke and self._costs:
+        if seconds is not None and caught_up and self._costs:
             # Never under 1: with a step in flight, the host's share of a catch-up shows in the step before it.
-            self._waking.append(min(max(1, (seconds - cost) / self._catch_up(requests, woke)), _SLOWEST_WAKING))
+            self._catch_up_ratios.append(
+                min(max(1, (seconds - cost) / self._catch_up(requests, caught_up)), _SLOWEST_CATCH_UP)
+            )
         self._clock += cost
         self._last_run[depth] = self._clock
         if self._probe and self._probe[0] == depth:

@@ -33,10 +33,10 @@ class Encoded:
     images: tuple[PromptImage, ...] = ()
 
 
-class Intake:
+class InputProcessor:
     def __init__(self, source: ModelSource, max_model_len: int) -> None:
         self._source, self._max_model_len = source, max_model_len
-        self._vocabulary, self._eos = source.shape.vocabulary, source.eos_token_ids
+        self._vocabulary, self._eos = source.arch.vocabulary, source.eos_token_ids
 
     def default_params(self, overrides: Mapping[str, Any]) -> SamplingParams:
         """The checkpoint's generation defaults, under `overrides`."""

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from specdec.config import EngineConfig
-from specdec.frontend.inputs import Intake, Prompt
+from specdec.frontend.inputs import InputProcessor, Prompt
 from specdec.models.checkpoint.files import Checkpoint
 from specdec.models.source import ModelSource
 from specdec.sampling import SamplingParams
@@ -15,13 +15,13 @@ class Preflight:
         """`options` are `LLM`'s."""
         self.config = EngineConfig.parse("config", options)
         self.source = ModelSource(Checkpoint(self.config.model), self.config.load_format == "dummy")
-        self._intake = Intake(self.source, self.config.max_model_len or self.source.shape.max_positions)
+        self._inputs = InputProcessor(self.source, self.config.max_model_len or self.source.arch.max_positions)
 
     def encode(self, prompt: Prompt) -> list[int]:
-        return self._intake.encode(prompt).tokens
+        return self._inputs.encode(prompt).tokens
 
     def sampling_params(self, overrides: Mapping[str, Any]) -> SamplingParams:
         """The checkpoint's generation defaults under `overrides`, checked against its vocabulary and tokenizer."""
-        params = self._intake.default_params(overrides)
-        self._intake.requests([0], params, lambda request: None)
+        params = self._inputs.default_params(overrides)
+        self._inputs.requests([0], params, lambda request: None)
         return params

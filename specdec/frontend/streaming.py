@@ -7,7 +7,7 @@ from functools import partial
 from specdec.engine.core import Engine
 from specdec.engine.request import Request
 from specdec.errors import SpecdecError
-from specdec.frontend.inputs import Encoded, Intake, Prompt
+from specdec.frontend.inputs import Encoded, InputProcessor, Prompt
 from specdec.outputs import Delta, RequestOutput
 from specdec.sampling import SamplingParams
 
@@ -39,13 +39,13 @@ class Job:
 class Stream:
     """Checks every prompt when made, and submits them when iterated. Leaving early aborts what is left."""
 
-    def __init__(self, intake: Intake, prompts: Sequence[Prompt], params: Sequence[SamplingParams]) -> None:
+    def __init__(self, inputs: InputProcessor, prompts: Sequence[Prompt], params: Sequence[SamplingParams]) -> None:
         self.ready: deque[Delta | None] = deque()  # None marks an abort
         self.requests: list[Request] = []
         for index, (prompt, options) in enumerate(zip(prompts, params, strict=True)):
             try:
-                job = Job(index, intake.encode(prompt))
-                job.requests = intake.requests(
+                job = Job(index, inputs.encode(prompt))
+                job.requests = inputs.requests(
                     job.prompt.tokens, options, partial(self._update, job), job.prompt.images
                 )
             except SpecdecError as error:

@@ -89,10 +89,10 @@ def _frequencies(config: Any, head_size: int) -> tuple[torch.Tensor, float]:
         return torch.empty(0), 1.0
     kind = checks.choice("RoPE type", rope.get("rope_type", "default"), ROPE_TYPES)
     theta = checks.number("rope_theta", rope.get("rope_theta"), 1, MAX_ROPE_THETA)
-    turning = int(head_size * checks.number("partial_rotary_factor", rope.get("partial_rotary_factor", 1), 0, 1))
+    rotary_size = int(head_size * checks.number("partial_rotary_factor", rope.get("partial_rotary_factor", 1), 0, 1))
     if kind != "default":
         return ROPE_INIT_FUNCTIONS[kind](config)
-    return 1 / theta ** (torch.arange(0, turning, 2, dtype=torch.float32) / turning), 1.0
+    return 1 / theta ** (torch.arange(0, rotary_size, 2, dtype=torch.float32) / rotary_size), 1.0
 
 
 def _max_positions(config: Any) -> int:

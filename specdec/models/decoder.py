@@ -11,7 +11,7 @@ from specdec.models.layers.rotary import Rotary
 from specdec.models.layers.vocabulary import Embedding, OutputHead
 from specdec.models.reads import Reads
 from specdec.models.weights import Weights
-from specdec.state.batch import Span
+from specdec.state.batch import ForwardBatch
 
 _NESTED = "model.language_model"  # a vision model's trunk, and often that of a text model cut from one
 
@@ -25,29 +25,29 @@ class Trunk:
 
 
 class Decoder:
-    def __init__(self, weights: Weights, shape: Architecture, trunk: Trunk) -> None:
-        site, prefix = weights.site, _NESTED if weights.has(f"{_NESTED}.embed_tokens.weight") else "model"
-        self.shape, self._ops, self.group = shape, site.ops, site.group
-        self.embedding = Embedding(weights, f"{prefix}.embed_tokens", shape.vocabulary, shape.hidden)
-        self.layers = [trunk.layer(weights, f"{prefix}.layers.{at}", shape, at) for at in range(len(shape.windows))]
-        self.norm = weights.norm(f"{prefix}.{trunk.norm}", shape.hidden, shape.eps)
-        tied = shape.tied and not weights.has("lm_head.weight")
-        self.head = OutputHead(weights, self.embedding if tied else "lm_head", shape.vocabulary, shape.hidden)
-        self.rotary = Rotary(site, shape)
+    def __init__(self, weights: Weights, arch: Architecture, trunk: Trunk) -> None:
+        context, prefix = weights.context, _NESTED if weights.has(f"{_NESTED}.embed_tokens.weight") else "model"
+        self.arch, self._ops, self.group = arch, context.ops, context.group
+        self.embedding = Embedding(weights, f"{prefix}.embed_tokens", arch.vocabulary, arch.hidden)
+        self.layers = [trunk.layer(weights, f"{prefix}.layers.{at}", arch, at) for at in range(len(arch.windows))]
+        self.norm = weights.norm(f"{prefix}.{trunk.norm}", arch.hidden, arch.eps)
+        tied = arch.tied and not weights.has("lm_head.weight")
+        self.head = OutputHead(weights, self.embedding if tied else "lm_head", arch.vocabulary, arch.hidden)
+        self.rotary = Rotary(context, arch)
 
-    def __call__(self, tokens: Tensor, span: Span, taps: Sequence[int] = ()) -> tuple[Tensor, list[Tensor]]:
+    def __call__(self, tokens: Tensor, batch: ForwardBatch, taps: Sequence[int] = ()) -> tuple[Tensor, list[Tensor]]:
         """(requests, width) tokens -> the final, normed hidden state of each, and the stream at each of `taps`.
 
         Tap j is the residual stream entering layer j. The tap numbered like the layer count is the final state.
         """
-        x, rotary = self.embedding[tokens.flatten()], self.rotary(span)
-        x = span.images.embed(x) if span.images else x
+        x, rotary = self.embedding[tokens.flatten()], self.rotary(batch)
+        x = batch.images.embed(x) if batch.images else x
         tapped = {}
         for at, layer in enumerate(self.layers):
             if at in taps:
                 tapped[at] = x
-            x = layer(x, rotary, span)
-            x = span.images.deepen(x, at) if span.images else x
+            x = layer(x, rotary, batch)
+            x = batch.images.deepen(x, at) if batch.images else x
         x = tapped[len(self.layers)] = self._ops.rms_norm(x, self.norm)
         return x, [tapped[at] for at in taps]
 

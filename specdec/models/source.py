@@ -12,7 +12,7 @@ from specdec.models.decoder import Decoder
 from specdec.models.families import read_family
 from specdec.models.vision.preprocessing import Preprocessor
 from specdec.models.vision.tower import PREFIXES, Tower
-from specdec.models.weights import Site, Weights
+from specdec.models.weights import BuildContext, Weights
 
 
 class ModelSource:
@@ -21,7 +21,7 @@ class ModelSource:
         self.dummy = dummy
         self.fp8_block, config = fp8.read_config(checkpoint.name, checkpoint.config)
         self.family = read_family(checkpoint.name, config)
-        self.shape = self.family.shape
+        self.arch = self.family.arch
 
     @cached_property
     def tokenizer(self) -> Tokenizer | None:
@@ -36,20 +36,20 @@ class ModelSource:
     @property
     def eos_token_ids(self) -> frozenset[int]:
         ends = {*self.checkpoint.eos_token_ids, self.tokenizer.eos_token_id if self.tokenizer else None}
-        return frozenset(token for token in ends if token is not None and 0 <= token < self.shape.vocabulary)
+        return frozenset(token for token in ends if token is not None and 0 <= token < self.arch.vocabulary)
 
-    def weights(self, site: Site, wanted: Callable[[str], bool] = lambda name: True) -> Weights:
+    def weights(self, context: BuildContext, wanted: Callable[[str], bool] = lambda name: True) -> Weights:
         stored = None if self.dummy else {n: t for n, t in stored_tensors(self.checkpoint).items() if wanted(n)}
         if stored and self.fp8_block:
             stored = fp8.expanded(self.checkpoint.name, stored, self.fp8_block)
-        return Weights(self.checkpoint.name, stored, site, self.shape.init_std, self.shape.norm_offset)
+        return Weights(self.checkpoint.name, stored, context, self.arch.init_std, self.arch.norm_offset)
 
-    def build(self, site: Site) -> Decoder:
+    def build(self, context: BuildContext) -> Decoder:
         """A text model that was cut from a vision model may still hold the tower's tensors."""
         mtp = self.family.mtp
         others = (*PREFIXES, *((mtp.prefix, *mtp.spare) if mtp else ()))
-        return self.family.build(self.weights(site, lambda name: not name.startswith(others)))
+        return self.family.build(self.weights(context, lambda name: not name.startswith(others)))
 
-    def build_tower(self, site: Site) -> Tower | None:
+    def build_tower(self, context: BuildContext) -> Tower | None:
         vision = self.family.vision
-        return Tower(self.weights(site, lambda name: name.startswith(PREFIXES)), vision) if vision else None
+        return Tower(self.weights(context, lambda name: name.startswith(PREFIXES)), vision) if vision else None

@@ -22,7 +22,7 @@ _DUMMY_PERIOD = 262_139  # a prime, so that no two rows of a real-sized matrix r
 
 
 @dataclass(frozen=True)
-class Site:
+class BuildContext:
     """Where and how models are built."""
 
     ops: hal.Ops
@@ -37,41 +37,46 @@ class Site:
         """For what 16 bits would spoil."""
         return torch.promote_types(self.dtype, torch.float32)
 
-    def rotary_table(self, shape: Architecture) -> Tensor:
+    def rotary_table(self, arch: Architecture) -> Tensor:
         """(positions, [cos ; sin]) in float32."""
         if self.device.type == "meta":
             return torch.empty(0, device=self.device)
-        angles = torch.arange(self.positions, dtype=torch.float32)[:, None] * shape.frequencies
-        return (torch.cat([angles.cos(), angles.sin()], 1) * shape.rotary_scale).to(self.device)
+        angles = torch.arange(self.positions, dtype=torch.float32)[:, None] * arch.frequencies
+        return (torch.cat([angles.cos(), angles.sin()], 1) * arch.rotary_scale).to(self.device)
 
 
 class Weights:
     """One model's tensors. With no `stored` tensors they are random, seeded by name and alike on every device."""
 
     def __init__(
-        self, name: str, stored: Mapping[str, Stored] | None, site: Site, dummy_std: float, norm_offset: float = 0
+        self,
+        name: str,
+        stored: Mapping[str, Stored] | None,
+        context: BuildContext,
+        dummy_std: float,
+        norm_offset: float = 0,
     ) -> None:
-        self.site = site
+        self.context = context
         self._name = name
         self._stored = stored
         self._unused = {key for key in stored or () if not key.endswith("rotary_emb.inv_freq")}
         self._dummy_std = dummy_std
-        self._norm_offset = 0 if stored is None or site.device.type == "meta" else norm_offset
+        self._norm_offset = 0 if stored is None or context.device.type == "meta" else norm_offset
 
     def has(self, name: str, dummy: bool = False) -> bool:
         """Whether an optional tensor is there. `dummy` is the answer for random weights."""
         return dummy if self._stored is None else name in self._stored
 
     def take(self, name: str, *sizes: Size, dtype: torch.dtype | None = None) -> Tensor:
-        """A tensor on the device. It must hold floats, and gets the site's dtype, unless `dtype` is given.
+        """A tensor on the device. It must hold floats, and gets the context's dtype, unless `dtype` is given.
 
         One of `sizes` may be a share, and only that much is read.
         """
         shares = [Share.of(size) for size in sizes]
         shape, own = tuple(share.whole for share in shares), tuple(map(len, shares))
         stored = None if self._stored is None else self._checked(name, shape, floats=dtype is None)
-        self.site.on_take(math.prod(own))
-        device, dtype = self.site.device, dtype or self.site.dtype
+        self.context.on_take(math.prod(own))
+        device, dtype = self.context.device, dtype or self.context.dtype
         if device.type == "meta":
             return torch.empty(own, dtype=dtype, device=device)
         if own == shape:
@@ -83,7 +88,7 @@ class Weights:
         return torch.cat(parts, dim).to(device, dtype)
 
     def take_wide(self, name: str, *shape: int, dummy_mean: float = 0) -> Tensor:
-        tensor = self.take(name, *shape, dtype=self.site.wide)
+        tensor = self.take(name, *shape, dtype=self.context.wide)
         return tensor + dummy_mean if self._stored is None and not tensor.is_meta else tensor
 
     def norm(self, name: str, size: int, eps: float) -> hal.Norm:
@@ -106,8 +111,8 @@ class Weights:
         weight = joined([self.take(f"{name}.weight", outputs, inputs) for name, outputs in parts.items()])
         offset = joined([self.take(f"{name}.bias", outputs) for name, outputs in parts.items()]) if bias else None
         if offset is not None and isinstance(inputs, Share):
-            offset = self.site.group.once(offset)
-        return self.site.ops.pack(hal.Linear(weight, offset, norm, gated))
+            offset = self.context.group.once(offset)
+        return self.context.ops.pack(hal.Linear(weight, offset, norm, gated))
 
     def finish(self, ignoring: Sequence[str] = ()) -> None:
         """A tensor that nothing took means that the model is not the one its config describes."""
@@ -134,7 +139,7 @@ class Weights:
             min(count, _DUMMY_PERIOD), generator=torch.Generator().manual_seed(zlib.crc32(name.encode()))
         )
         values = noise * self._dummy_std + ("norm" in name)
-        return values.to(self.site.device, dtype).repeat(-(-count // len(values)))[:count].view(shape)
+        return values.to(self.context.device, dtype).repeat(-(-count // len(values)))[:count].view(shape)
 
 
 def joined(parts: list[Tensor]) -> Tensor:

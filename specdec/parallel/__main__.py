@@ -1,4 +1,4 @@
-"""A worker, as `Workers` starts it. Rank 0 reports its mistakes and its warnings."""
+"""A worker, as `Subprocesses` starts it. Rank 0 reports its mistakes and its warnings."""
 
 import logging
 import os
@@ -7,11 +7,11 @@ from pathlib import Path
 
 from specdec.errors import SpecdecError
 from specdec.parallel.start import follow
-from specdec.parallel.subprocesses import Worker
+from specdec.parallel.subprocesses import Subprocess
 
 logging.disable(logging.WARNING)
 folder, rank, leader = sys.argv[1:]
-worker = Worker(Path(folder), int(rank), int(leader))
+worker = Subprocess(Path(folder), int(rank), int(leader))
 try:
     follow(worker.config, worker)
 except SpecdecError as error:

@@ -13,7 +13,7 @@ from torch._C import _distributed_c10d as c10d
 
 import hal
 from specdec.errors import SpecdecError
-from specdec.parallel.launcher import Seat
+from specdec.parallel.launcher import RankInfo
 
 FOREVER = timedelta(days=3650)  # A rank may idle or load for any time. It is `Watch` that notices a lost one.
 _CONNECTING = timedelta(seconds=20)
@@ -22,14 +22,14 @@ _QUEUED = timedelta(minutes=30)  # the longest that one device waits for another
 _live: WeakValueDictionary[int, "DeviceCollectives"] = WeakValueDictionary()
 
 
-def gloo_group(seat: Seat, store: distributed.Store, patience: timedelta = FOREVER) -> Any:
+def gloo_group(info: RankInfo, store: distributed.Store, patience: timedelta = FOREVER) -> Any:
     gloo: Any = distributed.ProcessGroupGloo
-    if seat.one_machine:
+    if info.one_machine:
         options = gloo._Options()
         options._devices, options._timeout = [gloo.create_device(hostname="127.0.0.1")], _CONNECTING
-        group = gloo(store, seat.rank, seat.size, options)
+        group = gloo(store, info.rank, info.size, options)
     else:
-        group = gloo(store, seat.rank, seat.size, _CONNECTING)
+        group = gloo(store, info.rank, info.size, _CONNECTING)
     group.set_timeout(patience)
     return group
 
@@ -50,13 +50,13 @@ class DeviceCollectives:
         self._group: Any = None
         _live[id(self)] = self
 
-    def connect(self, backend: hal.Backend, seat: Seat, store: distributed.Store) -> None:
-        with _nccl_interface(seat):
-            self._group = _device_group(str(backend.capabilities.collective), seat, store)
+    def connect(self, backend: hal.Backend, info: RankInfo, store: distributed.Store) -> None:
+        with _nccl_interface(info):
+            self._group = _device_group(str(backend.capabilities.collective), info, store)
             # A library sets itself up on first use, which must not be in mid-capture.
             x = torch.zeros(1, device=backend.device)
             self.all_reduce(x)
-            self.all_gather(x, x.new_empty(seat.size))
+            self.all_gather(x, x.new_empty(info.size))
             self.broadcast(x)
             backend.fence()()
 
@@ -102,27 +102,27 @@ def _plugins() -> dict[str, Any]:
     return distributed.Backend._plugins
 
 
-def _device_group(name: str, seat: Seat, store: distributed.Store) -> Any:
+def _device_group(name: str, info: RankInfo, store: distributed.Store) -> Any:
     if name == "gloo":
-        return gloo_group(seat, store)
+        return gloo_group(info, store)
     if name == "nccl":
         options = c10d.ProcessGroupNCCL.Options()
         options._timeout = _QUEUED
-        return c10d.ProcessGroupNCCL(store, seat.rank, seat.size, options)
+        return c10d.ProcessGroupNCCL(store, info.rank, info.size, options)
     plugin = _plugins()[name.upper()]
     if not plugin.extended_api:
-        return plugin.creator_fn(store, seat.rank, seat.size, _QUEUED)
+        return plugin.creator_fn(store, info.rank, info.size, _QUEUED)
     given: Any = c10d._DistributedBackendOptions()
-    given.store, given.group_rank, given.group_size, given.timeout = store, seat.rank, seat.size, _QUEUED
-    given.group_id, given.global_ranks_in_group = "specdec", list(range(seat.size))
+    given.store, given.group_rank, given.group_size, given.timeout = store, info.rank, info.size, _QUEUED
+    given.group_id, given.global_ranks_in_group = "specdec", list(range(info.size))
     return plugin.creator_fn(given, None)
 
 
 @contextmanager
-def _nccl_interface(seat: Seat) -> Iterator[None]:
+def _nccl_interface(info: RankInfo) -> Iterator[None]:
     """The environment is the only way to keep NCCL's own sockets on loopback."""
     variable = "NCCL_SOCKET_IFNAME"
-    if not seat.one_machine or variable in os.environ:
+    if not info.one_machine or variable in os.environ:
         yield
         return
     os.environ[variable] = "lo"

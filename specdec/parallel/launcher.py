@@ -13,7 +13,7 @@ from specdec.errors import SpecdecError
 
 
 @dataclass(frozen=True)
-class Seat:
+class RankInfo:
     rank: int
     size: int
     local_rank: int
@@ -21,10 +21,10 @@ class Seat:
     one_machine: bool = True
 
 
-class Venue:
+class Launcher:
     """The processes' common store, and what their launcher knows of them."""
 
-    seat: Seat
+    info: RankInfo
     store: distributed.Store
     disposable = True  # this process exists for the group alone, and may be ended if it hangs after a loss
 
@@ -43,7 +43,7 @@ class Venue:
         """Remove what `open` left."""
 
 
-class Torchrun(Venue):
+class Torchrun(Launcher):
     """Every rank runs the user's program, and is told its place by the environment."""
 
     _used: ClassVar[bool] = False
@@ -56,7 +56,7 @@ class Torchrun(Venue):
             raise SpecdecError(f"tensor_parallel_size is {size}, but torchrun started {world} ranks. Make them equal.")
         if Torchrun._used:
             raise SpecdecError("Under torchrun a program can make one sharded LLM: the other ranks exit with it.")
-        self.seat = Seat(rank, size, local_rank, local_size, local_size == size or _is_loopback())
+        self.info = RankInfo(rank, size, local_rank, local_size, local_size == size or _is_loopback())
 
     def open(self) -> None:
         Torchrun._used = True

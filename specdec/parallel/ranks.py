@@ -22,7 +22,7 @@ from specdec.errors import SpecdecError
 from specdec.models.sharding import Group
 from specdec.parallel import messages
 from specdec.parallel.collectives import FOREVER, DeviceCollectives, check_collective, gloo_group
-from specdec.parallel.launcher import Venue
+from specdec.parallel.launcher import Launcher
 from specdec.parallel.watch import Watch
 from specdec.worker.runner import Launch, Runner
 from specdec.worker.settings import Settings
@@ -37,11 +37,11 @@ _FAILURE = "failure"  # the store's key for the first rank's account of its own
 class Ranks(Team):
     """Once a rank is lost or a step fails part-way, they are out of step for good, and every call raises."""
 
-    def __init__(self, venue: Venue) -> None:
-        self._venue, self._seat, self._claims = venue, venue.seat, ExitStack()
-        self._watch = Watch(venue.missing, self._lost)
+    def __init__(self, launcher: Launcher) -> None:
+        self._launcher, self._info, self._claims = launcher, launcher.info, ExitStack()
+        self._watch = Watch(launcher.missing, self._lost)
         self._collectives = DeviceCollectives(self._watch.report)
-        self.group = Group(self._seat.rank, self._seat.size, self._collectives)
+        self.group = Group(self._info.rank, self._info.size, self._collectives)
         self._store: distributed.Store | None = None
         self._control: Any = None
         self._verdict: str | None = None
@@ -54,25 +54,25 @@ class Ranks(Team):
         """Wait for every rank, and start to watch them."""
         if self._store is not None:
             return
-        self._venue.open()
-        seat, store = self._seat, self._venue.store
+        self._launcher.open()
+        info, store = self._info, self._launcher.store
         self._store, deadline = store, time.monotonic() + _ARRIVAL_SECONDS
         with self._talking():
-            store.set(f"here/{seat.rank}", "")
-            while not store.check([f"here/{rank}" for rank in range(seat.size)]):
+            store.set(f"here/{info.rank}", "")
+            while not store.check([f"here/{rank}" for rank in range(info.size)]):
                 late = time.monotonic() > deadline and f"some did not arrive in {_ARRIVAL_SECONDS} seconds"
-                if sign := self._venue.missing() or late:
+                if sign := self._launcher.missing() or late:
                     raise RuntimeError(sign)
                 time.sleep(0.02)
-            self._control = gloo_group(seat, distributed.PrefixStore("control", store))
-            patience = FOREVER if seat.one_machine else _SILENCE
-            self._watch.start(gloo_group(seat, distributed.PrefixStore("watch", store), patience))
+            self._control = gloo_group(info, distributed.PrefixStore("control", store))
+            patience = FOREVER if info.one_machine else _SILENCE
+            self._watch.start(gloo_group(info, distributed.PrefixStore("watch", store), patience))
 
     def claim(self, backend: str) -> str:
-        return self._claims.enter_context(claim_device(backend, self._seat.local_rank, self._seat.local_size))
+        return self._claims.enter_context(claim_device(backend, self._info.local_rank, self._info.local_size))
 
     def memory(self, backend: hal.Backend) -> hal.Memory | None:
-        memory, sharers = super().memory(backend), self._seat.local_size if backend.device.type == "cpu" else 1
+        memory, sharers = super().memory(backend), self._info.local_size if backend.device.type == "cpu" else 1
         return memory and hal.Memory(memory.free // sharers, memory.total // sharers)
 
     def assemble(self, backend: hal.Backend, settings: Settings, terms: dict[str, object]) -> None:
@@ -81,7 +81,7 @@ class Ranks(Team):
         plans = {depth: plan.sizes for depth, plan in settings.plans.items()}
         self._agree({name: repr(value) for name, value in (terms | vars(settings) | {"plans": plans}).items()})
         with self._talking():
-            self._collectives.connect(backend, self._seat, distributed.PrefixStore("device", self._venue.store))
+            self._collectives.connect(backend, self._info, distributed.PrefixStore("device", self._launcher.store))
 
     def least(self, count: int) -> int:
         least = torch.tensor([count])
@@ -118,7 +118,7 @@ class Ranks(Team):
             if isinstance(error, Exception):
                 self.check()
             cause = error if isinstance(error, SpecdecError) else repr(error)
-            account = f"rank {self._seat.rank} failed: {cause}"
+            account = f"rank {self._info.rank} failed: {cause}"
             with suppress(RuntimeError):
                 if self._store is not None:
                     self._store.compare_set(_FAILURE, "", account)
@@ -138,13 +138,13 @@ class Ranks(Team):
             with suppress(RuntimeError):
                 orderly = self._take_leave()
             if not orderly:
-                self._venue.end(orderly)
+                self._launcher.end(orderly)
             self._collectives.abort()
             self._watch.close()
         finally:
-            self._venue.end(orderly)
+            self._launcher.end(orderly)
             self._control = self._store = None
-            self._venue.close()
+            self._launcher.close()
             self._claims.close()
             self._last_resort.cancel()
 
@@ -153,21 +153,21 @@ class Ranks(Team):
         if self._control is None or self._watch.loss:
             return False
         self._control.set_timeout(_SILENCE)
-        if self._seat.rank == 0:
+        if self._info.rank == 0:
             messages.send(self._control, None)
         self._watch.stop()
         self.least(0)
         return True
 
     def _agree(self, own: dict[str, str]) -> None:
-        if self._seat.rank == 0:
+        if self._info.rank == 0:
             with self._talking():
                 messages.send(self._control, own)
         else:
             for name, value in self._receive().items():
                 if own.get(name) != value:
                     raise SpecdecError(
-                        f"Rank {self._seat.rank} has {name} {own.get(name)}, and rank 0 has {value}. Give every rank "
+                        f"Rank {self._info.rank} has {name} {own.get(name)}, and rank 0 has {value}. Give every rank "
                         "the same model and options, and set those whose defaults depend on the device."
                     )
         self.least(0)  # so that none goes on to load weights after another has refused
@@ -189,7 +189,7 @@ class Ranks(Team):
             raise
 
     def _lost(self) -> None:
-        if self._venue.disposable:
+        if self._launcher.disposable:
             self._last_resort.start()
         self._explain()
         self._on_loss()
@@ -199,18 +199,18 @@ class Ranks(Team):
         """The first call also ends the workers, whose exit statuses may hold the cause."""
         with self._lock:
             if self._verdict is None:
-                cause = self._venue.end(orderly=False)
+                cause = self._launcher.end(orderly=False)
                 with suppress(RuntimeError):
                     if self._store is not None and self._store.check([_FAILURE]):
                         cause = self._store.get(_FAILURE).decode()
                 cause = cause or f"contact with a rank was lost ({self._watch.loss!s:.300})"
-                self._verdict = f"This LLM's {self._seat.size} ranks have stopped, because {cause.rstrip('.')}."
+                self._verdict = f"This LLM's {self._info.size} ranks have stopped, because {cause.rstrip('.')}."
             return self._verdict
 
     def _exit(self) -> None:
         """The main thread is stuck in a call that nothing can interrupt, or has not looked."""
         print(self._verdict or self._watch.loss, file=sys.stderr, flush=True)
-        self._venue.close()
+        self._launcher.close()
         os._exit(1)
 
 

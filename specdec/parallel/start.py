@@ -3,9 +3,9 @@
 import torch
 
 from specdec.config import EngineConfig
-from specdec.parallel.launcher import Torchrun, Venue, under_torchrun
+from specdec.parallel.launcher import Launcher, Torchrun, under_torchrun
 from specdec.parallel.ranks import Ranks
-from specdec.parallel.subprocesses import Workers
+from specdec.parallel.subprocesses import Subprocesses
 from specdec.worker.loading import Loaded, load, unload
 
 
@@ -15,20 +15,20 @@ def start(config: EngineConfig) -> Loaded:
         return load(config)
     if not under_torchrun():
         return lead(config)
-    venue = Torchrun(config.tensor_parallel_size)
-    if venue.seat.rank == 0:
-        return _join(config, venue)[0]
-    follow(config, venue)
+    launcher = Torchrun(config.tensor_parallel_size)
+    if launcher.info.rank == 0:
+        return _join(config, launcher)[0]
+    follow(config, launcher)
     raise SystemExit(0)
 
 
 def lead(config: EngineConfig) -> Loaded:
     """As rank 0, starting the others on this machine once all checks have passed."""
-    return _join(config, Workers(config))[0]
+    return _join(config, Subprocesses(config))[0]
 
 
-def follow(config: EngineConfig, venue: Venue) -> None:
-    loaded, ranks = _join(config, venue)
+def follow(config: EngineConfig, launcher: Launcher) -> None:
+    loaded, ranks = _join(config, launcher)
     try:
         with torch.inference_mode(False):
             ranks.follow(loaded.runner, loaded.backend.capabilities.overlap)
@@ -36,11 +36,11 @@ def follow(config: EngineConfig, venue: Venue) -> None:
         unload(loaded.backend, loaded.registry, ranks)
 
 
-def _join(config: EngineConfig, venue: Venue) -> tuple[Loaded, Ranks]:
-    ranks = Ranks(venue)
+def _join(config: EngineConfig, launcher: Launcher) -> tuple[Loaded, Ranks]:
+    ranks = Ranks(launcher)
     try:
         with ranks.together():
-            if not isinstance(venue, Workers):
+            if not isinstance(launcher, Subprocesses):
                 ranks.meet()  # They are running already, and should hear of a refusal that only this one makes.
             return load(config, team=ranks), ranks
     except BaseException:

@@ -15,20 +15,20 @@ from pathlib import Path
 from torch import distributed
 
 from specdec.config import EngineConfig
-from specdec.parallel.launcher import Seat, Venue
+from specdec.parallel.launcher import Launcher, RankInfo
 
 _STORE, _CONFIG = "store", "config.json"
 _ORDERLY_SECONDS, _DYING_SECONDS = 20, 1
 
 
-class Workers(Venue):
+class Subprocesses(Launcher):
     """They meet in a private folder, not at a port. Each is a fresh interpreter that never runs the user's script."""
 
     disposable = False
 
     def __init__(self, config: EngineConfig) -> None:
         size = config.tensor_parallel_size
-        self.seat, self._config = Seat(0, size, 0, size), config
+        self.info, self._config = RankInfo(0, size, 0, size), config
         self._processes: dict[int, subprocess.Popen[bytes]] = {}
         self._folder: Path | None = None
 
@@ -39,7 +39,7 @@ class Workers(Venue):
         (self._folder / _CONFIG).write_text(json.dumps(asdict(self._config), default=list))
         self.store = _store(self._folder)
         environment = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-        for rank in range(1, self.seat.size):
+        for rank in range(1, self.info.size):
             arguments = ("-P", "-m", "specdec.parallel", self._folder, rank, os.getpid())
             # In a session of its own, so that the terminal's Ctrl-C reaches rank 0 alone.
             self._processes[rank] = get_subprocess_handler(sys.executable, arguments, environment, "", "", rank).proc
@@ -68,13 +68,13 @@ class Workers(Venue):
             shutil.rmtree(self._folder, ignore_errors=True)
 
 
-class Worker(Venue):
+class Subprocess(Launcher):
     def __init__(self, folder: Path, rank: int, leader: int) -> None:
         """`leader` is rank 0's process id."""
         self._folder, self._leader = folder, leader
         self.config = EngineConfig.parse("config", json.loads((folder / _CONFIG).read_text()))
         size = self.config.tensor_parallel_size
-        self.seat = Seat(rank, size, rank, size)
+        self.info = RankInfo(rank, size, rank, size)
 
     def open(self) -> None:
         self.store = _store(self._folder)

@@ -32,12 +32,12 @@ class ImageRows:
 
 
 @dataclass(frozen=True)
-class Span:
+class ForwardBatch:
     """One pass: the same number of consecutive tokens from each request."""
 
     slots: Tensor  # (requests,)
     index: Tensor  # (requests, width): each token's place in its sequence
-    batch: hal.Batch
+    paged: hal.Batch  # where they are in the paged cache
     state_slots: Tensor  # (requests,): where recurrent state is
     kept: Tensor | None  # (requests,): how many of the tokens become history, or None until drafts are accepted
     shifts: Tensor | None = None  # (requests,), for a vision model: position minus index, past the prompt's images
@@ -62,7 +62,7 @@ class Span:
 
 
 @dataclass(frozen=True)
-class Rows:
+class RunningBatch:
     """The requests of one step. All its passes are offsets from `starts`, so device and host lengths agree."""
 
     slots: Tensor  # (requests,)
@@ -70,9 +70,9 @@ class Rows:
     block_table: Tensor
     block_size: int
     mirror: Tensor | None  # `starts`, on the host
-    shifts: Tensor | None = None  # as on `Span`
+    shifts: Tensor | None = None  # as on `ForwardBatch`
 
-    def span(self, offset: int, width: int, counts: Tensor | None = None) -> Span:
+    def forward_batch(self, offset: int, width: int, counts: Tensor | None = None) -> ForwardBatch:
         """The `width` tokens from `starts + offset`. Those past `counts`, or past a request's blocks, go to scratch."""
         column = torch.arange(offset, offset + width, device=self.starts.device)
         index = self.starts[:, None] + column
@@ -81,5 +81,5 @@ class Rows:
             blocks = blocks * (column < counts[:, None])
         cache_slots = torch.add(index % self.block_size, blocks, alpha=self.block_size).flatten()
         lengths = (self.starts + (offset + width)).to(torch.int32)
-        batch = hal.Batch(width, self.block_table, lengths, cache_slots, self.mirror, offset + width)
-        return Span(self.slots, index, batch, self.slots, counts, self.shifts)
+        paged = hal.Batch(width, self.block_table, lengths, cache_slots, self.mirror, offset + width)
+        return ForwardBatch(self.slots, index, paged, self.slots, counts, self.shifts)

@@ -10,7 +10,7 @@ import hal
 from hal.backend import upload
 from specdec.engine.prompt_image import position_shift
 from specdec.engine.request import Request
-from specdec.state.batch import Rows
+from specdec.state.batch import RunningBatch
 
 SCRATCH = 0  # the slot of every padding row: a finished request whose blocks are all the scratch block
 SCRATCH_LENGTH = 2  # a draft model looks two tokens back
@@ -78,11 +78,11 @@ class Slots:
             slots, places, blocks = self._upload(entries).unbind(1)
             self.block_table[slots, places] = blocks.to(torch.int32)
 
-    def rows(self, slots: Tensor, mirror: Tensor | None, starts: Tensor | None = None) -> Rows:
+    def running(self, slots: Tensor, mirror: Tensor | None, starts: Tensor | None = None) -> RunningBatch:
         """Without `starts`, the requests are decoding: the target has read all but their last token."""
         starts = self.lengths[slots] - 1 if starts is None else starts
         shifts = None if self._shifts is None else self._shifts[slots]
-        return Rows(slots, starts, self.block_table[slots], self.block_size, mirror, shifts)
+        return RunningBatch(slots, starts, self.block_table[slots], self.block_size, mirror, shifts)
 
     def read(self, slots: Tensor, index: Tensor) -> Tensor:
         """The tokens at `index` (requests, width)."""

@@ -10,10 +10,10 @@ import torch
 from torch.nn import functional
 
 from specdec.config import EngineConfig
-from specdec.drafters.base import Blueprint
+from specdec.drafters.base import DrafterSpec
 from specdec.engine.core import Engine
 from specdec.engine.request import Placement, Request
-from specdec.frontend.inputs import Intake
+from specdec.frontend.inputs import InputProcessor
 from specdec.sampling import SamplingParams
 from specdec.train.questions import Question, Questions
 from specdec.train.recorder import Recorder
@@ -31,13 +31,15 @@ class Answerer:
     """Owns an engine. `taps` are those of the head."""
 
     def __init__(self, config: EngineConfig, taps: tuple[int, ...], questions: Questions, answer_tokens: int) -> None:
-        blueprint = Blueprint(build=lambda site, model: Recorder(site, (*taps, len(model.layers)), model.shape.hidden))
-        loaded = load(config, blueprint)
+        spec = DrafterSpec(
+            build=lambda context, model: Recorder(context, (*taps, len(model.layers)), model.arch.hidden)
+        )
+        loaded = load(config, spec)
         self._engine, self._questions = Engine(loaded), questions
         recorder = loaded.runner.step.drafter
         assert isinstance(recorder, Recorder)
         self._read_states = partial(recorder.read, loaded.backend)
-        self._intake = Intake(loaded.source, loaded.settings.max_model_len)
+        self._inputs = InputProcessor(loaded.source, loaded.settings.max_model_len)
         self._greedy = SamplingParams(temperature=0, max_tokens=answer_tokens)
         self._jobs: dict[int, _Job] = {}
         self._previous: list[int] = []
@@ -80,7 +82,7 @@ class Answerer:
                 yield from self._harvest(number, placement)
 
     def _submit(self, number: int, question: Question) -> None:
-        (request,) = self._intake.requests(question.tokens, question.writing or self._greedy, lambda request: None)
+        (request,) = self._inputs.requests(question.tokens, question.writing or self._greedy, lambda request: None)
         if not request.params.stop:
             request.text = None  # decoding it would cost more than a GPU's step
         self._jobs[number] = _Job(question, request)

@@ -23,9 +23,9 @@ _PREFIXES = {
 def export(folder: Folder, shape: HeadShape, weights: Mapping[str, Tensor], ids: Tensor, target: ModelSource) -> None:
     """`ids` are the target's tokens for the rows of `lm_head`."""
     tensors = {f"{_PREFIXES[name]}{name}.weight": weight for name, weight in weights.items()}
-    if len(ids) < target.shape.vocabulary:
+    if len(ids) < target.arch.vocabulary:
         tensors["d2t"] = ids.cpu() - torch.arange(len(ids))
-        tensors["t2d"] = torch.isin(torch.arange(target.shape.vocabulary), ids.cpu())
+        tensors["t2d"] = torch.isin(torch.arange(target.arch.vocabulary), ids.cpu())
     folder.write_tensors(WEIGHTS, tensors)
     folder.write_json(CONFIG, _config(shape, target, weights["fc"].dtype))
 
@@ -60,8 +60,8 @@ def _config(shape: HeadShape, target: ModelSource, dtype: torch.dtype) -> dict[s
             "num_key_value_heads": shape.heads,
             "head_dim": shape.head_size,
             "rms_norm_eps": shape.eps,
-            "vocab_size": target.shape.vocabulary,
-            "max_position_embeddings": target.shape.max_positions,
+            "vocab_size": target.arch.vocabulary,
+            "max_position_embeddings": target.arch.max_positions,
             "rope_theta": shape.rope_theta,  # for transformers 4
             "rope_parameters": {"rope_type": "default", "rope_theta": shape.rope_theta},
             "tie_word_embeddings": False,

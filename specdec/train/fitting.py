@@ -33,7 +33,7 @@ class Fitting:
         self, folder: Folder, shards: Shards, budget: Budget, source: ModelSource, tables: TargetTables
     ) -> None:
         self._folder, self._shards, self._budget, self._source, self._tables = folder, shards, budget, source, tables
-        most = _MOST_BATCH_CHANNELS // source.shape.hidden
+        most = _MOST_BATCH_CHANNELS // source.arch.hidden
         self._batch_tokens = max(_LEAST_BATCH, min(folder.run.tokens // _STEPS_A_PASS, most, 8192))
         self._distiller = load_checkpoint(folder, tables) or self._new_distiller()
         self.tally = self._distiller.tally
@@ -59,7 +59,7 @@ class Fitting:
         return acceptance if saved_steps == tally.steps else self._save()
 
     def _new_distiller(self) -> Distiller:
-        target, device = self._source.shape, self._tables.head.device
+        target, device = self._source.arch, self._tables.head.device
         shape = replace(HeadShape.for_target(target), taps=tuple(self._folder.run.taps))
         wanted = -(-_INITIAL_TOKENS_PER_CHANNEL * target.hidden // self._batch_tokens)
         batches = (
@@ -73,7 +73,7 @@ class Fitting:
         """Write the checkpoint and the head, and measure the head as it is written: rounded to the target's type."""
         began, student, tables = self._budget.spent(), self._distiller.student, self._tables
         exact, ids = student.weights() | {"lm_head": student.lm_head(tables)}, student.fixed["vocabulary"]
-        weights = {name: weight.to(self._source.shape.dtype) for name, weight in exact.items()}
+        weights = {name: weight.to(self._source.arch.dtype) for name, weight in exact.items()}
         if not all(weight.isfinite().all() for weight in weights.values()):
             raise SpecdecError("The head's weights are no longer finite, so they were not saved. Run again to retry.")
         save_checkpoint(self._folder, self._distiller)

@@ -10,7 +10,7 @@ from itertools import chain, count
 from pathlib import Path
 
 from specdec.errors import SpecdecError
-from specdec.frontend.inputs import Intake
+from specdec.frontend.inputs import InputProcessor
 from specdec.frontend.promptfiles import PromptLine, as_chat, read_prompts
 from specdec.models.source import ModelSource
 from specdec.sampling import SamplingParams
@@ -38,7 +38,7 @@ class Questions:
     def __init__(self, source: ModelSource, path: Path | None, chat: bool, longest: int) -> None:
         """Refuses a file with a bad line. `chat` puts its plain prompts in the chat template."""
         self._source, self._path, self._chat, self._longest = source, path, chat, longest
-        self._intake = Intake(source, 2**24)
+        self._inputs = InputProcessor(source, 2**24)
         self.fingerprint = None if path is None else self._check(path)
 
     def remaining(self, asked: int, unanswered: Collection[int]) -> Iterator[tuple[int, Question]]:
@@ -73,7 +73,7 @@ class Questions:
             if line.prompt is None:
                 raise SpecdecError(line.error)
             prompt = as_chat(line.prompt) if self._chat and isinstance(line.prompt, str) else line.prompt
-            return Question(self.shortened(self._intake.encode(prompt).tokens))
+            return Question(self.shortened(self._inputs.encode(prompt).tokens))
         except SpecdecError as error:
             raise SpecdecError(f"{self._path}, line {line.line}: {error}") from error
 
@@ -88,7 +88,7 @@ class Questions:
             stop=list(start.stops) if tokenizer else None,
         )
         if tokenizer is None:
-            return Question([random.Random(number).randrange(self._source.shape.vocabulary)], writing)
+            return Question([random.Random(number).randrange(self._source.arch.vocabulary)], writing)
         chat = bool(tokenizer.inner.chat_template)
         turn = tokenizer.render([{"role": "user", "content": _MARK}], {}) if chat else f"{_MARK}\n"
         before, _, after = turn.partition(_MARK)

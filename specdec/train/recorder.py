@@ -9,27 +9,27 @@ import hal
 from hal.backend import upload
 from specdec.drafters.base import Drafter
 from specdec.errors import SpecdecError
-from specdec.models.weights import Site
-from specdec.state.batch import Span
+from specdec.models.weights import BuildContext
+from specdec.state.batch import ForwardBatch
 from specdec.state.slots import Slots
 
 
 class Recorder(Drafter):
     """Its table is indexed like the KV cache, so a block shared through the prefix cache brings its states along."""
 
-    def __init__(self, site: Site, taps: tuple[int, ...], hidden: int) -> None:
-        self.taps, self._site, self._hidden = taps, site, hidden
+    def __init__(self, context: BuildContext, taps: tuple[int, ...], hidden: int) -> None:
+        self.taps, self._context, self._hidden = taps, context, hidden
 
     def bind(self, ops: hal.Ops, slots: Slots) -> None:
         super().bind(ops, slots)
         shape = slots.block_table.numel() * slots.block_size, len(self.taps), self._hidden
-        self._table = torch.full(shape, torch.nan, dtype=self._site.dtype, device=self._site.device)
+        self._table = torch.full(shape, torch.nan, dtype=self._context.dtype, device=self._context.device)
 
-    def observe(self, span: Span, features: list[Tensor], kept: Tensor, prompt: bool) -> None:
-        self.idle(span, features)
+    def observe(self, batch: ForwardBatch, features: list[Tensor], kept: Tensor, prompt: bool) -> None:
+        self.idle(batch, features)
 
-    def idle(self, span: Span, features: list[Tensor]) -> None:
-        self._table[span.batch.cache_slots] = torch.stack(features, 1)
+    def idle(self, batch: ForwardBatch, features: list[Tensor]) -> None:
+        self._table[batch.paged.cache_slots] = torch.stack(features, 1)
 
     def read(self, backend: hal.Backend, blocks: Sequence[int], count: int) -> Tensor:
         """The first `count` states in `blocks`, on the host. Call it before a later step can reuse the blocks."""

@@ -20,7 +20,7 @@ from specdec.errors import SpecdecError
 from specdec.models.checkpoint.files import Checkpoint
 from specdec.models.checkpoint.tensors import stored_tensors
 from specdec.models.source import ModelSource
-from specdec.models.weights import Site
+from specdec.models.weights import BuildContext
 from specdec.train.answering import Answerer
 from specdec.train.budget import Budget
 from specdec.train.collecting import Collecting
@@ -35,7 +35,7 @@ from specdec.worker.memory import is_out_of_memory
 log = logging.getLogger(__name__)
 
 _CONTEXT, _LEAST_CONTEXT = 1024, 16
-_LEAST_SEATS = 48  # answering wants throughput, whatever the device's default
+_LEAST_REQUESTS = 48  # answering wants throughput, whatever the device's default
 _MEMORY_UTILIZATION, _RECORDER_SHARE = 0.7, 0.15
 
 
@@ -71,7 +71,7 @@ def train(job: Job, started: float | None = None) -> dict[str, Any]:
     if not isinstance(backend, hal.Backend):
         backend = hal.load_backend(backend, **(config.backend_options or {}))
     config = replace(config, backend=backend, backend_options=None, max_model_len=context)
-    fresh = Run(config.model, _fingerprint(source), questions.fingerprint, [*HeadShape.for_target(source.shape).taps])
+    fresh = Run(config.model, _fingerprint(source), questions.fingerprint, [*HeadShape.for_target(source.arch).taps])
 
     with open_folder(job.output, fresh) as folder:
         report = folder.run.report
@@ -101,7 +101,7 @@ def _work(
     run.report = None
     if run.answers:
         log.info("%s Resuming with %d answers.", budget, run.answers)
-    config = replace(config, max_num_seqs=config.max_num_seqs or _seats(backend, source, config, len(run.taps)))
+    config = replace(config, max_num_seqs=config.max_num_seqs or _max_num_seqs(backend, source, config, len(run.taps)))
     Collecting(folder, shards, budget, int(job.max_disk * 2**30)).collect(
         questions, lambda: Answerer(config, tuple(run.taps), questions, job.max_tokens)
     )
@@ -110,7 +110,9 @@ def _work(
         raise SpecdecError(f"Training needs at least 2 answers of 2 tokens or more, and has {run.answers}. {cause}.")
     gc.collect()  # the engine's cycles hold the target's weights
 
-    tables = TargetTables.read(source, Site(hal.Ops(), backend.device, source.shape.dtype, 0, lambda count: None))
+    tables = TargetTables.read(
+        source, BuildContext(hal.Ops(), backend.device, source.arch.dtype, 0, lambda count: None)
+    )
     fitting = Fitting(folder, shards, budget, source, tables)
     acceptance = fitting.train()
     run.report = {
@@ -128,14 +130,14 @@ def _work(
 
 
 def _context(source: ModelSource) -> int:
-    return min(_CONTEXT, source.shape.max_positions)
+    return min(_CONTEXT, source.arch.max_positions)
 
 
-def _seats(backend: hal.Backend, source: ModelSource, config: EngineConfig, taps: int) -> int:
+def _max_num_seqs(backend: hal.Backend, source: ModelSource, config: EngineConfig, taps: int) -> int:
     """As many as keep the recorded states within a share of the memory."""
-    wanted, memory = max(_LEAST_SEATS, backend.capabilities.max_num_seqs), backend.memory()
-    seat = (config.max_model_len or _CONTEXT) * (taps + 1) * source.shape.hidden * 4
-    return wanted if memory is None else max(1, min(wanted, int(memory.free * _RECORDER_SHARE) // seat))
+    wanted, memory = max(_LEAST_REQUESTS, backend.capabilities.max_num_seqs), backend.memory()
+    per_request = (config.max_model_len or _CONTEXT) * (taps + 1) * source.arch.hidden * 4
+    return wanted if memory is None else max(1, min(wanted, int(memory.free * _RECORDER_SHARE) // per_request))
 
 
 def _fingerprint(source: ModelSource) -> str:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from specdec.models.source import ModelSource
-from specdec.models.weights import Site
+from specdec.models.weights import BuildContext
 from specdec.train.head import HeadShape
 
 
@@ -18,11 +18,11 @@ class TargetTables:
     head: Tensor
 
     @classmethod
-    def read(cls, source: ModelSource, site: Site) -> "TargetTables":
-        weights, size = source.weights(site), (source.shape.vocabulary, source.shape.hidden)
+    def read(cls, source: ModelSource, context: BuildContext) -> "TargetTables":
+        weights, size = source.weights(context), (source.arch.vocabulary, source.arch.hidden)
         nested = "model.language_model.embed_tokens.weight"
         embedding = weights.take(nested if weights.has(nested) else "model.embed_tokens.weight", *size)
-        tied = source.shape.tied and not weights.has("lm_head.weight")
+        tied = source.arch.tied and not weights.has("lm_head.weight")
         return cls(embedding, embedding if tied else weights.take("lm_head.weight", *size))
 
 

@@ -20,7 +20,7 @@ class ImageFeed:
     def __init__(self, registry: hal.GraphRegistry, settings: Settings, source: ModelSource, tower: Tower) -> None:
         self._tower, self._preprocessor = tower, source.preprocessor
         tokens, rows = _most_tokens(settings), _most_tokens(settings) + settings.max_num_seqs
-        shape = rows, tower.levels, source.shape.hidden
+        shape = rows, tower.levels, source.arch.hidden
         self._positions = registry.buffer("mrope_positions", (3, tokens), torch.int64, dim=-1, per_token=True)
         self._mask = registry.buffer("image_mask", (rows,), torch.bool, per_token=True)
         self._features = registry.buffer("image_features", shape, settings.dtype, per_token=True)
@@ -77,7 +77,7 @@ def image_bytes(source: ModelSource, settings: Settings) -> int:
         return 0
     largest, item = min(source.preprocessor.most_tokens, settings.max_model_len), settings.dtype.itemsize
     rows = 2 * (_most_tokens(settings) + largest) + settings.max_num_seqs
-    return rows * vision.levels * source.shape.hidden * item + vision.working_bytes(largest, item)
+    return rows * vision.levels * source.arch.hidden * item + vision.working_bytes(largest, item)
 
 
 def _most_tokens(settings: Settings) -> int:

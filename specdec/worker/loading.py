@@ -9,12 +9,12 @@ import torch
 import hal
 from specdec.common.progress import progress
 from specdec.config import EngineConfig
-from specdec.drafters.base import Blueprint
+from specdec.drafters.base import DrafterSpec
 from specdec.drafters.registry import select_drafter
 from specdec.errors import SpecdecError
 from specdec.models.checkpoint.files import Checkpoint
 from specdec.models.source import ModelSource
-from specdec.models.weights import Site
+from specdec.models.weights import BuildContext
 from specdec.state.slots import Slots
 from specdec.worker.exact import make_exact
 from specdec.worker.image_feed import ImageFeed, image_bytes
@@ -42,8 +42,8 @@ class Loaded:
 
 
 @torch.inference_mode(False)
-def load(config: EngineConfig, blueprint: Blueprint | None = None, team: Team | None = None) -> Loaded:
-    """`blueprint` stands in for the config's own `speculative_config`."""
+def load(config: EngineConfig, spec: DrafterSpec | None = None, team: Team | None = None) -> Loaded:
+    """`spec` stands in for the config's own `speculative_config`."""
     backend, team = config.backend, team or Team()
     if team.group.size != config.tensor_parallel_size:
         raise SpecdecError("tensor_parallel_size must be 1 here: only generation is shared among ranks.")
@@ -59,8 +59,8 @@ def load(config: EngineConfig, blueprint: Blueprint | None = None, team: Team | 
         _ = source.eos_token_ids  # a broken tokenizer or generation_config.json shows now
         registry = hal.GraphRegistry(backend, ATTENTION_OPS if config.graph_config.mode == "piecewise" else [])
         try:
-            blueprint = blueprint or select_drafter(config.speculative_config, source)
-            return _load(config, source, blueprint, backend, registry, team)
+            spec = spec or select_drafter(config.speculative_config, source)
+            return _load(config, source, spec, backend, registry, team)
         except BaseException:
             registry.close()
             raise
@@ -87,26 +87,26 @@ def unload(backend: hal.Backend, registry: hal.GraphRegistry, team: Team) -> Non
 def _load(
     config: EngineConfig,
     source: ModelSource,
-    blueprint: Blueprint,
+    spec: DrafterSpec,
     backend: hal.Backend,
     registry: hal.GraphRegistry,
     team: Team,
 ) -> Loaded:
     sizes: list[int] = []
-    survey = Site(hal.Ops(), torch.device("meta"), torch.float32, 0, sizes.append, team.group)
+    survey = BuildContext(hal.Ops(), torch.device("meta"), torch.float32, 0, sizes.append, team.group)
     model = source.build(survey)
-    drafter = blueprint.build(survey, model)
+    drafter = spec.build(survey, model)
     source.build_tower(survey)
     if config.exact:
         make_exact(backend, model)
-    settings = settle(config, backend, model.shape, blueprint, model.layers, drafter.layers)
+    settings = settle(config, backend, model.arch, spec, model.layers, drafter.layers)
     if source.fp8_block:
         taken = size_text(sum(sizes) * settings.dtype.itemsize)
         log.info("FP8 weights are expanded to %s on loading, and take %s on each device.", spelt(settings.dtype), taken)
     budget = MemoryBudget(
         config, partial(team.memory, backend), settings, model, drafter, sum(sizes), image_bytes(source, settings)
     )
-    team.assemble(backend, settings, _terms(config, backend, source, blueprint))
+    team.assemble(backend, settings, _terms(config, backend, source, spec))
 
     shown = team.group.rank == 0
     with progress("Loading weights", sum(sizes), shown) as advance:
@@ -115,16 +115,16 @@ def _load(
             team.check()
             advance(count)
 
-        site = Site(backend.ops, backend.device, settings.dtype, settings.capacity, on_take, team.group)
-        model = source.build(site)
-        drafter = blueprint.build(site, model)
-        tower = source.build_tower(site)
+        context = BuildContext(backend.ops, backend.device, settings.dtype, settings.capacity, on_take, team.group)
+        model = source.build(context)
+        drafter = spec.build(context, model)
+        tower = source.build_tower(context)
     settings = budget.fit(team.least)
-    blocks, seats = settings.num_blocks + settings.spare_blocks, settings.max_num_seqs + 1
+    blocks, slot_count = settings.num_blocks + settings.spare_blocks, settings.max_num_seqs + 1
     for layers, copies in ((model.layers, 1), (drafter.layers, drafter.state_copies)):
         for layer in layers:
-            layer.mixer.allocate(blocks, settings.block_size, seats * copies)
-    vocabulary = source.shape.vocabulary
+            layer.mixer.allocate(blocks, settings.block_size, slot_count * copies)
+    vocabulary = source.arch.vocabulary
     slots = Slots(
         backend, settings.max_num_seqs, settings.capacity, settings.block_size, vocabulary, images=bool(tower)
     )
@@ -136,18 +136,16 @@ def _load(
     graph_bytes = None if backend.capabilities.lazy_capture else _capture_all(backend, registry, shown)
     if graph_bytes:
         log.info("Graphs took %s; %s was set aside.", size_text(graph_bytes), size_text(budget.graphs))
-    return Loaded(
-        config, settings, source, blueprint.method, backend, registry, runner, budget.graphs, graph_bytes, team
-    )
+    return Loaded(config, settings, source, spec.method, backend, registry, runner, budget.graphs, graph_bytes, team)
 
 
-def _terms(config: EngineConfig, backend: hal.Backend, source: ModelSource, blueprint: Blueprint) -> dict[str, object]:
+def _terms(config: EngineConfig, backend: hal.Backend, source: ModelSource, spec: DrafterSpec) -> dict[str, object]:
     """What ranks must have in common besides their settings. Paths may differ between machines."""
     return {
         "backend": backend.name,
         "load_format": config.load_format,
-        "drafter": blueprint.method,
-        **{f"model {name}": value for name, value in vars(source.shape).items() if not torch.is_tensor(value)},
+        "drafter": spec.method,
+        **{f"model {name}": value for name, value in vars(source.arch).items() if not torch.is_tensor(value)},
     }
 
 

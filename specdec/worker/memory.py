@@ -37,7 +37,7 @@ class MemoryBudget:
         """Refuses at once if even the least cache would not fit."""
         self._config, self._memory, self._settings = config, memory, settings
         self._before = memory()
-        item, shape = settings.dtype.itemsize, model.shape
+        item, arch = settings.dtype.itemsize, model.arch
         self.weights = parameters * item
         channels = sum(layer.mixer.cache_channels for layer in (*model.layers, *drafter.layers))
         self._block = max(1, channels) * settings.block_size * item
@@ -45,20 +45,20 @@ class MemoryBudget:
         self._state = (settings.max_num_seqs + 1) * sum(own * item + wide * max(item, 4) for own, wide in states)
 
         def working(tokens: int, rows: int) -> int:
-            channels = 12 * shape.hidden + 4 * shape.intermediate + 4 * shape.heads * shape.head_size
-            return tokens * channels * max(item, 4) + rows * shape.vocabulary * _SAMPLER_BYTES
+            channels = 12 * arch.hidden + 4 * arch.intermediate + 4 * arch.heads * arch.head_size
+            return tokens * channels * max(item, 4) + rows * arch.vocabulary * _SAMPLER_BYTES
 
-        rows = settings.max_num_seqs * (1 + settings.draft_tokens)
+        rows = settings.max_num_seqs * (1 + settings.max_depth)
         sizes = [size for plan in settings.plans.values() for size in plan.sizes]
         graphed, count = max(sizes, default=0), 2 * len(sizes) + len(settings.prefill_buckets)
         # A recurrent layer's inputs stay until the drafts are accepted.
-        recorded = sum(8 * shape.hidden * item for layer in model.layers if any(layer.mixer.state_elements))
+        recorded = sum(8 * arch.hidden * item for layer in model.layers if any(layer.mixer.state_elements))
         self.graphs = working(max((graphed, *settings.prefill_buckets)), graphed) + count * _BYTES_PER_GRAPH
         self.graphs += graphed * recorded
-        tables = Slots.bytes_needed(settings.max_num_seqs, settings.capacity, shape.vocabulary)
+        tables = Slots.bytes_needed(settings.max_num_seqs, settings.capacity, arch.vocabulary)
         self._fixed = (
             tables
-            + rows * shape.vocabulary * item
+            + rows * arch.vocabulary * item
             + working(settings.token_budget, min(rows, settings.token_budget))
             + self.graphs
             + image_bytes

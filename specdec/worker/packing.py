@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from specdec.engine.scheduler import Work
 
-MOST_PADDING = 64  # tokens after any one chunk; the tables and caches reach this far past the context
+MAX_CHUNK_PADDING = 64  # tokens after any one chunk; the tables and caches reach this far past the context
 _FREE_PADDING = 16  # a pass this much larger costs less than another pass
 
 Pass = tuple[list[Work], int]  # the chunks, and the width that they are padded to
@@ -13,7 +13,7 @@ Pass = tuple[list[Work], int]  # the chunks, and the width that they are padded 
 
 def prefill_buckets(longest: int) -> tuple[int, ...]:
     """Widths of the prefill graphs, for chunks of up to `longest` tokens."""
-    widths = [8, 16, 32, *range(64, 512, MOST_PADDING), *(2**power for power in range(9, 25))]
+    widths = [8, 16, 32, *range(64, 512, MAX_CHUNK_PADDING), *(2**power for power in range(9, 25))]
     return (*(width for width in widths if width < longest), longest)
 
 
@@ -25,7 +25,7 @@ def grouped(chunks: Sequence[Work], budget: int) -> Iterator[Pass]:
         if group:
             width = group[0].count
             area, allowed = (len(group) + 1) * width, (real + chunk.count) * 5 // 4 + _FREE_PADDING
-            if width - chunk.count > MOST_PADDING or area > min(allowed, budget):
+            if width - chunk.count > MAX_CHUNK_PADDING or area > min(allowed, budget):
                 yield group, width
                 group, real = [], 0
         group.append(chunk)
@@ -45,7 +45,7 @@ def bucketed(chunks: Sequence[Work], buckets: Sequence[int]) -> Iterator[Pass]:
     """Graph passes: one chunk each, cut in two where the next bucket is too far off."""
     for chunk in chunks:
         while chunk.count:
-            fitting = [width for width in buckets if 0 <= width - chunk.count <= MOST_PADDING]
+            fitting = [width for width in buckets if 0 <= width - chunk.count <= MAX_CHUNK_PADDING]
             width = min(fitting) if fitting else max(width for width in buckets if width < chunk.count)
             count = min(width, chunk.count)
             yield [replace(chunk, count=count)], width

@@ -43,7 +43,7 @@ class Launch:
     wait: Callable[[], None]
     began: float  # by `time.perf_counter`
     typical: bool  # it only decoded, so its time says what such a step costs
-    woke: int  # tokens that the drafter caught up on first
+    caught_up: int  # tokens that the drafter caught up on first
 
 
 class Runner:

@@ -10,12 +10,12 @@ import torch
 import hal
 from hal.backend import has_graphs
 from specdec.config import EngineConfig, GraphConfig
-from specdec.drafters.base import Blueprint
+from specdec.drafters.base import DrafterSpec
 from specdec.engine.depth import DEPTHS
 from specdec.errors import SpecdecError
 from specdec.models.architecture import Architecture
 from specdec.models.layers.layer import Layer, is_recurrent
-from specdec.worker.packing import MOST_PADDING, prefill_buckets
+from specdec.worker.packing import MAX_CHUNK_PADDING, prefill_buckets
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ class Settings:
     num_blocks: int = 0  # known once the weights are in memory
 
     @property
-    def draft_tokens(self) -> int:
+    def max_depth(self) -> int:
         return max(self.plans)
 
     def depths(self, requests: int) -> list[int]:
@@ -53,34 +53,34 @@ class Settings:
     @property
     def capacity(self) -> int:
         """The furthest into a sequence that any pass reaches."""
-        return self.max_model_len + max(self.draft_tokens + 1, MOST_PADDING)
+        return self.max_model_len + max(self.max_depth + 1, MAX_CHUNK_PADDING)
 
 
 def settle(
     config: EngineConfig,
     backend: hal.Backend,
-    shape: Architecture,
-    blueprint: Blueprint,
+    arch: Architecture,
+    spec: DrafterSpec,
     target: Sequence[Layer],
     drafter: Sequence[Layer],
 ) -> Settings:
     """`target` and `drafter` are the layers of a build on the meta device."""
     capabilities, graphs = backend.capabilities, config.graph_config
-    depths = sorted({*(DEPTHS if blueprint.adaptive else ()), blueprint.draft_tokens})
+    depths = sorted({*(DEPTHS if spec.adaptive else ()), spec.depth})
     calls = _attention_calls(target, drafter, depths)
     eager = capabilities.uncapturable - ATTENTION_OPS.difference(calls)
     mode = _graph_mode(graphs.mode, backend, eager)
     max_num_seqs = config.max_num_seqs or capabilities.max_num_seqs
-    max_model_len = _max_model_len(config, shape)
+    max_model_len = _max_model_len(config, arch)
     token_budget = config.max_num_batched_tokens or max(
-        capabilities.max_num_batched_tokens, max_num_seqs * (1 + blueprint.draft_tokens)
+        capabilities.max_num_batched_tokens, max_num_seqs * (1 + spec.depth)
     )
     buckets = _buckets(mode, graphs, min(token_budget, max_model_len))
     sizes = graphs.capture_sizes or hal.CapturePlan.covering(max_num_seqs).sizes
     shapes = [layer.mixer.attention_shape for layer in (*target, *drafter) if layer.mixer.attention_shape]
     cuts = sum(count for op, count in calls.items() if mode == "piecewise" or op in eager)
     asked = hal.Workload(
-        dtype=shape.dtype if config.dtype == "auto" else getattr(torch, config.dtype),
+        dtype=arch.dtype if config.dtype == "auto" else getattr(torch, config.dtype),
         block_size=config.block_size or BLOCK_SIZE,
         draft_tokens=depths[-1],
         max_model_len=max_model_len,
@@ -97,7 +97,7 @@ def settle(
         raise SpecdecError(f"Backend {backend.name!r} has no {spelt(work.dtype)}. Set dtype to one of: {offered}.")
 
     depths = sorted({min(depth, work.draft_tokens) for depth in depths})
-    max_num_seqs = _seats(work, token_budget, 1 + depths[0])
+    max_num_seqs = _max_num_seqs(work, token_budget, 1 + depths[0])
     plans = _plans(mode, graphs, max_num_seqs, token_budget, depths, sparing=not capabilities.lazy_capture)
     if depths[-1] and not max(plans):
         log.warning("Nothing is drafted: max_num_batched_tokens or max_capture_size leaves no room for a draft.")
@@ -108,7 +108,7 @@ def settle(
     return Settings(
         dtype=work.dtype,
         block_size=work.block_size,
-        first_depth=blueprint.draft_tokens,
+        first_depth=spec.depth,
         prefix_caching=_prefix_caching(config, [*target, *drafter]),
         max_model_len=work.max_model_len,
         max_num_seqs=max_num_seqs,
@@ -122,16 +122,16 @@ def settle(
 
 def shortened(settings: Settings, max_model_len: int) -> Settings:
     """The same settings for a shorter context."""
-    buckets = [width for width in settings.prefill_buckets if width < max_model_len + MOST_PADDING]
+    buckets = [width for width in settings.prefill_buckets if width < max_model_len + MAX_CHUNK_PADDING]
     return replace(settings, max_model_len=max_model_len, prefill_buckets=tuple(buckets))
 
 
-def _max_model_len(config: EngineConfig, shape: Architecture) -> int:
-    if (config.max_model_len or 0) > shape.max_positions:
+def _max_model_len(config: EngineConfig, arch: Architecture) -> int:
+    if (config.max_model_len or 0) > arch.max_positions:
         raise SpecdecError(
-            f"max_model_len {config.max_model_len} is over the {shape.max_positions} positions of {config.model}."
+            f"max_model_len {config.max_model_len} is over the {arch.max_positions} positions of {config.model}."
         )
-    return config.max_model_len or shape.max_positions
+    return config.max_model_len or arch.max_positions
 
 
 def _attention_calls(target: Sequence[Layer], drafter: Sequence[Layer], depths: Sequence[int]) -> Counter[str]:
@@ -153,7 +153,7 @@ def _buckets(mode: str, graphs: GraphConfig, longest: int) -> tuple[int, ...]:
     return prefill_buckets(min(longest, graphs.max_capture_size or longest)) if mode == "full" else ()
 
 
-def _seats(work: hal.Workload, token_budget: int, width: int) -> int:
+def _max_num_seqs(work: hal.Workload, token_budget: int, width: int) -> int:
     """Every running request must be able to decode in every step, which takes at least `width` tokens."""
     if token_budget < width:
         raise SpecdecError(
@@ -169,7 +169,7 @@ def _seats(work: hal.Workload, token_budget: int, width: int) -> int:
 
 def _overhang(work: hal.Workload) -> int:
     """The most blocks by which padding or drafts take one row's length past the blocks that it holds."""
-    return -(-max(work.draft_tokens + 2, MOST_PADDING) // work.block_size)
+    return -(-max(work.draft_tokens + 2, MAX_CHUNK_PADDING) // work.block_size)
 
 
 def _prefix_caching(config: EngineConfig, layers: Sequence[Layer]) -> bool:

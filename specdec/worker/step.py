@@ -10,7 +10,7 @@ from specdec.drafters.base import Drafter
 from specdec.engine.request import Request
 from specdec.models.decoder import Decoder
 from specdec.models.layers.layer import is_recurrent
-from specdec.state.batch import Rows
+from specdec.state.batch import RunningBatch
 from specdec.state.slots import SCRATCH, SCRATCH_LENGTH, Slots
 from specdec.worker.image_feed import ImageFeed
 from specdec.worker.settings import Settings
@@ -20,7 +20,7 @@ class Buffers:
     """All that passes between the host and the graphs, or from one graph to another."""
 
     def __init__(self, registry: hal.GraphRegistry, settings: Settings, vocabulary: int) -> None:
-        most, drafts, long = settings.max_num_seqs, settings.draft_tokens, torch.int64
+        most, drafts, long = settings.max_num_seqs, settings.max_depth, torch.int64
         self.slots = registry.buffer("slots", (most,), long, pad=SCRATCH)
         self.mirror = registry.buffer("host_starts", (most,), long, pad=SCRATCH_LENGTH - 1, host=True)
         self.chunk_starts = registry.buffer("chunk_starts", (most,), long, pad=SCRATCH_LENGTH - 1)
@@ -55,56 +55,56 @@ class Step:
             state[slot].zero_()
 
     def draft(self, requests: int, width: int) -> None:
-        drafts, lengths = self.drafter.propose(self._rows(requests), width - 1)
+        drafts, lengths = self.drafter.propose(self._running(requests), width - 1)
         self.buffers.drafts.view(requests)[:, : width - 1] = self.model.group.agreed(drafts)
         self.buffers.draft_lengths.view(requests).copy_(lengths)
 
     def verify(self, requests: int, width: int) -> None:
         """Plain decoding is this with a width of 1."""
-        rows = self._rows(requests)
-        span, drafts = rows.span(0, width), self.buffers.drafts.view(requests)[:, : width - 1].contiguous()
+        running = self._running(requests)
+        batch, drafts = running.forward_batch(0, width), self.buffers.drafts.view(requests)[:, : width - 1].contiguous()
         if width == 1 and self._recurrent:  # nothing can be rejected, so the state advances at once
-            span = replace(span, kept=torch.ones_like(rows.slots))
-        tokens = torch.cat([self.slots.read(rows.slots, rows.starts[:, None]), drafts], 1)
-        hidden, features = self.model(tokens, span, self.drafter.taps)
-        sampled = self._sample(hidden, rows, drafts)
-        drafted = self.buffers.draft_lengths.view(requests) if width > 1 else torch.zeros_like(rows.slots)
-        committed = self._commit(rows, sampled, accept(drafts, drafted, sampled) + 1, drafted)
-        span.keep(committed)
+            batch = replace(batch, kept=torch.ones_like(running.slots))
+        tokens = torch.cat([self.slots.read(running.slots, running.starts[:, None]), drafts], 1)
+        hidden, features = self.model(tokens, batch, self.drafter.taps)
+        sampled = self._sample(hidden, running, drafts)
+        drafted = self.buffers.draft_lengths.view(requests) if width > 1 else torch.zeros_like(running.slots)
+        committed = self._commit(running, sampled, accept(drafts, drafted, sampled) + 1, drafted)
+        batch.keep(committed)
         if width > 1:
-            self.drafter.observe(span, features, committed, prompt=False)
+            self.drafter.observe(batch, features, committed, prompt=False)
         else:
-            self.drafter.idle(span, features)
+            self.drafter.idle(batch, features)
 
     def catch_up(self, requests: int, width: int) -> None:
-        rows = self._rows(requests, self.buffers.chunk_starts.view(requests))
-        self.drafter.catch_up(rows, width, self.buffers.chunk_lengths.view(requests))
+        running = self._running(requests, self.buffers.chunk_starts.view(requests))
+        self.drafter.catch_up(running, width, self.buffers.chunk_lengths.view(requests))
 
     def prefill(self, requests: int, width: int) -> None:
         """Read a chunk of each prompt. The chunk that ends a prompt commits its first output."""
-        rows = self._rows(requests, self.buffers.chunk_starts.view(requests))
+        running = self._running(requests, self.buffers.chunk_starts.view(requests))
         counts = self.buffers.chunk_lengths.view(requests)
-        span = rows.span(0, width, counts)
+        batch = running.forward_batch(0, width, counts)
         if self.images:
-            span = replace(span, images=self.images.rows(requests, width))
-        hidden, features = self.model(self.slots.read(rows.slots, span.index), span, self.drafter.taps)
-        sampled = self._sample(span.pick(hidden, counts - 1), rows, counts.new_empty(requests, 0))
-        ends_prompt = rows.starts + counts == self.slots.lengths[rows.slots]
-        self._commit(rows, sampled, ends_prompt.long(), torch.zeros_like(counts))
-        self.drafter.observe(span, features, counts, prompt=True)
+            batch = replace(batch, images=self.images.rows(requests, width))
+        hidden, features = self.model(self.slots.read(running.slots, batch.index), batch, self.drafter.taps)
+        sampled = self._sample(batch.pick(hidden, counts - 1), running, counts.new_empty(requests, 0))
+        ends_prompt = running.starts + counts == self.slots.lengths[running.slots]
+        self._commit(running, sampled, ends_prompt.long(), torch.zeros_like(counts))
+        self.drafter.observe(batch, features, counts, prompt=True)
 
-    def _rows(self, requests: int, starts: Tensor | None = None) -> Rows:
+    def _running(self, requests: int, starts: Tensor | None = None) -> RunningBatch:
         mirror = self.buffers.mirror.view(requests) if self._mirrored else None
-        return self.slots.rows(self.buffers.slots.view(requests), mirror, starts)
+        return self.slots.running(self.buffers.slots.view(requests), mirror, starts)
 
-    def _sample(self, hidden: Tensor, rows: Rows, drafts: Tensor) -> Tensor:
+    def _sample(self, hidden: Tensor, running: RunningBatch, drafts: Tensor) -> Tensor:
         requests, width = len(drafts), drafts.shape[1] + 1
         logits = self.model.logits(hidden).view(requests, width, -1)
         self.buffers.logits.view(requests)[:, :width] = logits
-        return self.model.group.agreed(self._ops.sample(logits, self.slots.sampling, rows.slots, drafts))
+        return self.model.group.agreed(self._ops.sample(logits, self.slots.sampling, running.slots, drafts))
 
-    def _commit(self, rows: Rows, sampled: Tensor, counts: Tensor, drafted: Tensor) -> Tensor:
-        committed = self.slots.commit(rows.slots, sampled, counts)
+    def _commit(self, running: RunningBatch, sampled: Tensor, counts: Tensor, drafted: Tensor) -> Tensor:
+        committed = self.slots.commit(running.slots, sampled, counts)
         results = torch.cat([committed[:, None], drafted[:, None], sampled], 1)
         self.buffers.results.view(len(results))[:, : results.shape[1]] = results
         return committed

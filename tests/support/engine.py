@@ -6,7 +6,7 @@ import torch
 
 import hal
 from specdec import SamplingParams
-from specdec.drafters.base import Blueprint, Drafter
+from specdec.drafters.base import Drafter, DrafterSpec
 from specdec.worker import loading
 from tests.support.models import VOCABULARY
 
@@ -41,8 +41,8 @@ class Scripted(Drafter):
             plans[sequence[0]] = torch.tensor([script(at, length) for length in range(longest)])
         self.futures, self.plans = futures.to(device), plans.to(device)
 
-    def propose(self, rows, count):
-        who, lengths = self.slots.tokens[rows.slots, 0], rows.starts + 1
+    def propose(self, running, count):
+        who, lengths = self.slots.tokens[running.slots, 0], running.starts + 1
         column, plan = torch.arange(count, device=who.device), self.plans[who, lengths]
         future = self.futures[who[:, None], lengths[:, None] + column]
         return (future + (column >= plan[:, 1:])) % VOCABULARY, plan[:, 0]
@@ -52,12 +52,14 @@ def use_script(monkeypatch, outputs, k, script=None):
     """The next engines draft from `outputs` of a plain run. By default every draft is right."""
     sequences = [output.prompt_token_ids + output.outputs[0].token_ids for output in outputs]
 
-    def build(site, target):
+    def build(context, target):
         return (
-            Drafter() if site.device.type == "meta" else Scripted(sequences, script or (lambda *_: (k, k)), site.device)
+            Drafter()
+            if context.device.type == "meta"
+            else Scripted(sequences, script or (lambda *_: (k, k)), context.device)
         )
 
-    monkeypatch.setattr(loading, "select_drafter", lambda config, target: Blueprint("scripted", k, build))
+    monkeypatch.setattr(loading, "select_drafter", lambda config, target: DrafterSpec("scripted", k, build))
 
 
 def cache_of(llm):

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from specdec.config import SpeculativeConfig
-from specdec.drafters.base import Blueprint
+from specdec.drafters.base import DrafterSpec
 from specdec.drafters.chain import Chain, Head
 from specdec.drafters.eagle.heads import Eagle1, Eagle3
 from specdec.drafters.eagle.source import HeadSource
-from specdec.drafters.eagle.wiring import Eagle1Wiring, Eagle3Wiring, default_draft_tokens, eagle1_wiring, eagle3_wiring
+from specdec.drafters.eagle.wiring import Eagle1Wiring, Eagle3Wiring, default_depth, eagle1_wiring, eagle3_wiring
 from specdec.models.architecture import Architecture
 from specdec.models.decoder import Decoder
 from specdec.models.weights import Weights
@@ -16,11 +16,11 @@ from specdec.models.weights import Weights
 Wiring = TypeVar("Wiring", Eagle1Wiring, Eagle3Wiring)
 
 
-def blueprint(method: str, source: HeadSource, target: Architecture, options: SpeculativeConfig) -> Blueprint:
-    def plan(head: Callable[[Weights, Wiring, Decoder], Head], wiring: Wiring) -> Blueprint:
-        count = default_draft_tokens(source)
-        return Blueprint(
-            method, count, lambda site, model: Chain(head(source.weights(site, wiring.shape), wiring, model))
+def drafter_spec(method: str, source: HeadSource, target: Architecture, options: SpeculativeConfig) -> DrafterSpec:
+    def plan(head: Callable[[Weights, Wiring, Decoder], Head], wiring: Wiring) -> DrafterSpec:
+        depth = default_depth(source)
+        return DrafterSpec(
+            method, depth, lambda context, model: Chain(head(source.weights(context, wiring.arch), wiring, model))
         )
 
     if method == "eagle3":

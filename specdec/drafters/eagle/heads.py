@@ -21,28 +21,28 @@ class _Eagle(Head):
     def __init__(
         self,
         weights: Weights,
-        shape: Architecture,
+        arch: Architecture,
         target: Decoder,
         prefixes: tuple[str, ...],
         bare_inputs: int | None,
         vocabulary: Tensor | None = None,
     ) -> None:
-        site, can_share = weights.site, shape.hidden == target.shape.hidden
-        self._ops, self.rotary = site.ops, Rotary(site, shape)
-        self.vocabulary = None if vocabulary is None else vocabulary.to(site.device)
+        context, can_share = weights.context, arch.hidden == target.arch.hidden
+        self._ops, self.rotary = context.ops, Rotary(context, arch)
+        self.vocabulary = None if vocabulary is None else vocabulary.to(context.device)
         self.embedding, self._head, self._columns = target.embedding, target.head, self.vocabulary
         if weights.has("embed_tokens.weight") or not can_share:
-            self.embedding = Embedding(weights, "embed_tokens", shape.vocabulary, shape.hidden)
+            self.embedding = Embedding(weights, "embed_tokens", arch.vocabulary, arch.hidden)
         if weights.has("lm_head.weight", dummy=vocabulary is not None) or not can_share:
-            outputs = shape.vocabulary if vocabulary is None else len(vocabulary)
-            self._head, self._columns = OutputHead(weights, "lm_head", outputs, shape.hidden), None
+            outputs = arch.vocabulary if vocabulary is None else len(vocabulary)
+            self._head, self._columns = OutputHead(weights, "lm_head", outputs, arch.hidden), None
         self.layers = [
-            dense_layer(weights, prefix, shape, window, None if at else bare_inputs)
-            for at, (prefix, window) in enumerate(zip(prefixes, shape.windows, strict=True))
+            dense_layer(weights, prefix, arch, window, None if at else bare_inputs)
+            for at, (prefix, window) in enumerate(zip(prefixes, arch.windows, strict=True))
         ]
 
-    def reads(self, count: int) -> Reads:
-        return super().reads(count) + self._head.reads * count
+    def reads(self, depth: int) -> Reads:
+        return super().reads(depth) + self._head.reads * depth
 
     def _logits(self, x: Tensor) -> Tensor:
         logits = self._head(x)
@@ -56,12 +56,12 @@ class Eagle1(_Eagle):
     """Predicts the target's next final hidden state. EAGLE-2 has the same weights."""
 
     def __init__(self, weights: Weights, wiring: Eagle1Wiring, target: Decoder) -> None:
-        shape = wiring.shape
-        super().__init__(weights, shape, target, wiring.prefixes, None if wiring.norms else shape.hidden)
+        arch = wiring.arch
+        super().__init__(weights, arch, target, wiring.prefixes, None if wiring.norms else arch.hidden)
         self.taps = (len(target.layers),)
-        self._fc = weights.linear({wiring.fc: shape.hidden}, 2 * shape.hidden, bias=wiring.fc_bias)
+        self._fc = weights.linear({wiring.fc: arch.hidden}, 2 * arch.hidden, bias=wiring.fc_bias)
         self._embedding_norm, self._norm = (
-            weights.norm(name, shape.hidden, shape.eps) if wiring.norms else None
+            weights.norm(name, arch.hidden, arch.eps) if wiring.norms else None
             for name in ("embedding_layernorm", "pre_lm_head_layernorm")
         )
         weights.finish()
@@ -77,31 +77,31 @@ class Eagle1(_Eagle):
         hidden = self._normed(state, self._norm)
         return self._logits(hidden), hidden
 
-    def reads(self, count: int) -> Reads:
-        return super().reads(count) + Reads(2 * self.embedding.weight.shape[1] ** 2) * count
+    def reads(self, depth: int) -> Reads:
+        return super().reads(depth) + Reads(2 * self.embedding.weight.shape[1] ** 2) * depth
 
 
 class Eagle3(_Eagle):
     """Reads several of the target's layers. The embedding feeds attention, and never joins the residual stream."""
 
     def __init__(self, weights: Weights, wiring: Eagle3Wiring, target: Decoder) -> None:
-        shape, first, tapped = wiring.shape, wiring.prefixes[0], target.shape.hidden
-        super().__init__(weights, shape, target, wiring.prefixes, 2 * shape.hidden, wiring.vocabulary)
+        arch, first, tapped = wiring.arch, wiring.prefixes[0], target.arch.hidden
+        super().__init__(weights, arch, target, wiring.prefixes, 2 * arch.hidden, wiring.vocabulary)
         self._wiring = wiring
         self._embedding_norm, self._hidden_norm, self._norm = (
-            weights.norm(name, shape.hidden, shape.eps)
+            weights.norm(name, arch.hidden, arch.eps)
             for name in (f"{first}.input_layernorm", f"{first}.hidden_norm", "norm")
         )
         self.taps = wiring.taps or (len(target.layers),)
         self._fc: hal.Linear | None = None
-        self._fc_reads = Reads(len(wiring.taps or ()) * tapped * shape.hidden)
+        self._fc_reads = Reads(len(wiring.taps or ()) * tapped * arch.hidden)
         if wiring.taps:
             count = len(wiring.taps)
             self._tap_norms = [
-                weights.norm(f"fc_norm.{at}", tapped, shape.eps) if wiring.fc_norm else None for at in range(count)
+                weights.norm(f"fc_norm.{at}", tapped, arch.eps) if wiring.fc_norm else None for at in range(count)
             ]
-            norm = weights.norm("input_norm", count * tapped, shape.eps) if wiring.norm_before_fc else None
-            self._fc = weights.linear({"fc": shape.hidden}, count * tapped, bias=weights.has("fc.bias"), norm=norm)
+            norm = weights.norm("input_norm", count * tapped, arch.eps) if wiring.norm_before_fc else None
+            self._fc = weights.linear({"fc": arch.hidden}, count * tapped, bias=weights.has("fc.bias"), norm=norm)
         weights.finish(ignoring=("d2t", "t2d", "fc.weight"))
 
     def merge(self, features: list[Tensor]) -> Tensor:
@@ -118,5 +118,5 @@ class Eagle3(_Eagle):
         normed = self._ops.rms_norm(state, self._norm)
         return self._logits(normed), normed if self._wiring.norm_output else state
 
-    def reads(self, count: int) -> Reads:
-        return super().reads(count) + self._fc_reads
+    def reads(self, depth: int) -> Reads:
+        return super().reads(depth) + self._fc_reads

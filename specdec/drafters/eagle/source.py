@@ -11,7 +11,7 @@ from specdec.errors import SpecdecError
 from specdec.models.architecture import Architecture
 from specdec.models.checkpoint.files import Checkpoint
 from specdec.models.checkpoint.tensors import Stored, stored_tensors
-from specdec.models.weights import Site, Weights
+from specdec.models.weights import BuildContext, Weights
 
 _PICKLE = "pytorch_model.bin"
 _DEEPEST_HEAD = 8  # a deeper model is known from its config, so it can be refused before its weights download
@@ -67,8 +67,8 @@ class HeadSource:
             return _pickled_tensors(pickles[0])
         return stored_tensors(self._checkpoint)
 
-    def weights(self, site: Site, shape: Architecture) -> Weights:
-        return Weights(self.name, self.tensors, site, shape.init_std)
+    def weights(self, context: BuildContext, arch: Architecture) -> Weights:
+        return Weights(self.name, self.tensors, context, arch.init_std)
 
     def _unknown_dialect(self, key: str, value: object, known: str) -> SpecdecError:
         return SpecdecError(f"The drafter {self.name} is of an unknown dialect: {key} {value!r:.80}. Known: {known}.")

@@ -17,7 +17,7 @@ from specdec.models.layers.rotary import rotary_axes
 
 log = logging.getLogger(__name__)
 
-DRAFT_TOKENS = 3
+DEFAULT_DEPTH = 3
 _ROPE_THETA = 10_000.0
 _TAPS_KEY = "eagle_aux_hidden_state_layer_ids"
 _SIZES = ("hidden_size", "intermediate_size", "num_attention_heads", "vocab_size")
@@ -33,7 +33,7 @@ _OPTIONAL = (
 
 @dataclass(frozen=True, kw_only=True)
 class Eagle1Wiring:
-    shape: Architecture
+    arch: Architecture
     fc: str  # the projection's name
     fc_bias: bool
     prefixes: tuple[str, ...]  # one for each layer
@@ -42,7 +42,7 @@ class Eagle1Wiring:
 
 @dataclass(frozen=True, kw_only=True)
 class Eagle3Wiring:
-    shape: Architecture
+    arch: Architecture
     prefixes: tuple[str, ...]
     taps: tuple[int, ...] | None  # None: the target's final hidden state, with no projection
     vocabulary: Tensor | None  # on the host
@@ -53,8 +53,8 @@ class Eagle3Wiring:
 
 
 def eagle1_wiring(source: HeadSource, target: Architecture, options: SpeculativeConfig) -> Eagle1Wiring:
-    shape = _shape(source, target, options)
-    _check_hidden_size(source, shape.hidden, target)
+    arch = _arch(source, target, options)
+    _check_hidden_size(source, arch.hidden, target)
     fc, first = ("fusion_fc", "transformer") if source.speculators else ("fc", "layers.0")
 
     def has_bias(module: str, stated: bool) -> bool:
@@ -62,28 +62,28 @@ def eagle1_wiring(source: HeadSource, target: Architecture, options: Speculative
         return stated if source.tensors is None else f"{module}.bias" in source.tensors
 
     return Eagle1Wiring(
-        shape=replace(
-            shape,
-            qkv_bias=has_bias(f"{first}.self_attn.q_proj", shape.qkv_bias or _flag(source, "qkv_bias")),
-            output_bias=has_bias(f"{first}.self_attn.o_proj", shape.output_bias),
+        arch=replace(
+            arch,
+            qkv_bias=has_bias(f"{first}.self_attn.q_proj", arch.qkv_bias or _flag(source, "qkv_bias")),
+            output_bias=has_bias(f"{first}.self_attn.o_proj", arch.output_bias),
         ),
         fc=fc,
         fc_bias=has_bias(fc, _flag(source, "fusion_bias") if source.speculators else _flag(source, "bias", True)),
-        prefixes=_prefixes(first, shape),
+        prefixes=_prefixes(first, arch),
         norms=_flag(source, "layernorms"),
     )
 
 
 def eagle3_wiring(source: HeadSource, target: Architecture, options: SpeculativeConfig) -> Eagle3Wiring:
-    shape = _shape(source, target, options)
+    arch = _arch(source, target, options)
     tapped = _flag(source, "use_aux_hidden_state", True)
     if options.feature_layers and not tapped:
         raise SpecdecError(f"feature_layers does not apply: {source.name} reads only the target's final hidden state.")
-    _check_hidden_size(source, (tapped and source.config.get("target_hidden_size")) or shape.hidden, target)
+    _check_hidden_size(source, (tapped and source.config.get("target_hidden_size")) or arch.hidden, target)
     first = "midlayer" if any(name.startswith("midlayer.") for name in source.tensors or ()) else "layers.0"
     return Eagle3Wiring(
-        shape=shape,
-        prefixes=_prefixes(first, shape),
+        arch=arch,
+        prefixes=_prefixes(first, arch),
         vocabulary=_vocabulary(source, target.vocabulary),
         taps=_taps(source, len(target.windows), options) if tapped else None,
         norm_before_fc=_flag(source, "norm_before_fc"),
@@ -93,14 +93,14 @@ def eagle3_wiring(source: HeadSource, target: Architecture, options: Speculative
     )
 
 
-def default_draft_tokens(source: HeadSource) -> int:
+def default_depth(source: HeadSource) -> int:
     name = f"proposal_methods of {source.name}"
     methods = checks.sequence(name, _section(source, "speculators_config").get("proposal_methods") or [], 64)
     stated = checks.mapping(name, methods[0]).get("speculative_tokens") if methods else None
-    return checks.integer(f"speculative_tokens of {source.name}", stated or DRAFT_TOKENS, 1, MAX_DRAFT_TOKENS)
+    return checks.integer(f"speculative_tokens of {source.name}", stated or DEFAULT_DEPTH, 1, MAX_DRAFT_TOKENS)
 
 
-def _shape(source: HeadSource, target: Architecture, options: SpeculativeConfig) -> Architecture:
+def _arch(source: HeadSource, target: Architecture, options: SpeculativeConfig) -> Architecture:
     """Whatever model a head's config names, its layers are Llama's, or Qwen3's with their query and key norms."""
     given = _section(source, "transformer_layer_config") if source.speculators else source.config
     if source.speculators:
@@ -112,12 +112,12 @@ def _shape(source: HeadSource, target: Architecture, options: SpeculativeConfig)
         qk_norm = any(name.endswith(".q_norm.weight") for name in source.tensors)
     config = _layer_config(source.name, given, options.rope_theta)
     section, interleaved = (config["rope_parameters"].pop(f"mrope_{key}", None) for key in ("section", "interleaved"))
-    shape = read_family(source.name, config).shape
+    arch = read_family(source.name, config).arch
     if section is not None:
-        shape = replace(shape, rotary_axes=rotary_axes(shape, section, bool(interleaved)))
-    if shape.vocabulary != target.vocabulary:
-        raise _other_model(source, "vocabulary", "vocab_size", shape.vocabulary, target.vocabulary)
-    return replace(shape, qk_norm=qk_norm, mlp_bias=bool(given.get("mlp_bias")))
+        arch = replace(arch, rotary_axes=rotary_axes(arch, section, bool(interleaved)))
+    if arch.vocabulary != target.vocabulary:
+        raise _other_model(source, "vocabulary", "vocab_size", arch.vocabulary, target.vocabulary)
+    return replace(arch, qk_norm=qk_norm, mlp_bias=bool(given.get("mlp_bias")))
 
 
 def _layer_config(name: str, given: dict[str, Any], rope_theta: float | None) -> dict[str, Any]:
@@ -148,8 +148,8 @@ def _rope(name: str, given: dict[str, Any], override: float | None) -> dict[str,
     return rope | {"rope_theta": checks.number(f"rope_theta of {name}", theta, 1, MAX_ROPE_THETA)}
 
 
-def _prefixes(first: str, shape: Architecture) -> tuple[str, ...]:
-    return (first, *(f"layers.{at}" for at in range(1, len(shape.windows))))
+def _prefixes(first: str, arch: Architecture) -> tuple[str, ...]:
+    return (first, *(f"layers.{at}" for at in range(1, len(arch.windows))))
 
 
 def _taps(source: HeadSource, depth: int, options: SpeculativeConfig) -> tuple[int, ...]:

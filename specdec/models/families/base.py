@@ -13,8 +13,8 @@ from specdec.models.weights import Weights
 class Family(ABC):
     """One checkpoint's config, as its family reads it. Whatever the constructor raises is reported as a bad config."""
 
-    shape: Architecture
-    shardable = False  # every layer that it builds takes its share from `Site.group`
+    arch: Architecture
+    shardable = False  # every layer that it builds takes its share from `BuildContext.group`
     vision: Vision | None = None  # `build` is shown neither its tensors nor those of `mtp`
     mtp: MtpLayout | None = None
 

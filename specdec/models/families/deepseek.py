@@ -46,7 +46,7 @@ class _Routed(Family):
 
     def build(self, weights: Weights) -> Decoder:
         trunk = Trunk(lambda weights, prefix, _, at: self._layer(weights, prefix, routed=at >= self._dense))
-        decoder = Decoder(weights, self.shape, trunk)
+        decoder = Decoder(weights, self.arch, trunk)
         weights.finish()
         return decoder
 
@@ -54,11 +54,11 @@ class _Routed(Family):
     def _attention(self, weights: Weights, prefix: str) -> Mixer: ...
 
     def _layer(self, weights: Weights, prefix: str, routed: bool) -> Layer:
-        mixer, shape, own = self._attention(weights, prefix), self.shape, f"{prefix}.mlp"
-        norm = weights.norm(f"{prefix}.post_attention_layernorm", shape.hidden, shape.eps)
+        mixer, arch, own = self._attention(weights, prefix), self.arch, f"{prefix}.mlp"
+        norm = weights.norm(f"{prefix}.post_attention_layernorm", arch.hidden, arch.eps)
         if routed:
-            return Layer(mixer, Experts(weights, own, shape.hidden, self._mixture, norm))
-        return Layer(mixer, Mlp(weights, own, shape.hidden, shape.intermediate, norm))
+            return Layer(mixer, Experts(weights, own, arch.hidden, self._mixture, norm))
+        return Layer(mixer, Mlp(weights, own, arch.hidden, arch.intermediate, norm))
 
     def _mtp_layout(self, first: int, count: int) -> MtpLayout:
         own = f"model.layers.{first}"
@@ -79,19 +79,19 @@ class DeepseekV3(_Routed):
     def __init__(self, config: Any) -> None:
         super().__init__(config)
         self._sizes = sizes = LatentShape.read(config)
-        shape = Architecture.read(config, qkv_bias=config.attention_bias, output_bias=config.attention_bias)
-        if (turning := 2 * len(shape.frequencies)) != sizes.turning:
-            raise SpecdecError(f"RoPE turns {turning} channels, but qk_rope_head_dim is {sizes.turning}.")
-        self.shape = replace(shape, head_size=sizes.still + sizes.turning)
+        arch = Architecture.read(config, qkv_bias=config.attention_bias, output_bias=config.attention_bias)
+        if (rope := 2 * len(arch.frequencies)) != sizes.rope:
+            raise SpecdecError(f"RoPE turns {rope} channels, but qk_rope_head_dim is {sizes.rope}.")
+        self.arch = replace(arch, head_size=sizes.nope + sizes.rope)
 
     def _attention(self, weights: Weights, prefix: str) -> Mixer:
-        return LatentAttention(weights, prefix, self.shape, self._sizes)
+        return LatentAttention(weights, prefix, self.arch, self._sizes)
 
 
 class Glm4Moe(_Routed):
     def __init__(self, config: Any) -> None:
         super().__init__(config)
-        self.shape = Architecture.read(config, qkv_bias=config.attention_bias, qk_norm=config.use_qk_norm)
+        self.arch = Architecture.read(config, qkv_bias=config.attention_bias, qk_norm=config.use_qk_norm)
 
     def _attention(self, weights: Weights, prefix: str) -> Mixer:
-        return Attention(weights, prefix, self.shape, None)
+        return Attention(weights, prefix, self.arch, None)

@@ -15,7 +15,7 @@ from specdec.models.weights import Weights
 class Jamba(Family):
     def __init__(self, config: Any) -> None:
         config.rope_parameters = None  # transformers keeps a stray key, and its Jamba never reads it
-        self.shape, self._mamba = Architecture.read(config), MambaShape.read(config)
+        self.arch, self._mamba = Architecture.read(config), MambaShape.read(config)
         self._attends = [kind == "attention" for kind in config.layers_block_type]
         inner, count = config.intermediate_size, config.num_experts_per_tok
         self._mixtures = [
@@ -24,15 +24,15 @@ class Jamba(Family):
         ]
 
     def build(self, weights: Weights) -> Decoder:
-        decoder = Decoder(weights, self.shape, Trunk(self._layer, norm="final_layernorm"))
+        decoder = Decoder(weights, self.arch, Trunk(self._layer, norm="final_layernorm"))
         weights.finish()
         return decoder
 
-    def _layer(self, weights: Weights, prefix: str, shape: Architecture, at: int) -> Layer:
+    def _layer(self, weights: Weights, prefix: str, arch: Architecture, at: int) -> Layer:
         mixer = (
-            Attention(weights, prefix, shape, None) if self._attends[at] else Mamba(weights, prefix, shape, self._mamba)
+            Attention(weights, prefix, arch, None) if self._attends[at] else Mamba(weights, prefix, arch, self._mamba)
         )
-        own, norm = f"{prefix}.feed_forward", weights.norm(f"{prefix}.pre_ff_layernorm", shape.hidden, shape.eps)
+        own, norm = f"{prefix}.feed_forward", weights.norm(f"{prefix}.pre_ff_layernorm", arch.hidden, arch.eps)
         if mixture := self._mixtures[at]:
-            return Layer(mixer, Experts(weights, own, shape.hidden, mixture, norm))
-        return Layer(mixer, Mlp(weights, own, shape.hidden, shape.intermediate, norm))
+            return Layer(mixer, Experts(weights, own, arch.hidden, mixture, norm))
+        return Layer(mixer, Mlp(weights, own, arch.hidden, arch.intermediate, norm))

@@ -8,7 +8,7 @@ from specdec.models.families.base import Family
 from specdec.models.layers.attention import dense_layer
 from specdec.models.weights import Weights
 
-TRUNK = Trunk(lambda weights, prefix, shape, at: dense_layer(weights, prefix, shape, shape.windows[at]))
+TRUNK = Trunk(lambda weights, prefix, arch, at: dense_layer(weights, prefix, arch, arch.windows[at]))
 
 
 class Llama(Family):
@@ -17,7 +17,7 @@ class Llama(Family):
     def __init__(self, config: Any) -> None:
         kind = config.model_type
         bias = kind in ("llama", "qwen3") and config.attention_bias
-        self.shape = Architecture.read(
+        self.arch = Architecture.read(
             config,
             all_sliding=kind == "mistral",
             qkv_bias=bias or kind == "qwen2",
@@ -27,6 +27,6 @@ class Llama(Family):
         )
 
     def build(self, weights: Weights) -> Decoder:
-        decoder = Decoder(weights, self.shape, TRUNK)
+        decoder = Decoder(weights, self.arch, TRUNK)
         weights.finish()
         return decoder

@@ -23,15 +23,15 @@ class Qwen35(Family):
         text = getattr(config, "text_config", config)
         text.dtype = text.dtype or config.dtype
         bias = text.attention_bias
-        shape = Architecture.read(text, qkv_bias=bias, output_bias=bias, qk_norm=True, norm_offset=1.0)
-        self.shape = replace(shape, tied=shape.tied or config.tie_word_embeddings)
+        arch = Architecture.read(text, qkv_bias=bias, output_bias=bias, qk_norm=True, norm_offset=1.0)
+        self.arch = replace(arch, tied=arch.tied or config.tie_word_embeddings)
         self._delta = DeltaShape.read(text)
         self._attends = [checks.choice("layer type", kind, _KINDS) == "full_attention" for kind in text.layer_types]
         if text is not config:
-            axes = rotary_axes(shape, text.rope_parameters.get("mrope_section", [11, 11, 10]), interleaved=True)
-            self.shape = replace(self.shape, rotary_axes=axes)
+            axes = rotary_axes(arch, text.rope_parameters.get("mrope_section", [11, 11, 10]), interleaved=True)
+            self.arch = replace(self.arch, rotary_axes=axes)
             config.vision_config.deepstack_visual_indexes = ()  # configs have the key, and this tower ignores it
-            self.vision = Vision.read(config, shape, "Qwen3_5VisionModel")
+            self.vision = Vision.read(config, arch, "Qwen3_5VisionModel")
         count = checks.integer("mtp_num_hidden_layers", getattr(text, "mtp_num_hidden_layers", 1) or 1, 1, MAX_LAYERS)
         self.mtp = MtpLayout(
             prefix="mtp.",
@@ -42,24 +42,24 @@ class Qwen35(Family):
             final_norm="mtp.norm",
             embedding="mtp.embed_tokens",
             output="mtp.lm_head",
-            layer=lambda weights: attention_layer(weights, "mtp.layers.0", shape),
+            layer=lambda weights: attention_layer(weights, "mtp.layers.0", arch),
         )
 
     def build(self, weights: Weights) -> Decoder:
-        decoder = Decoder(weights, self.shape, Trunk(self._layer))
+        decoder = Decoder(weights, self.arch, Trunk(self._layer))
         weights.finish()
         return decoder
 
-    def _layer(self, weights: Weights, prefix: str, shape: Architecture, at: int) -> Layer:
+    def _layer(self, weights: Weights, prefix: str, arch: Architecture, at: int) -> Layer:
         if self._attends[at]:
-            return attention_layer(weights, prefix, shape)
-        return _with_mlp(GatedDelta(weights, prefix, shape, self._delta), weights, prefix, shape)
+            return attention_layer(weights, prefix, arch)
+        return _with_mlp(GatedDelta(weights, prefix, arch, self._delta), weights, prefix, arch)
 
 
-def attention_layer(weights: Weights, prefix: str, shape: Architecture) -> Layer:
-    return _with_mlp(GatedAttention(weights, prefix, shape, None), weights, prefix, shape)
+def attention_layer(weights: Weights, prefix: str, arch: Architecture) -> Layer:
+    return _with_mlp(GatedAttention(weights, prefix, arch, None), weights, prefix, arch)
 
 
-def _with_mlp(mixer: Mixer, weights: Weights, prefix: str, shape: Architecture) -> Layer:
-    norm = weights.norm(f"{prefix}.post_attention_layernorm", shape.hidden, shape.eps)
-    return Layer(mixer, Mlp(weights, f"{prefix}.mlp", shape.hidden, shape.intermediate, norm))
+def _with_mlp(mixer: Mixer, weights: Weights, prefix: str, arch: Architecture) -> Layer:
+    norm = weights.norm(f"{prefix}.post_attention_layernorm", arch.hidden, arch.eps)
+    return Layer(mixer, Mlp(weights, f"{prefix}.mlp", arch.hidden, arch.intermediate, norm))

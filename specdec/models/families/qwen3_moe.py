@@ -17,7 +17,7 @@ class Qwen3Moe(Family):
 
     def __init__(self, config: Any) -> None:
         bias = config.attention_bias
-        self.shape = Architecture.read(config, all_sliding=True, qkv_bias=bias, output_bias=bias, qk_norm=True)
+        self.arch = Architecture.read(config, all_sliding=True, qkv_bias=bias, output_bias=bias, qk_norm=True)
         self._mixture = Mixture(
             experts=config.num_experts,
             inner=config.moe_intermediate_size,
@@ -28,13 +28,13 @@ class Qwen3Moe(Family):
         self._routed = set(range(step - 1, config.num_hidden_layers, step)).difference(config.mlp_only_layers)
 
     def build(self, weights: Weights) -> Decoder:
-        decoder = Decoder(weights, self.shape, Trunk(self._layer))
+        decoder = Decoder(weights, self.arch, Trunk(self._layer))
         weights.finish()
         return decoder
 
-    def _layer(self, weights: Weights, prefix: str, shape: Architecture, at: int) -> Layer:
+    def _layer(self, weights: Weights, prefix: str, arch: Architecture, at: int) -> Layer:
         if at not in self._routed:
-            return dense_layer(weights, prefix, shape, shape.windows[at])
-        mixer = Attention(weights, prefix, shape, shape.windows[at])
-        norm = weights.norm(f"{prefix}.post_attention_layernorm", shape.hidden, shape.eps)
-        return Layer(mixer, Experts(weights, f"{prefix}.mlp", shape.hidden, self._mixture, norm))
+            return dense_layer(weights, prefix, arch, arch.windows[at])
+        mixer = Attention(weights, prefix, arch, arch.windows[at])
+        norm = weights.norm(f"{prefix}.post_attention_layernorm", arch.hidden, arch.eps)
+        return Layer(mixer, Experts(weights, f"{prefix}.mlp", arch.hidden, self._mixture, norm))

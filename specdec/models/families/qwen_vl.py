@@ -19,12 +19,12 @@ class _QwenVl(Family):
         text = config.text_config
         text.tie_word_embeddings = config.tie_word_embeddings or getattr(text, "tie_word_embeddings", False)
         text.dtype = config.dtype or text.dtype
-        shape = Architecture.read(text, **traits)
+        arch = Architecture.read(text, **traits)
         section = text.rope_parameters.get("mrope_section", section)
-        self.shape = replace(shape, rotary_axes=rotary_axes(shape, section, interleaved))
+        self.arch = replace(arch, rotary_axes=rotary_axes(arch, section, interleaved))
 
     def build(self, weights: Weights) -> Decoder:
-        decoder = Decoder(weights, self.shape, TRUNK)
+        decoder = Decoder(weights, self.arch, TRUNK)
         weights.finish()
         return decoder
 
@@ -33,11 +33,11 @@ class Qwen25Vl(_QwenVl):
     def __init__(self, config: Any) -> None:
         self._read(config, [16, 24, 24], interleaved=False, qkv_bias=True)
         colours = OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
-        self.vision = Vision.read(config, self.shape, "Qwen2_5_VisionTransformerPretrainedModel", colours)
+        self.vision = Vision.read(config, self.arch, "Qwen2_5_VisionTransformerPretrainedModel", colours)
 
 
 class Qwen3Vl(_QwenVl):
     def __init__(self, config: Any) -> None:
         bias = config.text_config.attention_bias
         self._read(config, [24, 20, 20], interleaved=True, qkv_bias=bias, output_bias=bias, qk_norm=True)
-        self.vision = Vision.read(config, self.shape, "Qwen3VLVisionModel")
+        self.vision = Vision.read(config, self.arch, "Qwen3VLVisionModel")

@@ -44,7 +44,7 @@ class Experts:
     """Every rank routes every token, and holds a share of each expert's width."""
 
     def __init__(self, weights: Weights, prefix: str, hidden: int, mixture: Mixture, norm: hal.Norm) -> None:
-        self._ops, self._group, self._norm = weights.site.ops, weights.site.group, norm
+        self._ops, self._group, self._norm = weights.context.ops, weights.context.group, norm
         routed, inner = self._group.channels(mixture.inner), Share.of(0)
         self._router = _take_router(weights, f"{prefix}.{mixture.router_name}", hidden, mixture)
         self._routed = self._ops.pack_experts(
@@ -83,14 +83,14 @@ def _take_router(weights: Weights, prefix: str, hidden: int, mixture: Mixture) -
 
 def _take_experts(weights: Weights, prefix: str, hidden: int, experts: int, own: Share) -> hal.Experts:
     """A checkpoint holds them either stacked already, or as three tensors each."""
-    site, inner = weights.site, len(own)
+    context, inner = weights.context, len(own)
     if weights.has(f"{prefix}.gate_up_proj", dummy=True):
         return hal.Experts(
             weights.take(f"{prefix}.gate_up_proj", experts, own + own, hidden),
             weights.take(f"{prefix}.down_proj", experts, hidden, own),
         )
     shapes = (experts, 2 * inner, hidden), (experts, hidden, inner)
-    gate_up, down = (torch.empty(shape, dtype=site.dtype, device=site.device) for shape in shapes)
+    gate_up, down = (torch.empty(shape, dtype=context.dtype, device=context.device) for shape in shapes)
     for name, stack in {"gate": gate_up[:, :inner], "up": gate_up[:, inner:], "down": down}.items():
         sizes: tuple[Size, Size] = (hidden, own) if stack is down else (own, hidden)
         for expert, into in enumerate(stack):

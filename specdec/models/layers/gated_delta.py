@@ -12,7 +12,7 @@ from specdec.models.architecture import Architecture
 from specdec.models.layers.recurrent import DUMMY_STEP_BIAS, Recurrent, take_rates
 from specdec.models.reads import Reads
 from specdec.models.weights import Weights
-from specdec.state.batch import Span
+from specdec.state.batch import ForwardBatch
 
 _SIZES = ("linear_num_value_heads", "linear_num_key_heads", "linear_key_head_dim", "linear_value_head_dim")
 
@@ -35,28 +35,28 @@ class DeltaShape:
 
 
 class GatedDelta(Recurrent):
-    def __init__(self, weights: Weights, prefix: str, shape: Architecture, sizes: DeltaShape) -> None:
+    def __init__(self, weights: Weights, prefix: str, arch: Architecture, sizes: DeltaShape) -> None:
         """`prefix` is the layer's."""
-        own, hidden, heads, values = f"{prefix}.linear_attn", shape.hidden, sizes.heads, sizes.heads * sizes.value_size
+        own, hidden, heads, values = f"{prefix}.linear_attn", arch.hidden, sizes.heads, sizes.heads * sizes.value_size
         self._channels = 2 * sizes.key_heads * sizes.key_size + values
         super().__init__(weights, own, self._channels, sizes.taps, False, (heads, sizes.key_size, sizes.value_size))
         parts = {"qkv": self._channels, "z": values, "b": heads, "a": heads}
         self._input = weights.linear(
             {f"{own}.in_proj_{part}": outputs for part, outputs in parts.items()},
             hidden,
-            norm=weights.norm(f"{prefix}.input_layernorm", hidden, shape.eps),
+            norm=weights.norm(f"{prefix}.input_layernorm", hidden, arch.eps),
         )
         self._rule = hal.DeltaRule(
             weights.take_wide(f"{own}.dt_bias", heads, dummy_mean=DUMMY_STEP_BIAS),
             take_rates(weights, own, heads),
-            hal.Norm(weights.take(f"{own}.norm.weight", sizes.value_size), shape.eps),  # stored with no offset
+            hal.Norm(weights.take(f"{own}.norm.weight", sizes.value_size), arch.eps),  # stored with no offset
         )
         self._output = weights.linear({f"{own}.out_proj": hidden}, values)
         self.reads = Reads(hidden * (sum(parts.values()) + values))
 
-    def __call__(self, x: Tensor, rotary: Tensor, span: Span, residual: Tensor) -> Tensor:
-        ops, state = self._site.ops, self.states[1]
+    def __call__(self, x: Tensor, rotary: Tensor, batch: ForwardBatch, residual: Tensor) -> Tensor:
+        ops, state = self._context.ops, self.states[1]
         raw, gates = ops.linear(x, self._input).tensor_split([self._channels], 1)
-        qkv = self._convolve(raw, span)
-        y = span.recur(lambda kept: ops.gated_delta(qkv, gates, self._rule, state, span.state_slots, kept))
+        qkv = self._convolve(raw, batch)
+        y = batch.recur(lambda kept: ops.gated_delta(qkv, gates, self._rule, state, batch.state_slots, kept))
         return ops.linear(y, self._output, residual)

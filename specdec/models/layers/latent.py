@@ -19,7 +19,7 @@ from specdec.models.layers.layer import Mixer
 from specdec.models.reads import Reads
 from specdec.models.sharding import Size
 from specdec.models.weights import Weights
-from specdec.state.batch import Span
+from specdec.state.batch import ForwardBatch
 
 _EPS = 1e-6  # of the two inner norms, whatever the config's is
 
@@ -28,8 +28,8 @@ _EPS = 1e-6  # of the two inner norms, whatever the config's is
 class LatentShape:
     query_rank: int | None
     latent: int
-    still: int  # channels of a query or key head that do not turn
-    turning: int
+    nope: int  # channels of a query or key head that RoPE leaves alone
+    rope: int  # and those that it rotates
     value: int
     interleaved: bool  # on disk, neighbouring channels turn together
     scale: float
@@ -37,16 +37,16 @@ class LatentShape:
     @classmethod
     def read(cls, config: Any) -> "LatentShape":
         keys = "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"
-        latent, still, turning, value = (checks.integer(key, getattr(config, key), 1, 2**16) for key in keys)
+        latent, nope, rope, value = (checks.integer(key, getattr(config, key), 1, 2**16) for key in keys)
         rank = config.q_lora_rank
         return cls(
             query_rank=None if rank is None else checks.integer("q_lora_rank", rank, 1, 2**24),
             latent=latent,
-            still=still,
-            turning=turning,
+            nope=nope,
+            rope=rope,
             value=value,
             interleaved=bool(config.rope_interleave),
-            scale=(still + turning) ** -0.5 * _yarn_gain(config.rope_parameters) ** 2,
+            scale=(nope + rope) ** -0.5 * _yarn_gain(config.rope_parameters) ** 2,
         )
 
 
@@ -56,11 +56,11 @@ class LatentAttention(Mixer):
     attention_op = "latent_attention"
     cache: Tensor
 
-    def __init__(self, weights: Weights, prefix: str, shape: Architecture, sizes: LatentShape) -> None:
-        self._site, self._sizes = weights.site, sizes
-        own, hidden, heads = f"{prefix}.self_attn", shape.hidden, weights.site.group.heads(shape.heads)
-        self.cache_channels, size = sizes.latent + sizes.turning, sizes.still + sizes.turning
-        norm, bias = weights.norm(f"{prefix}.input_layernorm", hidden, shape.eps), shape.qkv_bias
+    def __init__(self, weights: Weights, prefix: str, arch: Architecture, sizes: LatentShape) -> None:
+        self._context, self._sizes = weights.context, sizes
+        own, hidden, heads = f"{prefix}.self_attn", arch.hidden, weights.context.group.heads(arch.heads)
+        self.cache_channels, size = sizes.latent + sizes.rope, sizes.nope + sizes.rope
+        norm, bias = weights.norm(f"{prefix}.input_layernorm", hidden, arch.eps), arch.qkv_bias
 
         self._compress = self._take(weights, f"{own}.kv_a_proj_with_mqa", 1, self.cache_channels, norm, bias)
         self._norm = weights.norm(f"{own}.kv_a_layernorm", sizes.latent, _EPS)
@@ -69,33 +69,35 @@ class LatentAttention(Mixer):
             self._query_down = weights.linear({f"{own}.q_a_proj": rank}, hidden, bias=bias, norm=norm)
             norm = weights.norm(f"{own}.q_a_layernorm", rank, _EPS)
         self._query = self._take(weights, f"{own}.q_b_proj" if rank else f"{own}.q_proj", heads, size, norm)
-        expand = weights.take(f"{own}.kv_b_proj.weight", heads * (sizes.still + sizes.value), sizes.latent)
-        keys, values = expand.unflatten(0, (len(heads), -1)).split([sizes.still, sizes.value], 1)
+        expand = weights.take(f"{own}.kv_b_proj.weight", heads * (sizes.nope + sizes.value), sizes.latent)
+        keys, values = expand.unflatten(0, (len(heads), -1)).split([sizes.nope, sizes.value], 1)
         self._keys, self._values = keys.contiguous(), values.contiguous().mT
-        self._output = weights.linear({f"{own}.o_proj": hidden}, heads * sizes.value, bias=shape.output_bias)
+        self._output = weights.linear({f"{own}.o_proj": hidden}, heads * sizes.value, bias=arch.output_bias)
 
         shared = hidden * (self.cache_channels + (rank or 0))
         per_head = size * (rank or hidden) + sizes.value * hidden
         self.reads = Reads(shared + len(heads) * per_head + expand.numel(), Counter({None: self.cache_channels}))
 
     def allocate(self, blocks: int, block_size: int, slots: int) -> None:
-        site = self._site
-        self.cache = site.ops.new_latent_cache((blocks, block_size, self.cache_channels), site.dtype, site.device)
+        context = self._context
+        self.cache = context.ops.new_latent_cache(
+            (blocks, block_size, self.cache_channels), context.dtype, context.device
+        )
 
-    def __call__(self, x: Tensor, rotary: Tensor, span: Span, residual: Tensor) -> Tensor:
-        ops, sizes = self._site.ops, self._sizes
-        queries, turned = self.remember(x, rotary, span)
-        absorbed = torch.bmm(queries[..., : sizes.still].transpose(0, 1), self._keys)
-        mixed = ops.latent_attention(absorbed, turned, self.cache, span.batch, sizes.scale)
+    def __call__(self, x: Tensor, rotary: Tensor, batch: ForwardBatch, residual: Tensor) -> Tensor:
+        ops, sizes = self._context.ops, self._sizes
+        queries, turned = self.write_cache(x, rotary, batch)
+        absorbed = torch.bmm(queries[..., : sizes.nope].transpose(0, 1), self._keys)
+        mixed = ops.latent_attention(absorbed, turned, self.cache, batch.paged, sizes.scale)
         attended = torch.bmm(mixed, self._values).transpose(0, 1).contiguous().flatten(1)
-        return self._site.group.summed(ops.linear, attended, self._output, onto=residual)
+        return self._context.group.summed(ops.linear, attended, self._output, onto=residual)
 
-    def remember(self, x: Tensor, rotary: Tensor, span: Span) -> tuple[Tensor, Tensor]:
+    def write_cache(self, x: Tensor, rotary: Tensor, batch: ForwardBatch) -> tuple[Tensor, Tensor]:
         """Write the latents of `x`, and return its queries and their turned channels."""
-        ops = self._site.ops
+        ops = self._context.ops
         queries = ops.linear(ops.linear(x, self._query_down) if self._query_down else x, self._query)
         queries, rows = queries.unflatten(1, (len(self._keys), -1)), ops.linear(x, self._compress)
-        return queries, ops.latent_cache(queries, rows, rotary, self._norm, self.cache, span.batch)
+        return queries, ops.latent_cache(queries, rows, rotary, self._norm, self.cache, batch.paged)
 
     def _take(
         self, weights: Weights, name: str, heads: Size, size: int, norm: hal.Norm, bias: bool = False
@@ -103,12 +105,12 @@ class LatentAttention(Mixer):
         """A projection to heads whose last channels turn, with those in the order that the ops pair them."""
         weight = self._paired(weights.take(f"{name}.weight", heads * size, len(norm.weight)), size)
         offset = self._paired(weights.take(f"{name}.bias", heads * size), size) if bias else None
-        return self._site.ops.pack(hal.Linear(weight, offset, norm))
+        return self._context.ops.pack(hal.Linear(weight, offset, norm))
 
     def _paired(self, rows: Tensor, size: int) -> Tensor:
         if self._sizes.interleaved and not rows.is_meta:
-            turning = rows.unflatten(0, (-1, size))[:, -self._sizes.turning :]
-            turning.copy_(torch.cat([turning[:, ::2], turning[:, 1::2]], 1))
+            rope = rows.unflatten(0, (-1, size))[:, -self._sizes.rope :]
+            rope.copy_(torch.cat([rope[:, ::2], rope[:, 1::2]], 1))
         return rows
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 import hal
 from specdec.models.reads import Reads
 from specdec.models.weights import Weights
-from specdec.state.batch import Span
+from specdec.state.batch import ForwardBatch
 
 
 class Mixer(ABC):
@@ -29,12 +29,12 @@ class Mixer(ABC):
     def allocate(self, blocks: int, block_size: int, slots: int) -> None: ...
 
     @abstractmethod
-    def __call__(self, x: Tensor, rotary: Tensor, span: Span, residual: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, rotary: Tensor, batch: ForwardBatch, residual: Tensor) -> Tensor:
         """`residual` plus what the mixer makes of `x`."""
 
-    def remember(self, x: Tensor, rotary: Tensor, span: Span) -> object:
+    def write_cache(self, x: Tensor, rotary: Tensor, batch: ForwardBatch) -> object:
         """Update the memory as a call would, skipping what can be skipped when the output is not needed."""
-        return self(x, rotary, span, x)
+        return self(x, rotary, batch, x)
 
 
 class FeedForward(Protocol):
@@ -48,7 +48,7 @@ class Mlp:
     def __init__(
         self, weights: Weights, prefix: str, hidden: int, inner: int, norm: hal.Norm, bias: bool = False
     ) -> None:
-        self._ops, self._group = weights.site.ops, weights.site.group
+        self._ops, self._group = weights.context.ops, weights.context.group
         own = self._group.channels(inner)
         parts = {f"{prefix}.gate_proj": own, f"{prefix}.up_proj": own}
         self._gate_up = weights.linear(parts, hidden, bias=bias, norm=norm, gated=True)
@@ -68,9 +68,9 @@ class Layer:
     def reads(self) -> Reads:
         return self.mixer.reads + self.mlp.reads
 
-    def __call__(self, x: Tensor, rotary: Tensor, span: Span, residual: Tensor | None = None) -> Tensor:
+    def __call__(self, x: Tensor, rotary: Tensor, batch: ForwardBatch, residual: Tensor | None = None) -> Tensor:
         """`residual` is the stream, where that is not `x` itself."""
-        return self.mlp(self.mixer(x, rotary, span, x if residual is None else residual))
+        return self.mlp(self.mixer(x, rotary, batch, x if residual is None else residual))
 
 
 def is_recurrent(layers: Sequence[Layer]) -> bool:

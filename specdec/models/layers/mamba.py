@@ -11,7 +11,7 @@ from specdec.models.architecture import Architecture
 from specdec.models.layers.recurrent import DUMMY_STEP_BIAS, Recurrent, take_rates
 from specdec.models.reads import Reads
 from specdec.models.weights import Weights
-from specdec.state.batch import Span
+from specdec.state.batch import ForwardBatch
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,18 +36,18 @@ class MambaShape:
 
 
 class Mamba(Recurrent):
-    def __init__(self, weights: Weights, prefix: str, shape: Architecture, sizes: MambaShape) -> None:
+    def __init__(self, weights: Weights, prefix: str, arch: Architecture, sizes: MambaShape) -> None:
         """`prefix` is the layer's."""
-        own, hidden, channels, size = f"{prefix}.mamba", shape.hidden, sizes.channels, sizes.state_size
+        own, hidden, channels, size = f"{prefix}.mamba", arch.hidden, sizes.channels, sizes.state_size
         super().__init__(weights, own, channels, sizes.taps, sizes.conv_bias, (channels, size))
-        norm = weights.norm(f"{prefix}.input_layernorm", hidden, shape.eps)
+        norm = weights.norm(f"{prefix}.input_layernorm", hidden, arch.eps)
         self._input = weights.linear({f"{own}.in_proj": 2 * channels}, hidden, bias=sizes.bias, norm=norm)
         self._select = weights.linear({f"{own}.x_proj": sizes.rank + 2 * size}, channels)
         self._scan = hal.StateSpace(
             (
-                weights.norm(f"{own}.dt_layernorm", sizes.rank, shape.eps),
-                weights.norm(f"{own}.b_layernorm", size, shape.eps),
-                weights.norm(f"{own}.c_layernorm", size, shape.eps),
+                weights.norm(f"{own}.dt_layernorm", sizes.rank, arch.eps),
+                weights.norm(f"{own}.b_layernorm", size, arch.eps),
+                weights.norm(f"{own}.c_layernorm", size, arch.eps),
             ),
             weights.take(f"{own}.dt_proj.weight", channels, sizes.rank),
             weights.take_wide(f"{own}.dt_proj.bias", channels, dummy_mean=DUMMY_STEP_BIAS),
@@ -57,12 +57,12 @@ class Mamba(Recurrent):
         self._output = weights.linear({f"{own}.out_proj": hidden}, channels, bias=sizes.bias)
         self.reads = Reads(channels * (3 * hidden + 2 * sizes.rank + 2 * size))
 
-    def __call__(self, x: Tensor, rotary: Tensor, span: Span, residual: Tensor) -> Tensor:
-        ops, state = self._site.ops, self.states[1]
+    def __call__(self, x: Tensor, rotary: Tensor, batch: ForwardBatch, residual: Tensor) -> Tensor:
+        ops, state = self._context.ops, self.states[1]
         raw, gate = ops.linear(x, self._input).chunk(2, 1)
-        mixed = self._convolve(raw, span)
+        mixed = self._convolve(raw, batch)
         selection = ops.linear(mixed, self._select)
-        y = span.recur(
-            lambda kept: ops.selective_scan(mixed, gate, selection, self._scan, state, span.state_slots, kept)
+        y = batch.recur(
+            lambda kept: ops.selective_scan(mixed, gate, selection, self._scan, state, batch.state_slots, kept)
         )
         return ops.linear(y, self._output, residual)

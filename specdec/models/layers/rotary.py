@@ -8,27 +8,27 @@ from torch import Tensor
 from specdec.common import checks
 from specdec.errors import SpecdecError
 from specdec.models.architecture import Architecture
-from specdec.models.weights import Site
-from specdec.state.batch import Span
+from specdec.models.weights import BuildContext
+from specdec.state.batch import ForwardBatch
 
 
 class Rotary:
-    def __init__(self, site: Site, shape: Architecture) -> None:
-        self._table, axes = site.rotary_table(shape), shape.rotary_axes
-        self._axes = None if axes is None else axes.repeat(2).to(site.device)
+    def __init__(self, context: BuildContext, arch: Architecture) -> None:
+        self._table, axes = context.rotary_table(arch), arch.rotary_axes
+        self._axes = None if axes is None else axes.repeat(2).to(context.device)
 
-    def __call__(self, span: Span) -> Tensor:
+    def __call__(self, batch: ForwardBatch) -> Tensor:
         """(tokens, [cos ; sin]). Without M-RoPE, a token's position is its index even after an image."""
-        if self._axes is None or span.shifts is None:
-            return self._table[span.index.flatten()]
-        if span.images is None:
-            return self._table[(span.index + span.shifts[:, None]).flatten()]
-        return self._table.gather(0, span.images.positions.T.index_select(1, self._axes))
+        if self._axes is None or batch.shifts is None:
+            return self._table[batch.index.flatten()]
+        if batch.images is None:
+            return self._table[(batch.index + batch.shifts[:, None]).flatten()]
+        return self._table.gather(0, batch.images.positions.T.index_select(1, self._axes))
 
 
-def rotary_axes(shape: Architecture, section: Any, interleaved: bool) -> Tensor:
+def rotary_axes(arch: Architecture, section: Any, interleaved: bool) -> Tensor:
     """For each frequency, which of (time, row, column) turns it. `section` says how many each of them has."""
-    count = len(shape.frequencies)
+    count = len(arch.frequencies)
     shares = [checks.integer("mrope_section", each, 0, 2**24) for each in checks.sequence("mrope_section", section, 3)]
     if len(shares) != 3 or (sum(shares) != count and not interleaved):
         raise SpecdecError(f"mrope_section {shares} does not share {count} rotary frequencies among three axes.")

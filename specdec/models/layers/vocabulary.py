@@ -10,7 +10,7 @@ from specdec.models.weights import Weights
 class Embedding:
     def __init__(self, weights: Weights, name: str, tokens: int, hidden: int) -> None:
         """`name` is the module's, without `.weight`."""
-        self._group, self.tokens = weights.site.group, tokens
+        self._group, self.tokens = weights.context.group, tokens
         self._share = self._group.channels(tokens)
         self.weight = weights.take(f"{name}.weight", self._share, hidden)  # this rank's rows
 
@@ -21,7 +21,7 @@ class Embedding:
 class OutputHead:
     def __init__(self, weights: Weights, source: str | Embedding, tokens: int, hidden: int) -> None:
         """`source` is the module's name, or the embedding that it is tied to."""
-        self._ops, self._group, self._tokens = weights.site.ops, weights.site.group, tokens
+        self._ops, self._group, self._tokens = weights.context.ops, weights.context.group, tokens
         share = self._group.channels(tokens)
         if isinstance(source, Embedding):
             self._layer = self._ops.pack(hal.Linear(source.weight))

@@ -26,13 +26,13 @@ class Vision:
     normalisation: tuple[tuple[float, ...], tuple[float, ...]]  # each colour's mean and deviation, unless stated
 
     @classmethod
-    def read(cls, config: Any, shape: Architecture, module: str, normalisation: Any = ((0.5,) * 3,) * 2) -> "Vision":
+    def read(cls, config: Any, arch: Architecture, module: str, normalisation: Any = ((0.5,) * 3,) * 2) -> "Vision":
         """`config` is the whole model's."""
         own = config.vision_config
         for key in ("patch_size", "temporal_patch_size", "spatial_merge_size", "depth"):
             checks.integer(f"vision_config.{key}", getattr(own, key), 1, MAX_LAYERS)
-        if own.out_hidden_size != shape.hidden:
-            raise SpecdecError(f"The tower's out_hidden_size is {own.out_hidden_size}, not {shape.hidden}.")
+        if own.out_hidden_size != arch.hidden:
+            raise SpecdecError(f"The tower's out_hidden_size is {own.out_hidden_size}, not {arch.hidden}.")
         own._attn_implementation = "sdpa"
         return cls(
             config=own,
@@ -52,24 +52,24 @@ class Vision:
 
 class Tower:
     def __init__(self, weights: Weights, vision: Vision) -> None:
-        self._site = site = weights.site
+        self._context = context = weights.context
         self.levels = vision.levels
         prefix = next((each for each in PREFIXES if weights.has(f"{each}patch_embed.proj.weight")), PREFIXES[-1])
-        module = _unloaded(vision, site.device.type == "meta")
+        module = _unloaded(vision, context.device.type == "meta")
         empty = module.state_dict()
         module.load_state_dict({name: weights.take(prefix + name, *empty[name].shape) for name in empty}, assign=True)
         weights.finish()
         module.patch_embed = _PatchProduct(module.patch_embed.proj)
         for part in module.modules():  # rotary frequencies, which no checkpoint holds
             for name, buffer in list(part.named_buffers(recurse=False)):
-                setattr(part, name, buffer.to(site.device))
+                setattr(part, name, buffer.to(context.device))
         self._module = module.eval()
 
     @torch.no_grad()
     def __call__(self, patches: Tensor, grid: Tensor) -> Tensor:
         """One image's patches and (1, 3) grid, on the host -> (tokens, levels, hidden) on the device."""
-        site = self._site
-        output = self._module(patches.to(site.dtype).to(site.device), grid_thw=grid.to(site.device))
+        context = self._context
+        output = self._module(patches.to(context.dtype).to(context.device), grid_thw=grid.to(context.device))
         return torch.stack([output.pooler_output, *(output.get("deepstack_features") or ())], 1)
 
 

@@ -17,7 +17,7 @@ from specdec.config import SpeculativeConfig
 from specdec.drafters.registry import select_drafter
 from specdec.models.checkpoint.files import Checkpoint
 from specdec.models.source import ModelSource
-from specdec.models.weights import Site
+from specdec.models.weights import BuildContext
 from tests.support import eagle
 from tests.support.eagle import TAPS_KEY, TOLERANCE, Head, drafting, edit_config, edit_tensors, hot, worst_error
 from tests.support.engine import greedy, step_of
@@ -211,9 +211,9 @@ def test_llama_3_1_8bs_head_has_its_published_size(tmp_path):
         (tmp_path / name).mkdir()
         (tmp_path / name / "config.json").write_text(json.dumps(shared | own))
     target, sizes = ModelSource(Checkpoint(str(tmp_path / "target")), dummy=True), []
-    blueprint = select_drafter(SpeculativeConfig("eagle3", str(tmp_path / "head")), target)
-    site = Site(hal.Ops(), torch.device("meta"), torch.float32, 0, lambda size: None)
-    drafter = blueprint.build(replace(site, on_take=sizes.append), target.build(site))
+    spec = select_drafter(SpeculativeConfig("eagle3", str(tmp_path / "head")), target)
+    context = BuildContext(hal.Ops(), torch.device("meta"), torch.float32, 0, lambda size: None)
+    drafter = spec.build(replace(context, on_take=sizes.append), target.build(context))
     assert drafter.taps == (2, 16, 29)
     attention, mlp = (4096 + 2 * 1024) * 8192 + 4096 * 4096, 3 * 14336 * 4096
     assert sum(sizes) == attention + mlp + 3 * 4096 * 4096 + 32000 * 4096 + 4 * 4096

@@ -28,9 +28,9 @@ def simulate(chooser, cost, rate, requests, steps, rng):
         if late:
             chooser.observe(*late)
         accepted = [next((at for at in range(depth) if rng.random() > rate), depth) for _ in range(requests)]
-        woke, idled = (idled * requests, 0) if depth else (0, (idled + 1) % LIFETIME or 1)
-        seconds = cost(depth) + (0.5 + woke / 1000 if woke else 0)
-        late = depth, requests, accepted, seconds * (1 + rng.expovariate(30)), woke
+        caught_up, idled = (idled * requests, 0) if depth else (0, (idled + 1) % LIFETIME or 1)
+        seconds = cost(depth) + (0.5 + caught_up / 1000 if caught_up else 0)
+        late = depth, requests, accepted, seconds * (1 + rng.expovariate(30)), caught_up
         tokens, elapsed = tokens + 1 + sum(accepted) / requests, elapsed + seconds
     return tokens / elapsed
 
@@ -80,9 +80,9 @@ def test_catch_ups_that_seem_free_do_not_make_probes_frequent():
     chooser, idled, caught_up = fresh(), 0, 0
     for _ in range(2000):
         depth = chooser.choose(256, DEPTHS, idled * 256)
-        woke, idled = (idled * 256, 0) if depth else (0, idled + 1)
-        chooser.observe(depth, 256, [0] * 256, 1 + 0.5 * depth, woke)
-        caught_up += woke
+        caught_up, idled = (idled * 256, 0) if depth else (0, idled + 1)
+        chooser.observe(depth, 256, [0] * 256, 1 + 0.5 * depth, caught_up)
+        caught_up += caught_up
     assert caught_up < 0.1 * 2000 * 256
 
 
@@ -118,8 +118,8 @@ def test_a_useless_drafter_is_switched_off(make_llm, tiny, tmp_path, monkeypatch
     """The engine reports to the chooser as usual, but each draft is said to cost as much as the target."""
     observe = DepthChooser.observe
 
-    def on_a_pretend_clock(self, depth, requests, accepted, seconds, woke):
-        observe(self, depth, requests, accepted, seconds and 1.0 + depth, woke)
+    def on_a_pretend_clock(self, depth, requests, accepted, seconds, caught_up):
+        observe(self, depth, requests, accepted, seconds and 1.0 + depth, caught_up)
 
     monkeypatch.setattr(DepthChooser, "observe", on_a_pretend_clock)
     llm = make_llm(tiny, False, speculative_config={"model": make_model(tmp_path, seed=5)})

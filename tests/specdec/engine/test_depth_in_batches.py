@@ -53,8 +53,8 @@ class Device:
         if works := schedule.prefills:
             self.queue(0.012, 1.2 * target_pass(sum(work.count for work in works)))
             passes.append(Queued(works, None, False, torch.tensor([[work.ends_prompt, 0, 5] for work in works]), None))
-        woke = sum(work.count for work in schedule.catch_ups)
-        return Launch(passes, partial(self.wait, self.busy_until), began, not works, woke)
+        caught_up = sum(work.count for work in schedule.catch_ups)
+        return Launch(passes, partial(self.wait, self.busy_until), began, not works, caught_up)
 
     def accepted(self, depth):
         return next((at for at in range(depth) if self.rng.random() > self.rate), depth)

@@ -176,7 +176,7 @@ def test_packing_covers_every_token_once_with_bounded_padding(seed):
         covered = []
         for works, width in passes:
             assert len(works) * width <= 3000
-            assert all(0 <= width - work.count <= packing.MOST_PADDING for work in works)
+            assert all(0 <= width - work.count <= packing.MAX_CHUNK_PADDING for work in works)
             covered += [(work.request, at) for work in works for at in range(work.start, work.start + work.count)]
         assert sorted(covered) == wanted
 

@@ -11,10 +11,10 @@ from transformers import modeling_layers
 
 import hal
 from specdec import SpecdecError
-from specdec.drafters.mtp import blueprint
+from specdec.drafters.mtp import spec
 from specdec.models.checkpoint.files import Checkpoint
 from specdec.models.source import ModelSource
-from specdec.models.weights import Site
+from specdec.models.weights import BuildContext
 from tests.support import eagle
 from tests.support.deepseek import CONFIGS, HEAD, draft_reference, make_deepseek
 from tests.support.engine import greedy, step_of
@@ -143,8 +143,8 @@ def test_reads_count_the_matrices_that_a_token_meets(make_llm, tmp_path, variant
 def test_the_benchmarks_cut_fits_80_gb():
     source = ModelSource(Checkpoint(str(Path(__file__).parents[3] / "benchmarks/shapes/deepseek-v3-cut")), dummy=True)
     sizes = []
-    site = Site(hal.Ops(), torch.device("meta"), torch.bfloat16, 0, sizes.append)
-    blueprint(source, None).build(site, source.build(site))
+    context = BuildContext(hal.Ops(), torch.device("meta"), torch.bfloat16, 0, sizes.append)
+    spec(source, None).build(context, source.build(context))
     assert 2 * sum(sizes) == pytest.approx(53.4e9, rel=0.01)
 
 

@@ -10,7 +10,7 @@ import hal
 from specdec import SpecdecError
 from specdec.models.checkpoint.tensors import Stored
 from specdec.models.layers.experts import Experts, Mixture
-from specdec.models.weights import Site, Weights
+from specdec.models.weights import BuildContext, Weights
 from tests.support import eagle
 from tests.support.engine import greedy
 from tests.support.hybrids import assert_exact, make_hybrid
@@ -59,7 +59,7 @@ def test_grouped_sigmoid_routing_with_shared_experts_equals_transformers(backend
     tensors = {f"mlp.{name}": tensor.normal_(std=0.2) for name, tensor in reference.state_dict().items()}
     stored = {name: Stored(tuple(tensor.shape), "F32", tensor.clone) for name, tensor in tensors.items()}
     backend = hal.load_backend(backend_name)
-    weights = Weights("test", stored, Site(backend.ops, backend.device, torch.float32, 0, lambda _: None), 0)
+    weights = Weights("test", stored, BuildContext(backend.ops, backend.device, torch.float32, 0, lambda _: None), 0)
     routing = {"renormalise": True, "sigmoid": True, "groups": 4, "kept_groups": 2, "scale": 2.5}
     mixture = Mixture(experts=12, inner=24, count=3, shared_inner=48, **routing)
     mlp = Experts(weights, "mlp", 32, mixture, hal.Norm(torch.ones(32, device=backend.device), 1e-6))

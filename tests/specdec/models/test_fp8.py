@@ -73,7 +73,7 @@ def test_bfloat16_is_the_default_and_its_memory_is_stated_before_any_read(make_l
 @pytest.mark.parametrize("rank", range(3))
 def test_a_rank_reads_only_its_share_though_that_cuts_blocks(folders, monkeypatch, rank):
     group, read, sizes = Group(rank, 3), tensors._read, []
-    site = weights.Site(hal.Ops(), torch.device("cpu"), torch.bfloat16, 0, lambda _: None, group)
+    context = weights.BuildContext(hal.Ops(), torch.device("cpu"), torch.bfloat16, 0, lambda _: None, group)
 
     def counted(path, name, index=None):
         tensor = read(path, name, index)
@@ -81,7 +81,7 @@ def test_a_rank_reads_only_its_share_though_that_cuts_blocks(folders, monkeypatc
         return tensor
 
     monkeypatch.setattr(tensors, "_read", counted)
-    small, plain = (ModelSource(Checkpoint(str(folder))).weights(site) for folder in folders)
+    small, plain = (ModelSource(Checkpoint(str(folder))).weights(context) for folder in folders)
     for shape in ((group.channels(88), 24), (88, group.channels(24)), (group.channels(44) + group.channels(44), 24)):
         sizes.clear()
         share = small.take(MATRIX, *shape)

@@ -13,8 +13,8 @@ from specdec import SpecdecError
 from specdec.models.families import read_family
 from specdec.models.layers.gated_delta import DeltaShape, GatedDelta
 from specdec.models.layers.mamba import Mamba, MambaShape
-from specdec.models.weights import Site, Weights
-from specdec.state.batch import Span
+from specdec.models.weights import BuildContext, Weights
+from specdec.state.batch import ForwardBatch
 from tests.support import eagle
 from tests.support.engine import greedy
 from tests.support.hybrids import CONFIGS, assert_exact, make_hybrid
@@ -26,7 +26,7 @@ JAMBA_3B = MambaShape(channels=5120, state_size=16, rank=160, taps=4, conv_bias=
 
 
 def dummy_weights(device="cpu", on_take=lambda _: None):
-    return Weights("dummy", None, Site(hal.Ops(), torch.device(device), torch.bfloat16, 8, on_take), 0.02)
+    return Weights("dummy", None, BuildContext(hal.Ops(), torch.device(device), torch.bfloat16, 8, on_take), 0.02)
 
 
 def family_of(kind, **config):
@@ -97,7 +97,7 @@ def test_the_floor_counts_each_matrix_that_a_token_reads(kind):
 def test_what_four_drafts_add_to_a_requests_state_memory(mixer, sizes, share):
     """The tensors that a verify pass keeps alive until the commit. The hidden size plays no part in either."""
     weights, made = dummy_weights(), []
-    layer = mixer(weights, "layer", replace(family_of("jamba").shape, hidden=8), sizes)
+    layer = mixer(weights, "layer", replace(family_of("jamba").arch, hidden=8), sizes)
     layer.allocate(blocks=1, block_size=1, slots=1)
 
     def watched(op, *args, **options):
@@ -109,9 +109,9 @@ def test_what_four_drafts_add_to_a_requests_state_memory(mixer, sizes, share):
         return sum(size for storage, size in made if not storage.expired())
 
     x, slots = torch.ones(5, 8, dtype=torch.bfloat16), torch.tensor([0])
-    span = Span(slots=slots, index=None, batch=None, state_slots=slots, kept=None)
-    with intercept(weights.site.ops, KERNELS, watched):
-        layer(x, None, span, x)
+    batch = ForwardBatch(slots=slots, index=None, batch=None, state_slots=slots, kept=None)
+    with intercept(weights.context.ops, KERNELS, watched):
+        layer(x, None, batch, x)
     assert held() / sum(state.nbytes for state in layer.states) == pytest.approx(share, abs=0.001)
-    span.keep(torch.tensor([2]))
+    batch.keep(torch.tensor([2]))
     assert held() == 0

@@ -10,7 +10,7 @@ from specdec import LLM, SpecdecError
 from specdec.config import EngineConfig
 from specdec.models.checkpoint import tensors
 from specdec.parallel.collectives import check_collective
-from specdec.parallel.subprocesses import Workers
+from specdec.parallel.subprocesses import Subprocesses
 from specdec.worker.loading import load
 from tests.support import eagle, models
 from tests.support.engine import backend_with
@@ -20,7 +20,7 @@ from tests.support.parallel import OPTIONS
 
 @pytest.fixture(autouse=True)
 def _nothing_starts(monkeypatch):
-    monkeypatch.setattr(Workers, "open", lambda self: pytest.fail("Workers were started."))
+    monkeypatch.setattr(Subprocesses, "open", lambda self: pytest.fail("Subprocesses were started."))
     monkeypatch.setattr(tensors, "_read", lambda *args: pytest.fail("A weight was read."))
 
 

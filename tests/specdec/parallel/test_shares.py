@@ -126,14 +126,14 @@ def test_a_rank_reads_and_holds_about_its_share(tmp_path, monkeypatch, name, siz
         "take",
         lambda *args, **keys: counted("held", take(*args, **keys), lambda x: x.untyped_storage().nbytes()),
     )
-    source, site = (
+    source, context = (
         ModelSource(Checkpoint(str(model))),
-        weights.Site(hal.Ops(), torch.device("cpu"), torch.float64, 1, int),
+        weights.BuildContext(hal.Ops(), torch.device("cpu"), torch.float64, 1, int),
     )
 
     def totals(group):
         counts.clear()
-        own = replace(site, group=group)
+        own = replace(context, group=group)
         select_drafter(drafter, source).build(own, source.build(own))
         return dict(counts)
 

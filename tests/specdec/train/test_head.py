@@ -10,7 +10,7 @@ import hal
 from specdec import SamplingParams
 from specdec.models.checkpoint.files import Checkpoint
 from specdec.models.source import ModelSource
-from specdec.models.weights import Site
+from specdec.models.weights import BuildContext
 from specdec.train import shards
 from specdec.train.acceptance import measure
 from specdec.train.checkpoints import load_checkpoint
@@ -39,7 +39,9 @@ def trained(tmp_path_factory, backend_name):
 
 
 def distiller_of(target, head):
-    tables = TargetTables.read(ModelSource(Checkpoint(str(target))), Site(hal.Ops(), CPU, torch.float32, 0, int))
+    tables = TargetTables.read(
+        ModelSource(Checkpoint(str(target))), BuildContext(hal.Ops(), CPU, torch.float32, 0, int)
+    )
     return load_checkpoint(Folder(head, Run(**training.stored_run(head))), tables), tables
 
 
@@ -137,5 +139,5 @@ def test_the_heads_shape(tmp_path, hidden, layers, vocabulary, expected):
 @pytest.mark.parametrize("tied", [False, True])
 def test_a_dummy_targets_tables_give_its_own_logits(tmp_path, tied):
     source = ModelSource(Checkpoint(str(models.make_model(tmp_path, tie_word_embeddings=tied))), dummy=True)
-    site, hidden = Site(hal.Ops(), CPU, torch.float32, 0, int), torch.eye(source.shape.hidden)
-    torch.testing.assert_close(TargetTables.read(source, site).head.T, source.build(site).logits(hidden))
+    context, hidden = BuildContext(hal.Ops(), CPU, torch.float32, 0, int), torch.eye(source.arch.hidden)
+    torch.testing.assert_close(TargetTables.read(source, context).head.T, source.build(context).logits(hidden))

@@ -151,7 +151,7 @@ def test_a_preempted_request_sees_its_image_again_and_its_outputs_as_text(make_l
 
 
 def test_a_requests_images_are_plain_bytes(make_llm, seeing):
-    (image,) = make_llm(seeing()[0], **EAGER)._intake.encode(prompt(1, (3, 4))).images
+    (image,) = make_llm(seeing()[0], **EAGER)._inputs.encode(prompt(1, (3, 4))).images
     assert len(pickle.dumps(image)) < 3 * 12 * vision.SIDE**2 + 500
 
 
