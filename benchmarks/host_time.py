@@ -9,6 +9,7 @@ import argparse
 import cProfile
 import statistics
 import time
+from collections.abc import Callable
 from contextlib import nullcontext
 from itertools import pairwise, product
 from unittest.mock import patch
@@ -17,9 +18,10 @@ import torch
 
 from specdec import LLM, SamplingParams
 from specdec.engine.depth import DepthChooser
-from specdec.engine.scheduler import Schedule
+from specdec.engine.plan import StepPlan, StepResult
 from specdec.models.source import ModelSource
-from specdec.worker.runner import Launch, Queued, Runner
+from specdec.worker.buffers import unpack_results
+from specdec.worker.worker import LocalExecutor
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REQUESTS, TOKENS = 256, 96
@@ -27,10 +29,9 @@ OPTIONS = {"load_format": "dummy", "max_num_seqs": REQUESTS, "max_model_len": 12
 ROWS = torch.tensor([[1, 0, 1000 + at] for at in range(REQUESTS)])
 
 
-def launch(runner: Runner, schedule: Schedule) -> Launch:
-    kinds = (schedule.decodes, 0), (schedule.prefills, None)
-    passes = [Queued(works, depth, True, ROWS[: len(works)], None) for works, depth in kinds if works]
-    return Launch(passes, lambda: None, time.perf_counter(), not schedule.prefills, 0)
+def submit(executor: LocalExecutor, plan: StepPlan) -> Callable[[], StepResult]:
+    slots = [*plan.decode_slots, *(chunk.slot for chunk in plan.prefills)]
+    return lambda: StepResult(dict(zip(slots, unpack_results(ROWS[: len(slots)]), strict=True)))
 
 
 def step_ms(llm: LLM) -> float:
@@ -45,7 +46,7 @@ def main() -> None:
     parser.add_argument("--profile", action="store_true")
     profiling = parser.parse_args().profile
     # A resting drafter: the depth is held at 0, and the engine still prices its catch-up in each step.
-    with patch.object(Runner, "launch", launch), patch.object(DepthChooser, "choose", lambda *_: 0):
+    with patch.object(LocalExecutor, "submit", submit), patch.object(DepthChooser, "choose", lambda *_: 0):
         for text, drafter in product((False, True), (None, {"model": MODEL})):
             tokenizer = nullcontext() if text else patch.object(ModelSource, "tokenizer", None)
             with tokenizer, LLM(MODEL, backend="cpu", speculative_config=drafter, **OPTIONS) as llm:

@@ -94,7 +94,7 @@ def measure(model: str, engine: dict[str, Any], arguments: argparse.Namespace) -
         listen("127.0.0.1", 0) as listener,
         LLM(model, **limits | {"enable_prefix_caching": False} | engine) as llm,
     ):
-        server, port = Server(llm, ServerOptions(model_name=model)), listener.getsockname()[1]
+        server, port = Server(llm._frontend, ServerOptions(model_name=model)), listener.getsockname()[1]
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         try:

@@ -4,6 +4,7 @@ import gc
 import ipaddress
 import os
 import signal
+from contextlib import closing
 from importlib.util import find_spec
 from typing import Annotated
 
@@ -56,17 +57,17 @@ def serve(
 
 
 def _run(engine: Options, options: ServerOptions, host: str, port: int) -> None:
-    from specdec.llm import LLM
+    from specdec.frontend.frontend import Frontend
     from specdec.parallel.launcher import follows
     from specdec.server.runner import Server, listen
 
     if follows(engine.get("tensor_parallel_size") or 1):
-        LLM(**engine)  # It never returns, and the port is rank 0's.
+        Frontend(engine)  # It never returns, and the port is rank 0's.
     # The port comes first, so that a busy one is known before a long load.
-    with listen(host, port) as listener, LLM(**engine) as llm:
+    with listen(host, port) as listener, closing(Frontend(engine)) as frontend:
         if options.api_key is None and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
             terminal.note(f"Warning: there is no --api-key, so anyone who can reach {host} can use the model.")
-        server = Server(llm, options)
+        server = Server(frontend, options)
         # uvicorn raises the signal again once it has drained. With this handler the exit status is then 0.
         signal.signal(signal.SIGTERM, lambda *_: server.stop())
         gc.freeze()  # or each full collection would stall every stream while it walks torch's objects

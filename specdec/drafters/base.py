@@ -1,34 +1,46 @@
-"""What the step loop asks of a drafter."""
+"""The one contract between the worker and a drafter."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 import hal
-from specdec.models.decoder import Decoder
-from specdec.models.layers.layer import Layer
+from specdec.engine.executor import CacheNeeds
+from specdec.models.caches import Caches
+from specdec.models.protocol import Model
 from specdec.models.reads import Reads
 from specdec.models.weights import BuildContext
 from specdec.state.batch import ForwardBatch, RunningBatch
 from specdec.state.slots import Slots
 
 
+class Draft(NamedTuple):
+    tokens: Tensor  # (requests, depth): ids of the target's vocabulary, valid even past `lengths`
+    lengths: Tensor  # (requests,): how many of them are drafts
+
+    @classmethod
+    def full(cls, tokens: Tensor) -> "Draft":
+        return cls(tokens, tokens.new_full(tokens.shape[:1], tokens.shape[1]))
+
+
 class Drafter:
     """Its passes run inside graphs: no host read, and no Python value that varies. This one drafts nothing."""
 
-    layers: Sequence[Layer] = ()  # they get a cache under the same block ids as the target's
+    caches = Caches()  # they get the same block ids as the target's
+    needs = CacheNeeds()
     taps: tuple[int, ...] = ()  # the target's hidden states that `observe` needs
-    lag = 0  # how many of the tokens that the target has read may still be written in this drafter's cache
-    peek = 0  # how many later tokens a cache entry depends on
-    misses: int | None = 0  # the most tokens that `idle` leaves for `catch_up`; None is all of them
-    state_copies = 1  # of each slot's recurrent state, if its layers have one
     abstains = False  # it often has no draft, and that says nothing about its wiring
 
     def bind(self, ops: hal.Ops, slots: Slots) -> None:
         """Called once, before any pass. Tables of the drafter's own, indexed by slot, are made here."""
         self.ops, self.slots = ops, slots
+
+    def admit(self, slot: int) -> None:
+        """A request has taken over `slot`, and its tokens are in the tables. Runs outside the graphs."""
+        self.caches.reset(slot)
 
     def observe(self, batch: ForwardBatch, features: list[Tensor], kept: Tensor, prompt: bool) -> None:
         """Follows every target pass, after its commit. Each request's first `kept` tokens of `batch` are history."""
@@ -37,11 +49,10 @@ class Drafter:
         """Stands in for `observe` in a step where the engine chose to draft nothing. It should cost next to nothing."""
 
     def catch_up(self, running: RunningBatch, width: int, counts: Tensor) -> None:
-        """Before drafting resumes: read the `counts` tokens from `running.starts` that `idle` missed."""
+        """Before drafting resumes: read the `counts` tokens from `running.starts`, as `needs.catch_up` asks."""
 
-    def propose(self, running: RunningBatch, depth: int) -> tuple[Tensor, Tensor]:
-        """`depth` target token ids for each request, and how many of them are drafts."""
-        return running.slots.new_zeros(len(running.slots), depth), torch.zeros_like(running.slots)
+    def propose(self, running: RunningBatch, depth: int) -> Draft:
+        return Draft(running.slots.new_zeros(len(running.slots), depth), torch.zeros_like(running.slots))
 
     def reads(self, depth: int) -> Reads:
         """What `observe` and `propose` must read in a decode step that drafts `depth` tokens."""
@@ -49,9 +60,8 @@ class Drafter:
 
     def extend(self, drafts: Tensor, logits: Tensor, running: RunningBatch, vocabulary: Tensor | None = None) -> Tensor:
         """`drafts` and one more, sampled with the options and the noise that the target will use at that place."""
-        return torch.cat(
-            [drafts, self.ops.sample(logits[:, None], self.slots.sampling, running.slots, drafts, vocabulary)], 1
-        )
+        sampled = self.ops.sample(logits[:, None], self.slots.sampling, running.slots, drafts, vocabulary)
+        return torch.cat([drafts, sampled], 1)
 
 
 @dataclass(frozen=True)
@@ -60,5 +70,5 @@ class DrafterSpec:
 
     method: str | None = None
     depth: int = 0
-    build: Callable[[BuildContext, Decoder], Drafter] = lambda context, target: Drafter()
+    build: Callable[[BuildContext, Model], Drafter] = lambda context, target: Drafter()
     adaptive: bool = False  # `depth` is only where the engine's own choice starts

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 import hal
-from specdec.drafters.base import Drafter
+from specdec.drafters.base import Draft, Drafter
+from specdec.engine.executor import CacheNeeds, CatchUp
+from specdec.models.caches import Caches
 from specdec.models.layers.layer import Layer
 from specdec.models.layers.rotary import Rotary
 from specdec.models.layers.vocabulary import Embedding
@@ -46,12 +48,11 @@ class Head(ABC):
 class Chain(Drafter):
     """Cache rows written from the head's own states are guesses: `observe` rewrites them, even for accepted drafts."""
 
-    peek = 1
-    misses = 1
+    needs = CacheNeeds(lookahead=1, catch_up=CatchUp.LAST_TOKEN)
 
     def __init__(self, head: Head) -> None:
         self._head = head
-        self.layers, self.taps = head.layers, head.taps
+        self.caches, self.taps = Caches(layer.mixer for layer in head.layers), head.taps
 
     def bind(self, ops: hal.Ops, slots: Slots) -> None:
         super().bind(ops, slots)
@@ -76,7 +77,7 @@ class Chain(Drafter):
         )  # the cache has this row, perhaps in a shared block
         self._states[batch.slots] = self._advance(self._following(batch), self._states[batch.slots], batch)
 
-    def propose(self, running: RunningBatch, depth: int) -> tuple[Tensor, Tensor]:
+    def propose(self, running: RunningBatch, depth: int) -> Draft:
         head = self._head
         logits, hidden = head.predict(self._states[running.slots])
         drafts = self.extend(running.slots.new_empty(len(running.slots), 0), logits, running, head.vocabulary)
@@ -85,7 +86,7 @@ class Chain(Drafter):
                 self._advance(head.embedding[drafts[:, -1]], hidden, running.forward_batch(step, 1))
             )
             drafts = self.extend(drafts, logits, running, head.vocabulary)
-        return drafts, torch.full_like(running.slots, depth)
+        return Draft.full(drafts)
 
     def _following(self, batch: ForwardBatch) -> Tensor:
         embedded = self._head.embedding[self.slots.read(batch.slots, batch.index + 1).flatten()]
@@ -94,8 +95,8 @@ class Chain(Drafter):
     def _advance(self, embedded: Tensor, hidden: Tensor, batch: ForwardBatch, cache_only: bool = False) -> Tensor:
         """Write the cache at `batch`, and return each row's state unless `cache_only`."""
         (x, residual), rotary = self._head.enter(embedded, hidden), self._head.rotary(batch)
-        for layer in self.layers:
-            if cache_only and layer is self.layers[-1]:
+        for layer in self._head.layers:
+            if cache_only and layer is self._head.layers[-1]:
                 layer.mixer.write_cache(x, rotary, batch)
             else:
                 x, residual = layer(x, rotary, batch, residual), None

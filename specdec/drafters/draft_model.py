@@ -5,10 +5,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from specdec.drafters.base import Drafter, DrafterSpec
+from specdec.drafters.base import Draft, Drafter, DrafterSpec
+from specdec.drafters.choice import Choice
+from specdec.engine.executor import CacheNeeds, CatchUp
 from specdec.errors import SpecdecError
-from specdec.models.decoder import Decoder
-from specdec.models.layers.layer import is_recurrent
+from specdec.models.protocol import Model
 from specdec.models.reads import Reads
 from specdec.models.sharding import Group
 from specdec.models.source import ModelSource
@@ -20,13 +21,12 @@ MAX_VOCABULARY_PADDING = 256
 
 
 class DraftModel(Drafter):
-    lag = 1
-    misses = None
+    needs = CacheNeeds(lag=1, catch_up=CatchUp.SKIPPED_TOKENS)
 
-    def __init__(self, model: Decoder, target_vocabulary: int) -> None:
+    def __init__(self, model: Model, target_vocabulary: int) -> None:
         self._model = model
         self._target_vocabulary = target_vocabulary
-        self.layers = model.layers
+        self.caches = model.caches
 
     def observe(self, batch: ForwardBatch, features: list[Tensor], kept: Tensor, prompt: bool) -> None:
         if prompt:
@@ -35,18 +35,17 @@ class DraftModel(Drafter):
     def catch_up(self, running: RunningBatch, width: int, counts: Tensor) -> None:
         self._read(running.forward_batch(0, width, counts))
 
-    def propose(self, running: RunningBatch, depth: int) -> tuple[Tensor, Tensor]:
+    def propose(self, running: RunningBatch, depth: int) -> Draft:
         # After a fully accepted draft this model has read neither that draft's end nor the target's extra token.
-        hidden = self._read(self._forward_batch(running, -self.lag, self.lag + 1))[
-            self.lag :: self.lag + 1
-        ].contiguous()
+        lag = self.needs.lag
+        hidden = self._read(self._forward_batch(running, -lag, lag + 1))[lag :: lag + 1].contiguous()
         drafts = running.slots.new_empty(len(running.slots), 0)
         for step in range(depth):
             if step:
                 hidden = self._run(drafts[:, -1:], self._forward_batch(running, step, 1))
             logits = self._model.logits(hidden)[:, : self._target_vocabulary].contiguous()
             drafts = self.extend(drafts, logits, running)
-        return drafts, torch.full_like(running.slots, depth)
+        return Draft.full(drafts)
 
     def reads(self, depth: int) -> Reads:
         return self._model.reads() * depth
@@ -66,20 +65,23 @@ class DraftModel(Drafter):
 class RecurrentDraftModel(DraftModel):
     """Its own state follows committed tokens only. It drafts on a copy, in the second half of each state table."""
 
-    lag = 0
-    state_copies = 2
+    needs = CacheNeeds(catch_up=CatchUp.SKIPPED_TOKENS)
+
+    def __init__(self, model: Model, target_vocabulary: int) -> None:
+        super().__init__(model, target_vocabulary)
+        self.caches = model.caches.with_state_copies(2)
 
     def observe(self, batch: ForwardBatch, features: list[Tensor], kept: Tensor, prompt: bool) -> None:
         self._read(replace(batch, kept=kept))
 
-    def propose(self, running: RunningBatch, depth: int) -> tuple[Tensor, Tensor]:
+    def propose(self, running: RunningBatch, depth: int) -> Draft:
         copies = self._copies(running)
-        for state in (state for layer in self.layers for state in layer.mixer.states):
+        for state in self.caches.states:
             state[copies] = state[running.slots]
         return super().propose(running, depth)
 
     def reads(self, depth: int) -> Reads:
-        return super().reads(depth) + sum((layer.reads for layer in self.layers), Reads())
+        return super().reads(depth) + self._model.reads(logits=False)
 
     def _forward_batch(self, running: RunningBatch, offset: int, width: int) -> ForwardBatch:
         return replace(
@@ -90,12 +92,13 @@ class RecurrentDraftModel(DraftModel):
         return running.slots + len(self.slots.lengths)
 
 
-def drafter_spec(draft: ModelSource, target: ModelSource) -> DrafterSpec:
+def drafter_spec(choice: Choice) -> DrafterSpec:
+    draft, target = ModelSource(choice.checkpoint, choice.target.dummy), choice.target
     _check_vocabulary(draft, target)
 
-    def build(context: BuildContext, _: Decoder) -> Drafter:
+    def build(context: BuildContext, _: Model) -> Drafter:
         model = draft.build(replace(context, group=Group()))  # every rank holds all of it
-        return (RecurrentDraftModel if is_recurrent(model.layers) else DraftModel)(model, target.arch.vocabulary)
+        return (RecurrentDraftModel if model.caches.recurrent else DraftModel)(model, target.arch.vocabulary)
 
     return DrafterSpec("draft_model", 3, build)
 

@@ -5,12 +5,13 @@ from torch import Tensor
 
 from specdec.drafters.base import DrafterSpec
 from specdec.drafters.chain import Chain, Head
+from specdec.drafters.choice import Choice
 from specdec.errors import SpecdecError
 from specdec.models.checkpoint.files import Checkpoint
 from specdec.models.checkpoint.tensors import stored_tensors
-from specdec.models.decoder import Decoder
 from specdec.models.families.mtp import MtpLayout
 from specdec.models.layers.vocabulary import Embedding, OutputHead
+from specdec.models.protocol import Model
 from specdec.models.reads import Reads
 from specdec.models.source import ModelSource
 from specdec.models.weights import Weights
@@ -23,9 +24,9 @@ class Mtp(Head):
 
     sees_images = True
 
-    def __init__(self, weights: Weights, layout: MtpLayout, target: Decoder) -> None:
+    def __init__(self, weights: Weights, layout: MtpLayout, target: Model) -> None:
         vocabulary, hidden = target.arch.vocabulary, target.arch.hidden
-        self._ops, self.rotary, self.taps = weights.context.ops, target.rotary, (len(target.layers),)
+        self._ops, self.rotary, self.taps = weights.context.ops, target.rotary, (target.arch.num_layers,)
         self._embedding_norm, self._hidden_norm, self._norm = (
             weights.norm(name, hidden, target.arch.eps)
             for name in (layout.embedding_norm, layout.hidden_norm, layout.final_norm)
@@ -61,8 +62,9 @@ def has_head(source: ModelSource) -> bool:
     return layout is not None and (source.dummy or any(map(layout.holds, stored_tensors(source.checkpoint))))
 
 
-def drafter_spec(target: ModelSource, model: str | None) -> DrafterSpec:
-    """`model` is another checkpoint of the target's shape to take the head from."""
+def drafter_spec(choice: Choice) -> DrafterSpec:
+    """The drafter's `model`, if any, is another checkpoint of the target's architecture to take the head from."""
+    target, model = choice.target, choice.other_model
     if (layout := target.family.mtp) is None:
         raise SpecdecError(
             f"speculative_config: method is mtp, but the architecture of {target.checkpoint.name} has no MTP head. "

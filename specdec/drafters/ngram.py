@@ -1,9 +1,7 @@
 """Drafting by finding the sequence's last few tokens earlier in it."""
 
-from torch import Tensor
-
-from specdec.config import SpeculativeConfig
-from specdec.drafters.base import Drafter, DrafterSpec
+from specdec.drafters.base import Draft, Drafter, DrafterSpec
+from specdec.drafters.choice import Choice
 from specdec.errors import SpecdecError
 from specdec.state.batch import RunningBatch
 
@@ -16,11 +14,14 @@ class Ngram(Drafter):
     def __init__(self, shortest: int, longest: int) -> None:
         self._matches = shortest, longest
 
-    def propose(self, running: RunningBatch, depth: int) -> tuple[Tensor, Tensor]:
-        return self.ops.lookup(self.slots.tokens, self.slots.lengths, running.slots, depth, *self._matches)
+    def propose(self, running: RunningBatch, depth: int) -> Draft:
+        return Draft(*self.ops.lookup(self.slots.tokens, self.slots.lengths, running.slots, depth, *self._matches))
 
 
-def drafter_spec(config: SpeculativeConfig) -> DrafterSpec:
+def drafter_spec(choice: Choice) -> DrafterSpec:
+    config = choice.config
+    if config.model:
+        raise SpecdecError("speculative_config: the ngram method takes no model.")
     longest = config.prompt_lookup_max or max(LONGEST, config.prompt_lookup_min or 0)
     shortest = config.prompt_lookup_min or min(SHORTEST, longest)
     if shortest > longest:

@@ -1,14 +1,17 @@
 """Who holds each block of the KV cache, and which full blocks can be shared."""
 
-import hashlib
-from array import array
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 
-def block_hash(parent: bytes, tokens: Sequence[int], images: Sequence[bytes] = ()) -> bytes:
-    """`images` are the digests of those that have a token here, since all placeholders are alike."""
-    return hashlib.sha256(parent + array("q", tokens).tobytes() + b"".join(images)).digest()
+@dataclass(eq=False)
+class BlockTable:
+    """One request's blocks, in the order of its tokens."""
+
+    blocks: list[int]
+    published: int = 0  # leading blocks that the prefix cache knows
+    sent: int = 0  # leading blocks that the device's table knows
 
 
 class BlockPool:

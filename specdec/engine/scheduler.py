@@ -1,68 +1,49 @@
 """Choosing what each step runs. Integers and lists only: no tensors, no model."""
 
 from collections import OrderedDict
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
-from specdec.engine.blocks import BlockPool, block_hash
-from specdec.engine.prompt_image import overlapping
+from specdec.engine.cache import CacheManager
+from specdec.engine.executor import CacheNeeds, CatchUp
+from specdec.engine.plan import Chunk, StepPlan
 from specdec.engine.request import Placement, Request
 
 _OUTLOOK = 4  # a request that is far from its limit is expected to write this many times what it has written
 
 
 @dataclass(slots=True)  # not frozen, which would triple the cost of making one for each request in each step
-class Work:
-    """`count` tokens of one request from `start`, in one pass."""
+class Scheduled:
+    """A request's part in a step."""
 
     request: Request
     placement: Placement
-    start: int
-    count: int
-
-    @property
-    def ends_prompt(self) -> bool:
-        return self.start + self.count == self.placement.prefill_end
-
-    def after(self, count: int) -> "Work":
-        return replace(self, start=self.start + count, count=self.count - count)
+    decoding: bool  # else it reads a chunk of its prompt
+    samples: bool  # it decodes, or its chunk ends the prompt
 
 
 @dataclass
 class Schedule:
-    """The scheduler states each request's phase, so nothing infers it from a shape."""
+    """A plan for the workers, and the requests that its results belong to."""
 
-    depth: int  # tokens drafted for each decoding request
-    admitted: list[tuple[int, Request]] = field(default_factory=list)  # by slot
-    new_blocks: list[tuple[int, int, int]] = field(default_factory=list)  # slot, place, block
-    prefills: list[Work] = field(default_factory=list)
-    catch_ups: list[Work] = field(default_factory=list)  # for the drafter alone, before the decodes
-    decodes: list[Work] = field(default_factory=list)
+    plan: StepPlan
+    scheduled: list[Scheduled] = field(default_factory=list)
     preemptions: int = 0
     cached_tokens: int = 0
 
 
-@dataclass(frozen=True, kw_only=True)
-class Policy:
-    max_num_seqs: int
-    token_budget: int
-    block_size: int
-    prefix_caching: bool = True
-    lag: int = 0  # as on `Drafter`
-    peek: int = 0
-    misses: int | None = 0
-
-
 class Scheduler:
-    """First come, first served; when blocks run out the newest request gives way and is later read again.
+    """First come, first served; when the cache runs out the newest request gives way and is later read again.
 
     Slots and blocks are reused at once, even with a step in flight: the device runs work in the order queued.
     """
 
-    def __init__(self, policy: Policy, pool: BlockPool) -> None:
-        self.policy, self.pool = policy, pool
+    def __init__(self, cache: CacheManager, max_num_seqs: int, token_budget: int, needs: CacheNeeds) -> None:
+        self.cache, self._token_budget, self._needs = cache, token_budget, needs
         self.waiting: OrderedDict[Request, None] = OrderedDict()
         self.running: dict[Request, Placement] = {}  # oldest first
-        self._slots = list(range(policy.max_num_seqs, 0, -1))
+        self._slots = list(range(max_num_seqs, 0, -1))
+        self._catches_up = needs.catch_up is not CatchUp.NOTHING
+        self._skips = needs.catch_up is CatchUp.SKIPPED_TOKENS
 
     def add(self, request: Request) -> None:
         self.waiting[request] = None
@@ -70,14 +51,14 @@ class Scheduler:
     def remove(self, request: Request) -> None:
         self.waiting.pop(request, None)
         if placement := self.running.pop(request, None):
-            self.pool.release(reversed(placement.blocks))
+            self.cache.free(placement.table)
             self._slots.append(placement.slot)
             request.placement = None
 
     @property
     def behind(self) -> int:
         """How many tokens the drafter would have to catch up on now."""
-        if self.policy.misses == 0:
+        if not self._catches_up:
             return 0
         return sum(self._unread(request, placement) for request, placement in self.running.items() if placement.idled)
 
@@ -91,120 +72,94 @@ class Scheduler:
 
     def schedule(self, depth: int) -> Schedule:
         """The token budget must hold 1 + `depth` tokens for each running request."""
-        plan, width = Schedule(depth), 1 + depth
+        schedule = Schedule(plan := StepPlan(depth))
         for request, placement in list(self.running.items()):
             # Each pass in flight adds at least one token.
             unfinished = len(request.tokens) + len(placement.queued) < request.limit
             decoding = request in self.running and placement.computed >= placement.prefill_end
-            if decoding and unfinished and self._reserve(request, placement, plan):
-                plan.decodes.append(Work(request, placement, len(request.tokens) - 1, width))
-                if placement.idled and depth and self.policy.misses != 0:
-                    plan.catch_ups.append(self._catch_up(request, placement))
-                placement.idled = not depth
-                placement.queued.append(width)
+            if decoding and unfinished and self._reserve(request, placement, schedule):
+                self._decode(request, placement, schedule)
 
-        budget = self.policy.token_budget - width * len(plan.decodes)
+        budget = self._token_budget - (1 + depth) * len(plan.decode_slots)
         for request, placement in self.running.items():
-            budget -= self._prefill(request, placement, budget, plan)
-        while budget and not plan.preemptions and (admitted := self._admit(plan)):
-            budget -= self._prefill(*admitted, budget, plan)
+            budget -= self._prefill(request, placement, budget, schedule)
+        while budget and not schedule.preemptions and (admitted := self._admit(schedule)):
+            budget -= self._prefill(*admitted, budget, schedule)
 
-        for work in plan.prefills + plan.decodes:
-            held = work.placement
-            while held.uploaded < len(held.blocks):
-                plan.new_blocks.append((held.slot, held.uploaded, held.blocks[held.uploaded]))
-                held.uploaded += 1
-        return plan
+        for each in schedule.scheduled:
+            plan.new_blocks += self.cache.unsent(each.placement.slot, each.placement.table)
+            if (alternatives := each.request.params.logprobs) is not None and each.samples:
+                plan.logprobs[each.placement.slot] = alternatives
+        return schedule
 
-    def complete(self, work: Work, decoded: bool) -> None:
-        """Account for a pass whose tokens have been appended to its request."""
-        request, placement, policy = work.request, work.placement, self.policy
-        if decoded or work.ends_prompt:
+    def complete(self, scheduled: Scheduled, depth: int) -> None:
+        """Account for a request's part in a step planned at `depth`, once its new tokens have been appended."""
+        request, placement = scheduled.request, scheduled.placement
+        if scheduled.samples:
             placement.queued.pop(0)
-        if decoded:
+        if scheduled.decoding:
             placement.computed = len(request.tokens) - 1
-            if work.count > 1 or policy.misses is not None:
+            if depth or not self._skips:
                 placement.drafter_read = placement.computed
-        if policy.prefix_caching:
-            final = min(placement.drafter_read - policy.lag, len(request.tokens) - policy.peek) // policy.block_size
-            while placement.published < final:
-                self.pool.publish(placement.blocks[placement.published], self._hash(request, placement.published))
-                placement.published += 1
+        self.cache.publish(request, placement.table, placement.drafter_read)
         if request.finish_reason:
             self.remove(request)
 
-    def _catch_up(self, request: Request, placement: Placement) -> Work:
-        count = self._unread(request, placement)
-        return Work(request, placement, _read_end(request, placement) - count, count)
+    def _decode(self, request: Request, placement: Placement, schedule: Schedule) -> None:
+        plan = schedule.plan
+        schedule.scheduled.append(Scheduled(request, placement, True, True))
+        plan.decode_slots.append(placement.slot)
+        plan.decode_starts.append(len(request.tokens) - 1)
+        if placement.idled and plan.depth and self._catches_up:
+            count = self._unread(request, placement)
+            plan.catch_ups.append(Chunk(placement.slot, _read_end(request, placement) - count, count))
+        placement.idled = not plan.depth
+        placement.queued.append(1 + plan.depth)
 
     def _unread(self, request: Request, placement: Placement) -> int:
-        if self.policy.misses is not None:
-            return self.policy.misses
-        return _read_end(request, placement) - placement.drafter_read + self.policy.lag
+        return _read_end(request, placement) - placement.drafter_read + self._needs.lag if self._skips else 1
 
-    def _prefill(self, request: Request, placement: Placement, budget: int, plan: Schedule) -> int:
+    def _prefill(self, request: Request, placement: Placement, budget: int, schedule: Schedule) -> int:
+        """Returns the tokens that it takes of `budget`."""
         count = min(budget, placement.prefill_end - placement.computed)
         if count <= 0:
             return 0
-        plan.prefills.append(work := Work(request, placement, placement.computed, count))
+        schedule.plan.prefills.append(Chunk(placement.slot, placement.computed, count, request.images))
         placement.computed += count
         placement.drafter_read = placement.computed
-        if work.ends_prompt:
+        if ends_prompt := placement.computed == placement.prefill_end:
             placement.queued.append(1)
+        schedule.scheduled.append(Scheduled(request, placement, False, ends_prompt))
         return count
 
-    def _blocks_for(self, request: Request, ahead: int) -> int:
-        """Enough for the next decode step. `ahead` counts its drafts and the most tokens that can arrive first."""
-        tokens = min(request.limit, len(request.tokens) + ahead)
-        return -(-tokens // self.policy.block_size)
-
-    def _reserve(self, request: Request, placement: Placement, plan: Schedule) -> bool:
-        missing = self._blocks_for(request, sum(placement.queued) + plan.depth) - len(placement.blocks)
-        if missing <= 0:
-            return True
-        while (blocks := self.pool.take(missing)) is None:
+    def _reserve(self, request: Request, placement: Placement, schedule: Schedule) -> bool:
+        """Make room for this step's drafts and for all that the passes in flight can add, preempting if need be."""
+        tokens = min(request.limit, len(request.tokens) + sum(placement.queued) + schedule.plan.depth)
+        while not self.cache.grow(placement.table, tokens):
             newest = next(reversed(self.running))
             self.remove(newest)
             self.add(newest)
             self.waiting.move_to_end(newest, last=False)
-            plan.preemptions += 1
+            schedule.preemptions += 1
             if newest is request:
                 return False
-        placement.blocks += blocks
         return True
 
-    def _admit(self, plan: Schedule) -> tuple[Request, Placement] | None:
+    def _admit(self, schedule: Schedule) -> tuple[Request, Placement] | None:
+        """The oldest waiting request, if there is room for its prompt and its first decode step."""
         if not (self.waiting and self._slots):
             return None
         request = next(iter(self.waiting))
-        shared = self._cached_prefix(request)
-        blocks = self.pool.take(self._blocks_for(request, 1 + plan.depth) - len(shared), shared)
-        if blocks is None:
+        allocated = self.cache.allocate(request, min(request.limit, len(request.tokens) + 1 + schedule.plan.depth))
+        if allocated is None:
             return None
         del self.waiting[request]
-        cached = len(shared) * self.policy.block_size
-        placement = Placement(self._slots.pop(), blocks, len(request.tokens), cached, cached, published=len(shared))
+        table, cached = allocated
+        placement = Placement(self._slots.pop(), table, len(request.tokens), cached, cached)
         self.running[request] = request.placement = placement
-        plan.admitted.append((placement.slot, request))
-        plan.cached_tokens += cached
+        schedule.plan.admissions.append(request.admission(placement.slot))
+        schedule.cached_tokens += cached
         return request, placement
-
-    def _cached_prefix(self, request: Request) -> list[int]:
-        """The last token is always read, because its pass gives the first output."""
-        blocks = []
-        for at in range((len(request.tokens) - 1) // self.policy.block_size if self.policy.prefix_caching else 0):
-            if (block := self.pool.find(self._hash(request, at))) is None:
-                break
-            blocks.append(block)
-        return blocks
-
-    def _hash(self, request: Request, place: int) -> bytes:
-        hashes, size = request.block_hashes, self.policy.block_size
-        for at in range(len(hashes), place + 1):
-            tokens = request.tokens[at * size : (at + 1) * size + self.policy.peek]
-            images = [image.digest for image in overlapping(request.images, at * size, at * size + len(tokens))]
-            hashes.append(block_hash(hashes[-1] if hashes else b"", tokens, images))
-        return hashes[place]
 
 
 def _read_end(request: Request, placement: Placement) -> int:

@@ -18,9 +18,6 @@ class Counters:
     accepted_tokens: int = 0
     drafted_per_position: list[int] = field(default_factory=list)
     accepted_per_position: list[int] = field(default_factory=list)
-    decode_steps: int = 0
-    steps_per_depth: list[int] = field(default_factory=list)
-    eager_decode_steps: int = 0
     preemptions: int = 0
     prefix_cache_hit_tokens: int = 0
 

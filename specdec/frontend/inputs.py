@@ -1,6 +1,6 @@
 """Checking prompts and turning them into the engine's requests."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,7 +9,6 @@ from specdec.engine.prompt_image import PromptImage
 from specdec.engine.request import Request
 from specdec.errors import SpecdecError
 from specdec.frontend.images import as_rgb, decode_data_url
-from specdec.frontend.text import TextStream
 from specdec.models.checkpoint.tokenizer import Tokenizer
 from specdec.models.source import ModelSource
 from specdec.sampling import SamplingParams
@@ -36,6 +35,7 @@ class Encoded:
 class InputProcessor:
     def __init__(self, source: ModelSource, max_model_len: int) -> None:
         self._source, self._max_model_len = source, max_model_len
+        self.tokenizer = source.tokenizer
         self._vocabulary, self._eos = source.arch.vocabulary, source.eos_token_ids
 
     def default_params(self, overrides: Mapping[str, Any]) -> SamplingParams:
@@ -82,11 +82,7 @@ class InputProcessor:
         return self._expanded(encoded.text, self._token_ids("A prompt's token id", encoded.tokens), pictures)
 
     def requests(
-        self,
-        tokens: list[int],
-        params: SamplingParams,
-        on_update: Callable[[Request], None],
-        images: tuple[PromptImage, ...] = (),
+        self, tokens: list[int], params: SamplingParams, images: tuple[PromptImage, ...] = ()
     ) -> list[Request]:
         """One for each sample."""
         if not isinstance(params, SamplingParams):
@@ -97,16 +93,15 @@ class InputProcessor:
         stop_ids |= frozenset() if params.ignore_eos else self._eos
         if params.min_tokens and len(stop_ids) == self._vocabulary:
             raise SpecdecError("min_tokens cannot be met: every token is a stop token.")
-        tokenizer = self._tokenizer() if params.stop else self._source.tokenizer
+        if params.stop:
+            self._tokenizer()  # refuses if there is none
         return [
             Request(
                 list(tokens),
                 params,
                 limit=min(self._max_model_len, len(tokens) + (params.max_tokens or self._max_model_len)),
                 stop_ids=stop_ids,
-                text=TextStream(tokenizer.decode, tokens, params.stop or ()) if tokenizer else None,
                 sample_index=index,
-                on_update=on_update,
                 images=images,
             )
             for index in range(params.n)

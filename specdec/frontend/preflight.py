@@ -5,7 +5,6 @@ from typing import Any
 
 from specdec.config import EngineConfig
 from specdec.frontend.inputs import InputProcessor, Prompt
-from specdec.models.checkpoint.files import Checkpoint
 from specdec.models.source import ModelSource
 from specdec.sampling import SamplingParams
 
@@ -14,7 +13,7 @@ class Preflight:
     def __init__(self, options: Mapping[str, Any]) -> None:
         """`options` are `LLM`'s."""
         self.config = EngineConfig.parse("config", options)
-        self.source = ModelSource(Checkpoint(self.config.model), self.config.load_format == "dummy")
+        self.source = ModelSource.open(self.config)
         self._inputs = InputProcessor(self.source, self.config.max_model_len or self.source.arch.max_positions)
 
     def encode(self, prompt: Prompt) -> list[int]:
@@ -23,5 +22,5 @@ class Preflight:
     def sampling_params(self, overrides: Mapping[str, Any]) -> SamplingParams:
         """The checkpoint's generation defaults under `overrides`, checked against its vocabulary and tokenizer."""
         params = self._inputs.default_params(overrides)
-        self._inputs.requests([0], params, lambda request: None)
+        self._inputs.requests([0], params)
         return params

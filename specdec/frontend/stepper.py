@@ -24,8 +24,7 @@ class Stepper:
         self._thread = ThreadPoolExecutor(1, "specdec-engine")
         self._feeds: dict[Feed, None] = {}  # that thread's own, as is `_stepping`
         self._stepping = False
-        team = engine.loaded.team
-        team.on_loss(lambda: self._queue(team.check))  # so that an idle server does not look well
+        engine.executor.on_loss(lambda: self._queue(engine.executor.check))  # so that an idle server does not look well
 
     def add(self, feed: "Feed") -> None:
         self._queue(self._add, feed)

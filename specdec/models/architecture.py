@@ -39,6 +39,10 @@ class Architecture:
     qk_norm: bool = False
     norm_offset: float = 0  # a norm's gain is its stored weight plus this
 
+    @property
+    def num_layers(self) -> int:
+        return len(self.windows)
+
     @classmethod
     def read(cls, config: Any, all_sliding: bool = False, **traits: Any) -> "Architecture":
         """From a transformers config. `traits` are the fields that each family spells in its own way."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from specdec.models.architecture import Architecture
+from specdec.models.caches import Caches
 from specdec.models.layers.layer import Layer
 from specdec.models.layers.rotary import Rotary
 from specdec.models.layers.vocabulary import Embedding, OutputHead
@@ -25,21 +26,20 @@ class Trunk:
 
 
 class Decoder:
+    """A `Model` made of `Layer`s."""
+
     def __init__(self, weights: Weights, arch: Architecture, trunk: Trunk) -> None:
         context, prefix = weights.context, _NESTED if weights.has(f"{_NESTED}.embed_tokens.weight") else "model"
-        self.arch, self._ops, self.group = arch, context.ops, context.group
+        self.arch, self._ops, self.group, self._wide = arch, context.ops, context.group, context.wide
         self.embedding = Embedding(weights, f"{prefix}.embed_tokens", arch.vocabulary, arch.hidden)
-        self.layers = [trunk.layer(weights, f"{prefix}.layers.{at}", arch, at) for at in range(len(arch.windows))]
+        self.layers = [trunk.layer(weights, f"{prefix}.layers.{at}", arch, at) for at in range(arch.num_layers)]
         self.norm = weights.norm(f"{prefix}.{trunk.norm}", arch.hidden, arch.eps)
         tied = arch.tied and not weights.has("lm_head.weight")
         self.head = OutputHead(weights, self.embedding if tied else "lm_head", arch.vocabulary, arch.hidden)
         self.rotary = Rotary(context, arch)
+        self.caches = Caches(layer.mixer for layer in self.layers)
 
     def __call__(self, tokens: Tensor, batch: ForwardBatch, taps: Sequence[int] = ()) -> tuple[Tensor, list[Tensor]]:
-        """(requests, width) tokens -> the final, normed hidden state of each, and the stream at each of `taps`.
-
-        Tap j is the residual stream entering layer j. The tap numbered like the layer count is the final state.
-        """
         x, rotary = self.embedding[tokens.flatten()], self.rotary(batch)
         x = batch.images.embed(x) if batch.images else x
         tapped = {}
@@ -54,6 +54,9 @@ class Decoder:
     def logits(self, hidden: Tensor) -> Tensor:
         return self.head(hidden)
 
-    def reads(self) -> Reads:
-        """What one pass and its logits must read."""
-        return sum((layer.reads for layer in self.layers), self.head.reads)
+    def reads(self, logits: bool = True) -> Reads:
+        return sum((layer.reads for layer in self.layers), self.head.reads if logits else Reads())
+
+    def activation_bytes(self) -> int:
+        arch = self.arch
+        return (12 * arch.hidden + 4 * arch.intermediate + 4 * arch.heads * arch.head_size) * self._wide.itemsize

@@ -3,13 +3,14 @@
 from collections.abc import Callable
 from functools import cached_property
 
+from specdec.config import EngineConfig
 from specdec.errors import SpecdecError
 from specdec.models.checkpoint import fp8
 from specdec.models.checkpoint.files import Checkpoint
 from specdec.models.checkpoint.tensors import stored_tensors
 from specdec.models.checkpoint.tokenizer import Tokenizer
-from specdec.models.decoder import Decoder
 from specdec.models.families import read_family
+from specdec.models.protocol import Model
 from specdec.models.vision.preprocessing import Preprocessor
 from specdec.models.vision.tower import PREFIXES, Tower
 from specdec.models.weights import BuildContext, Weights
@@ -22,6 +23,11 @@ class ModelSource:
         self.fp8_block, config = fp8.read_config(checkpoint.name, checkpoint.config)
         self.family = read_family(checkpoint.name, config)
         self.arch = self.family.arch
+
+    @classmethod
+    def open(cls, config: EngineConfig) -> "ModelSource":
+        """The target that `config` names."""
+        return cls(Checkpoint(config.model), config.load_format == "dummy")
 
     @cached_property
     def tokenizer(self) -> Tokenizer | None:
@@ -44,7 +50,7 @@ class ModelSource:
             stored = fp8.expanded(self.checkpoint.name, stored, self.fp8_block)
         return Weights(self.checkpoint.name, stored, context, self.arch.init_std, self.arch.norm_offset)
 
-    def build(self, context: BuildContext) -> Decoder:
+    def build(self, context: BuildContext) -> Model:
         """A text model that was cut from a vision model may still hold the tower's tensors."""
         mtp = self.family.mtp
         others = (*PREFIXES, *((mtp.prefix, *mtp.spare) if mtp else ()))

@@ -1,7 +1,7 @@
 """Handing a checkpoint's tensors to a model, checking each name and shape.
 
 A model is built twice. The first build is on the meta device: it finds every missing, unused or misshapen
-tensor and counts the parameters without reading any.
+tensor and counts their bytes without reading any.
 """
 
 import math
@@ -29,7 +29,7 @@ class BuildContext:
     device: torch.device
     dtype: torch.dtype
     positions: int  # rows of each rotary table
-    on_take: Callable[[int], None]  # told each tensor's element count
+    on_take: Callable[[int], None]  # told each tensor's bytes
     group: Group = Group()
 
     @property
@@ -75,8 +75,8 @@ class Weights:
         shares = [Share.of(size) for size in sizes]
         shape, own = tuple(share.whole for share in shares), tuple(map(len, shares))
         stored = None if self._stored is None else self._checked(name, shape, floats=dtype is None)
-        self.context.on_take(math.prod(own))
         device, dtype = self.context.device, dtype or self.context.dtype
+        self.context.on_take(math.prod(own) * dtype.itemsize)
         if device.type == "meta":
             return torch.empty(own, dtype=dtype, device=device)
         if own == shape:

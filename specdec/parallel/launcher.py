@@ -36,7 +36,7 @@ class Launcher:
         return None
 
     def end(self, orderly: bool) -> str | None:
-        """End the processes that `open` started. Returns what `missing` then gives for those that went unasked."""
+        """End the processes that `open` started. If one had already exited or been killed, say which and how."""
         return self.missing()
 
     def close(self) -> None:
@@ -70,7 +70,7 @@ def under_torchrun() -> bool:
 
 
 def follows(size: int) -> bool:
-    """Whether an `LLM` of this `tensor_parallel_size` would take orders in this process, and never return."""
+    """Whether an `LLM` of this `tensor_parallel_size` would follow rank 0 in this process, and never return."""
     return size > 1 and under_torchrun() and os.environ["RANK"] != "0"
 
 

@@ -1,4 +1,4 @@
-"""Several processes that run one model. Rank 0 makes every decision, and the others queue the steps that it sends."""
+"""The processes that share a model: how they meet, talk, agree and part, and what each does when one is lost."""
 
 import os
 import signal
@@ -7,9 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import replace
 from datetime import timedelta
-from functools import partial
 from typing import Any
 
 import torch
@@ -17,16 +15,14 @@ from torch import distributed
 
 import hal
 from hal.plugins import claim_device
-from specdec.engine.scheduler import Schedule
 from specdec.errors import SpecdecError
 from specdec.models.sharding import Group
 from specdec.parallel import messages
 from specdec.parallel.collectives import FOREVER, DeviceCollectives, check_collective, gloo_group
 from specdec.parallel.launcher import Launcher
 from specdec.parallel.watch import Watch
-from specdec.worker.runner import Launch, Runner
+from specdec.worker.peers import Peers
 from specdec.worker.settings import Settings
-from specdec.worker.team import Team
 
 _SILENCE = timedelta(seconds=15)  # A machine that loses power closes no connection.
 _GRACE_SECONDS = 5  # after a loss, for a process to end in its own way
@@ -34,7 +30,7 @@ _ARRIVAL_SECONDS = 1800
 _FAILURE = "failure"  # the store's key for the first rank's account of its own
 
 
-class Ranks(Team):
+class Ranks(Peers):
     """Once a rank is lost or a step fails part-way, they are out of step for good, and every call raises."""
 
     def __init__(self, launcher: Launcher) -> None:
@@ -89,24 +85,15 @@ class Ranks(Team):
             self._control.allreduce([least], distributed.ReduceOp.MIN).wait()
         return int(least)
 
-    def launch(self, runner: Runner, schedule: Schedule) -> Launch:
-        order = messages.encode(schedule)
-        with _interrupts_held(), self.together():
-            with self._talking():
-                messages.send(self._control, order)
-            launch = runner.launch(schedule)
-        return replace(launch, wait=partial(self._wait, launch.wait))
+    def send(self, message: object) -> None:
+        """From rank 0 to all the others."""
+        body = messages.encode(message)
+        with self._talking():
+            messages.send(self._control, body)
 
-    def follow(self, runner: Runner, overlap: bool) -> None:
-        """Queue rank 0's steps until it closes."""
-        earlier: Launch | None = None
-        with self.together():
-            while order := self._receive():
-                launch: Launch | None = runner.launch(messages.decode(order))
-                if overlap:
-                    launch, earlier = earlier, launch
-                if launch:
-                    launch.wait()
+    def receive(self) -> Any:
+        with self._talking():
+            return messages.decode(messages.receive(self._control))
 
     @contextmanager
     def together(self) -> Iterator[None]:
@@ -154,31 +141,22 @@ class Ranks(Team):
             return False
         self._control.set_timeout(_SILENCE)
         if self._info.rank == 0:
-            messages.send(self._control, None)
+            self.send(None)
         self._watch.stop()
         self.least(0)
         return True
 
     def _agree(self, own: dict[str, str]) -> None:
         if self._info.rank == 0:
-            with self._talking():
-                messages.send(self._control, own)
+            self.send(own)
         else:
-            for name, value in self._receive().items():
+            for name, value in self.receive().items():
                 if own.get(name) != value:
                     raise SpecdecError(
                         f"Rank {self._info.rank} has {name} {own.get(name)}, and rank 0 has {value}. Give every rank "
                         "the same model and options, and set those whose defaults depend on the device."
                     )
         self.least(0)  # so that none goes on to load weights after another has refused
-
-    def _receive(self) -> Any:
-        with self._talking():
-            return messages.receive(self._control)
-
-    def _wait(self, wait: Callable[[], None]) -> None:
-        wait()
-        self.check()  # An aborted collective lets the step finish, with wrong results.
 
     @contextmanager
     def _talking(self) -> Iterator[None]:

@@ -8,7 +8,7 @@ import uvicorn
 
 from specdec.common import checks
 from specdec.errors import SpecdecError
-from specdec.llm import LLM
+from specdec.frontend.frontend import Frontend
 from specdec.server.app import create_app
 from specdec.server.options import ServerOptions
 from specdec.server.service import Service
@@ -35,8 +35,8 @@ def listen(host: str, port: int) -> socket.socket:
 class Server(uvicorn.Server):
     """`run([listener])` serves until `stop`, a signal or a failure of the engine."""
 
-    def __init__(self, llm: LLM, options: ServerOptions) -> None:
-        self.service = Service(llm, options)
+    def __init__(self, frontend: Frontend, options: ServerOptions) -> None:
+        self.service = Service(frontend, options)
         config = uvicorn.Config(
             create_app(self.service),
             lifespan="off",

@@ -10,9 +10,9 @@ from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from specdec.errors import SpecdecError
+from specdec.frontend.frontend import Frontend
 from specdec.frontend.stepper import Feed
 from specdec.frontend.streaming import Stream
-from specdec.llm import LLM
 from specdec.outputs import Delta
 from specdec.server.answers import Answer, event
 from specdec.server.bodies import Body
@@ -41,13 +41,13 @@ class Order:
 
 
 class Service:
-    def __init__(self, llm: LLM, options: ServerOptions) -> None:
-        self.options, self.metrics, self.stepper = options, Metrics(), llm._stepper
+    def __init__(self, frontend: Frontend, options: ServerOptions) -> None:
+        self.options, self.metrics, self.stepper = options, Metrics(), frontend.stepper
         self.failure: BaseException | None = None  # set from the stepping thread
-        self._llm = llm
-        llm.get_default_sampling_params()  # a bad default is the operator's to hear of, not every client's
-        stats = llm.stats()
-        self.max_model_len, self._capacity = stats["max_model_len"], stats["max_num_seqs"] + options.max_queue
+        self._frontend = frontend
+        frontend.inputs.default_params({})  # a bad default is the operator's to hear of, not every client's
+        spec = frontend.engine.spec
+        self.max_model_len, self._capacity = spec.max_model_len, spec.max_num_seqs + options.max_queue
         self._feeds: set[Feed] = set()
         self._preparing = 0
         self._halted = False
@@ -108,8 +108,8 @@ class Service:
         body = body_type.parse(raw)
         self.check_model(body.model)
         try:
-            params = self._llm.get_default_sampling_params(**body.sampling())
-            stream = self._llm._checked(body.prompts(), params)
+            params = self._frontend.inputs.default_params(body.sampling())
+            stream = self._frontend.prepare(body.prompts(), params)
         except SpecdecError as error:
             raise ApiError(400, str(error)) from None
         include_usage = bool(body.stream_options and body.stream_options.include_usage)

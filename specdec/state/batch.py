@@ -18,7 +18,10 @@ class ImageRows:
     features: Tensor  # (requests, width + 1, levels, hidden); anything, even NaN, outside the mask
 
     def embed(self, embedded: Tensor, following: bool = False) -> Tensor:
-        """`embedded` tokens with features in place of placeholders. They are the pass's or, if `following`, one on."""
+        """`embedded` tokens, with an image's features in place of each placeholder.
+
+        They are the pass's own tokens or, if `following`, the token after each, which is what a drafter's head reads.
+        """
         return self._fill(embedded, 0, slice(1, None) if following else slice(-1), add=False)
 
     def deepen(self, x: Tensor, layer: int) -> Tensor:
@@ -33,7 +36,7 @@ class ImageRows:
 
 @dataclass(frozen=True)
 class ForwardBatch:
-    """One pass: the same number of consecutive tokens from each request."""
+    """The input of one forward pass: the same number of consecutive tokens from each request."""
 
     slots: Tensor  # (requests,)
     index: Tensor  # (requests, width): each token's place in its sequence

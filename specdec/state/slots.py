@@ -8,8 +8,7 @@ from torch import Tensor
 
 import hal
 from hal.backend import upload
-from specdec.engine.prompt_image import position_shift
-from specdec.engine.request import Request
+from specdec.engine.plan import Admission
 from specdec.state.batch import RunningBatch
 
 SCRATCH = 0  # the slot of every padding row: a finished request whose blocks are all the scratch block
@@ -47,16 +46,16 @@ class Slots:
     def bytes_needed(requests: int, capacity: int, vocabulary: int) -> int:
         return (requests + 1) * (12 * capacity + 9 * vocabulary)
 
-    def admit(self, slot: int, request: Request) -> None:
-        """Overwrite all that `slot` holds. A preempted request comes back with its outputs as history."""
-        params, state, prompt = request.params, self.sampling, request.prompt_length
+    def admit(self, request: Admission) -> None:
+        """Overwrite all that its slot holds. A preempted request comes back with its outputs as history."""
+        slot, params, state, prompt = request.slot, request.params, self.sampling, request.prompt_length
         tokens = self._upload(request.tokens)
         self.tokens[slot, : len(tokens)] = tokens
         self._integers[:, slot] = self._upload(
             [request.limit, len(tokens), prompt, params.min_tokens, *request.noise_key, max(params.top_k, 0)]
         )
         if self._shifts is not None:
-            self._shifts[slot].fill_(position_shift(request.images))
+            self._shifts[slot].fill_(request.position_shift)
         temperature = params.temperature if params.temperature >= _GREEDY_BELOW else 0
         penalties = params.repetition_penalty, params.frequency_penalty, params.presence_penalty
         floats = [temperature, max(params.top_p, _TINY), params.min_p, *penalties]

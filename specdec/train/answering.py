@@ -14,11 +14,13 @@ from specdec.drafters.base import DrafterSpec
 from specdec.engine.core import Engine
 from specdec.engine.request import Placement, Request
 from specdec.frontend.inputs import InputProcessor
+from specdec.frontend.text import TextStream
 from specdec.sampling import SamplingParams
 from specdec.train.questions import Question, Questions
 from specdec.train.recorder import Recorder
 from specdec.train.samples import Sample
 from specdec.worker.loading import load
+from specdec.worker.worker import LocalExecutor
 
 
 @dataclass
@@ -32,14 +34,14 @@ class Answerer:
 
     def __init__(self, config: EngineConfig, taps: tuple[int, ...], questions: Questions, answer_tokens: int) -> None:
         spec = DrafterSpec(
-            build=lambda context, model: Recorder(context, (*taps, len(model.layers)), model.arch.hidden)
+            build=lambda context, model: Recorder(context, (*taps, model.arch.num_layers), model.arch.hidden)
         )
-        loaded = load(config, spec)
-        self._engine, self._questions = Engine(loaded), questions
-        recorder = loaded.runner.step.drafter
+        worker = load(config, spec)
+        self._engine, self._questions = Engine(LocalExecutor(worker)), questions
+        recorder = worker.runner.step.drafter
         assert isinstance(recorder, Recorder)
-        self._read_states = partial(recorder.read, loaded.backend)
-        self._inputs = InputProcessor(loaded.source, loaded.settings.max_model_len)
+        self._read_states = partial(recorder.read, worker.backend)
+        self._inputs = InputProcessor(worker.source, worker.settings.max_model_len)
         self._greedy = SamplingParams(temperature=0, max_tokens=answer_tokens)
         self._jobs: dict[int, _Job] = {}
         self._previous: list[int] = []
@@ -52,7 +54,7 @@ class Answerer:
     def answers(self, asked: Iterator[tuple[int, Question]], go_on: Callable[[], bool]) -> Iterator[Sample]:
         """Once `go_on` is false, answers under way are given as far as they got."""
         while go_on():
-            for number, question in islice(asked, self._engine.settings.max_num_seqs - len(self._jobs)):
+            for number, question in islice(asked, self._engine.spec.max_num_seqs - len(self._jobs)):
                 self._submit(number, question)
                 self.last_asked = max(self.last_asked, number)
             if not self._jobs:
@@ -82,9 +84,9 @@ class Answerer:
                 yield from self._harvest(number, placement)
 
     def _submit(self, number: int, question: Question) -> None:
-        (request,) = self._inputs.requests(question.tokens, question.writing or self._greedy, lambda request: None)
-        if not request.params.stop:
-            request.text = None  # decoding it would cost more than a GPU's step
+        (request,) = self._inputs.requests(question.tokens, question.writing or self._greedy)
+        if request.params.stop and (tokenizer := self._inputs.tokenizer):  # no other request's text is read
+            request.detokenizer = TextStream(tokenizer.decode, request.tokens, request.params.stop)
         self._jobs[number] = _Job(question, request)
         self._engine.add([request])
 
@@ -92,7 +94,7 @@ class Answerer:
         request = self._jobs.pop(number).request
         if not placement or len(request.tokens) < max(request.prompt_length, 2) + 2:  # there is nothing to draft
             return
-        states = functional.pad(self._read_states(placement.blocks, len(request.tokens) - 1), (0, 0, 0, 0, 0, 1))
+        states = functional.pad(self._read_states(placement.table.blocks, len(request.tokens) - 1), (0, 0, 0, 0, 0, 1))
         shared = sum(takewhile(bool, map(operator.eq, self._previous, request.tokens[: request.prompt_length - 1])))
         self._previous = request.tokens
         yield Sample(torch.tensor(request.tokens), states, request.prompt_length, shared)

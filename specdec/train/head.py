@@ -27,7 +27,7 @@ class HeadShape:
 
     @classmethod
     def for_target(cls, target: Architecture) -> "HeadShape":
-        layers, hidden = len(target.windows), target.hidden
+        layers, hidden = target.num_layers, target.hidden
         most = min(_MOST_HEADS, max(2, hidden // cls.head_size))
         return cls(
             hidden=hidden,

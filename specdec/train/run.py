@@ -17,7 +17,6 @@ from specdec.common import checks
 from specdec.common.progress import progress
 from specdec.config import EngineConfig
 from specdec.errors import SpecdecError
-from specdec.models.checkpoint.files import Checkpoint
 from specdec.models.checkpoint.tensors import stored_tensors
 from specdec.models.source import ModelSource
 from specdec.models.weights import BuildContext
@@ -63,7 +62,7 @@ def train(job: Job, started: float | None = None) -> dict[str, Any]:
         raise SpecdecError("Training takes no speculative_config: the target answers on its own.")
     if config.tensor_parallel_size > 1:
         raise SpecdecError("Training runs on one device. Leave tensor_parallel_size out.")
-    source = ModelSource(Checkpoint(config.model), config.load_format == "dummy")
+    source = ModelSource.open(config)
     context = checks.integer("max_model_len", config.max_model_len or _context(source), _LEAST_CONTEXT, 2**24)
     job = replace(job, max_tokens=min(job.max_tokens, context // 2))
     questions = Questions(source, job.data, job.chat, context - job.max_tokens)

@@ -2,16 +2,15 @@
 
 import hal
 from specdec.errors import SpecdecError
-from specdec.models.decoder import Decoder
-from specdec.models.layers.attention import Attention
+from specdec.models.protocol import Model
 
 
-def make_exact(backend: hal.Backend, target: Decoder) -> None:
+def make_exact(backend: hal.Backend, target: Model) -> None:
     """Only the target matters: a drafter's rounding changes no output."""
     ops = backend.ops.exact()
     if ops is None:
         cause = f"backend {backend.name!r} has no batch-invariant kernels"
-    elif not all(isinstance(layer.mixer, Attention) for layer in target.layers):
+    elif not all(spec.attention_op == "attention" for spec in target.caches.specs):
         cause = "this model has recurrent or latent-attention layers, which have no batch-invariant kernels"
     else:
         backend.ops = ops

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 import hal
+from specdec.engine.plan import Chunk
 from specdec.engine.prompt_image import PromptImage, overlapping, position_shift
-from specdec.engine.scheduler import Work
 from specdec.models.source import ModelSource
 from specdec.models.vision.tower import Tower
 from specdec.state.batch import ImageRows
@@ -26,15 +26,15 @@ class ImageFeed:
         self._features = registry.buffer("image_features", shape, settings.dtype, per_token=True)
         self.encoded: dict[bytes, Tensor] = {}  # by digest
 
-    def write(self, works: Sequence[Work], width: int) -> None:
+    def write(self, chunks: Sequence[Chunk], width: int) -> None:
         """Fill the buffers for a pass over these chunks."""
-        requests = len(works)
-        places = [positions(work.request.images, work.start, width) for work in works]
+        requests = len(chunks)
+        places = [positions(chunk.images, chunk.start, width) for chunk in chunks]
         self._positions.write(torch.cat(places, 1), requests * width)
         mask, features = torch.zeros(requests, width + 1, dtype=torch.bool), self.rows(requests, width).features
-        for row, work in enumerate(works):
-            start, end = work.start, work.start + work.count + 1
-            for image in overlapping(work.request.images, start, end):
+        for row, chunk in enumerate(chunks):
+            start, end = chunk.start, chunk.start + chunk.count + 1
+            for image in overlapping(chunk.images, start, end):
                 first, last = max(start, image.start), min(end, image.end)
                 columns = slice(first - start, last - start)
                 mask[row, columns] = True
@@ -46,9 +46,9 @@ class ImageFeed:
         mask, features = self._mask.view(count).view(*shape, 1), self._features.view(count).unflatten(0, shape)
         return ImageRows(self._positions.view(requests * width), mask, features)
 
-    def release(self, works: Sequence[Work]) -> None:
+    def release(self, chunks: Sequence[Chunk]) -> None:
         """After a step's chunks, keep only the images that their next tokens lie in."""
-        ends = [(work.request.images, work.start + work.count) for work in works]
+        ends = [(chunk.images, chunk.start + chunk.count) for chunk in chunks]
         unread = {image.digest for images, end in ends for image in overlapping(images, end, end + 1)}
         self.encoded = {digest: features for digest, features in self.encoded.items() if digest in unread}
 

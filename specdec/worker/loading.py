@@ -1,69 +1,59 @@
 """From a config to models, caches and graphs on a device. All that can be refused is refused before weights load."""
 
 import logging
-from dataclasses import dataclass
+from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import torch
 
 import hal
 from specdec.common.progress import progress
 from specdec.config import EngineConfig
-from specdec.drafters.base import DrafterSpec
+from specdec.drafters.base import Drafter, DrafterSpec
 from specdec.drafters.registry import select_drafter
 from specdec.errors import SpecdecError
-from specdec.models.checkpoint.files import Checkpoint
+from specdec.models.protocol import Model
 from specdec.models.source import ModelSource
+from specdec.models.vision.tower import Tower
 from specdec.models.weights import BuildContext
 from specdec.state.slots import Slots
+from specdec.worker.buffers import Buffers
 from specdec.worker.exact import make_exact
 from specdec.worker.image_feed import ImageFeed, image_bytes
 from specdec.worker.memory import MemoryBudget, is_out_of_memory, size_text
+from specdec.worker.peers import Peers
 from specdec.worker.runner import Runner
-from specdec.worker.settings import ATTENTION_OPS, Settings, settle, spelt
-from specdec.worker.step import Buffers, Step
-from specdec.worker.team import Team
+from specdec.worker.settings import ATTENTION_OPS, Settings, asked_dtype, settle, spelt
+from specdec.worker.step import Step
+from specdec.worker.worker import Worker
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Loaded:
-    config: EngineConfig
-    settings: Settings
-    source: ModelSource
-    method: str | None
-    backend: hal.Backend
-    registry: hal.GraphRegistry
-    runner: Runner
-    estimated_graph_bytes: int
-    graph_bytes: int | None  # None where graphs are captured on first use, or memory is unknown
-    team: Team
+class _Built(NamedTuple):
+    model: Model
+    drafter: Drafter
+    tower: Tower | None
 
 
 @torch.inference_mode(False)
-def load(config: EngineConfig, spec: DrafterSpec | None = None, team: Team | None = None) -> Loaded:
+def load(config: EngineConfig, spec: DrafterSpec | None = None, peers: Peers | None = None) -> Worker:
     """`spec` stands in for the config's own `speculative_config`."""
-    backend, team = config.backend, team or Team()
-    if team.group.size != config.tensor_parallel_size:
+    backend, peers = config.backend, peers or Peers()
+    if peers.group.size != config.tensor_parallel_size:
         raise SpecdecError("tensor_parallel_size must be 1 here: only generation is shared among ranks.")
     try:
         if not isinstance(backend, hal.Backend):
-            backend = hal.load_backend(team.claim(backend), **(config.backend_options or {}))
-        source = ModelSource(Checkpoint(config.model), config.load_format == "dummy")
-        if team.group.size > 1 and not source.family.shardable:
+            backend = hal.load_backend(peers.claim(backend), **(config.backend_options or {}))
+        source = ModelSource.open(config)
+        if peers.group.size > 1 and not source.family.shardable:
             raise SpecdecError(
                 f"{config.model} cannot be sharded: its family has recurrent layers or reads images. "
                 "Set tensor_parallel_size to 1."
             )
         _ = source.eos_token_ids  # a broken tokenizer or generation_config.json shows now
-        registry = hal.GraphRegistry(backend, ATTENTION_OPS if config.graph_config.mode == "piecewise" else [])
-        try:
-            spec = spec or select_drafter(config.speculative_config, source)
-            return _load(config, source, spec, backend, registry, team)
-        except BaseException:
-            registry.close()
-            raise
+        return _load(config, source, spec or select_drafter(config.speculative_config, source), backend, peers)
     except hal.HalError as error:
         raise SpecdecError(str(error)) from error
     except (RuntimeError, MemoryError) as error:
@@ -74,69 +64,67 @@ def load(config: EngineConfig, spec: DrafterSpec | None = None, team: Team | Non
         ) from error
 
 
-def unload(backend: hal.Backend, registry: hal.GraphRegistry, team: Team) -> None:
-    """Takes the parts of a `Loaded`, so that the caller can drop the rest and its memory can be given back."""
-    try:
-        backend.fence()()
-    finally:
-        registry.close()
-        team.close()
-    backend.close()
-
-
-def _load(
-    config: EngineConfig,
-    source: ModelSource,
-    spec: DrafterSpec,
-    backend: hal.Backend,
-    registry: hal.GraphRegistry,
-    team: Team,
-) -> Loaded:
-    sizes: list[int] = []
-    survey = BuildContext(hal.Ops(), torch.device("meta"), torch.float32, 0, sizes.append, team.group)
-    model = source.build(survey)
-    drafter = spec.build(survey, model)
-    source.build_tower(survey)
+def _load(config: EngineConfig, source: ModelSource, spec: DrafterSpec, backend: hal.Backend, peers: Peers) -> Worker:
+    dtype = asked_dtype(config, source.arch)
+    survey, weight_bytes = _survey(source, spec, peers, dtype)
     if config.exact:
-        make_exact(backend, model)
-    settings = settle(config, backend, model.arch, spec, model.layers, drafter.layers)
+        make_exact(backend, survey.model)
+    settings = settle(config, backend, source.arch, spec, survey.model.caches, survey.drafter.caches)
+    if settings.dtype != dtype:
+        survey, weight_bytes = _survey(source, spec, peers, settings.dtype)
     if source.fp8_block:
-        taken = size_text(sum(sizes) * settings.dtype.itemsize)
+        taken = size_text(weight_bytes)
         log.info("FP8 weights are expanded to %s on loading, and take %s on each device.", spelt(settings.dtype), taken)
-    budget = MemoryBudget(
-        config, partial(team.memory, backend), settings, model, drafter, sum(sizes), image_bytes(source, settings)
-    )
-    team.assemble(backend, settings, _terms(config, backend, source, spec))
+    memory, images = partial(peers.memory, backend), image_bytes(source, settings)
+    budget = MemoryBudget(config, memory, settings, survey.model, survey.drafter, weight_bytes, images)
+    peers.assemble(backend, settings, _terms(config, backend, source, spec))
 
-    shown = team.group.rank == 0
-    with progress("Loading weights", sum(sizes), shown) as advance:
+    shown = peers.group.rank == 0
+    with progress("Loading weights", weight_bytes, shown) as advance:
+        on_take = partial(_on_take, peers, advance)
+        context = BuildContext(backend.ops, backend.device, settings.dtype, settings.capacity, on_take, peers.group)
+        built = _build(source, spec, context)
+    settings = budget.fit(peers.least)
 
-        def on_take(count: int) -> None:
-            team.check()
-            advance(count)
-
-        context = BuildContext(backend.ops, backend.device, settings.dtype, settings.capacity, on_take, team.group)
-        model = source.build(context)
-        drafter = spec.build(context, model)
-        tower = source.build_tower(context)
-    settings = budget.fit(team.least)
-    blocks, slot_count = settings.num_blocks + settings.spare_blocks, settings.max_num_seqs + 1
-    for layers, copies in ((model.layers, 1), (drafter.layers, drafter.state_copies)):
-        for layer in layers:
-            layer.mixer.allocate(blocks, settings.block_size, slot_count * copies)
-    vocabulary = source.arch.vocabulary
-    slots = Slots(
-        backend, settings.max_num_seqs, settings.capacity, settings.block_size, vocabulary, images=bool(tower)
-    )
-    drafter.bind(backend.ops, slots)
-    images = ImageFeed(registry, settings, source, tower) if tower else None
-    step = Step(backend, model, drafter, slots, Buffers(registry, settings, vocabulary), images)
-    runner = Runner(backend, registry, step, settings)
-
-    graph_bytes = None if backend.capabilities.lazy_capture else _capture_all(backend, registry, shown)
+    registry = hal.GraphRegistry(backend, ATTENTION_OPS if config.graph_config.mode == "piecewise" else [])
+    try:
+        runner = Runner(backend, registry, _make_step(built, source, backend, registry, settings), settings)
+        graph_bytes = None if backend.capabilities.lazy_capture else _capture_all(backend, registry, shown)
+    except BaseException:
+        registry.close()
+        raise
     if graph_bytes:
         log.info("Graphs took %s; %s was set aside.", size_text(graph_bytes), size_text(budget.graphs))
-    return Loaded(config, settings, source, spec.method, backend, registry, runner, budget.graphs, graph_bytes, team)
+    return Worker(settings, source, spec, backend, registry, runner, peers, budget.graphs, graph_bytes)
+
+
+def _survey(source: ModelSource, spec: DrafterSpec, peers: Peers, dtype: torch.dtype) -> tuple[_Built, int]:
+    """A build on the meta device, which checks every tensor and reads none, and the bytes of its weights."""
+    sizes: list[int] = []
+    built = _build(source, spec, BuildContext(hal.Ops(), torch.device("meta"), dtype, 0, sizes.append, peers.group))
+    return built, sum(sizes)
+
+
+def _build(source: ModelSource, spec: DrafterSpec, context: BuildContext) -> _Built:
+    model = source.build(context)
+    return _Built(model, spec.build(context, model), source.build_tower(context))
+
+
+def _on_take(peers: Peers, advance: Callable[[float], None], size: int) -> None:
+    peers.check()
+    advance(size)
+
+
+def _make_step(
+    built: _Built, source: ModelSource, backend: hal.Backend, registry: hal.GraphRegistry, settings: Settings
+) -> Step:
+    (model, drafter, tower), vocabulary = built, source.arch.vocabulary
+    for caches in (model.caches, drafter.caches):
+        caches.allocate(settings.num_blocks + settings.spare_blocks, settings.block_size, settings.max_num_seqs + 1)
+    slots = Slots(backend, settings.max_num_seqs, settings.capacity, settings.block_size, vocabulary, bool(tower))
+    drafter.bind(backend.ops, slots)
+    images = ImageFeed(registry, settings, source, tower) if tower else None
+    return Step(backend, model, drafter, slots, Buffers(registry, settings, vocabulary), images)
 
 
 def _terms(config: EngineConfig, backend: hal.Backend, source: ModelSource, spec: DrafterSpec) -> dict[str, object]:

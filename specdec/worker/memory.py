@@ -10,7 +10,7 @@ import hal
 from specdec.config import EngineConfig
 from specdec.drafters.base import Drafter
 from specdec.errors import SpecdecError
-from specdec.models.decoder import Decoder
+from specdec.models.protocol import Model
 from specdec.state.slots import Slots
 from specdec.worker.settings import Settings, shortened
 
@@ -29,36 +29,30 @@ class MemoryBudget:
         config: EngineConfig,
         memory: Callable[[], hal.Memory | None],
         settings: Settings,
-        model: Decoder,
+        model: Model,
         drafter: Drafter,
-        parameters: int,
+        weight_bytes: int,
         image_bytes: int = 0,
     ) -> None:
         """Refuses at once if even the least cache would not fit."""
         self._config, self._memory, self._settings = config, memory, settings
         self._before = memory()
-        item, arch = settings.dtype.itemsize, model.arch
-        self.weights = parameters * item
-        channels = sum(layer.mixer.cache_channels for layer in (*model.layers, *drafter.layers))
-        self._block = max(1, channels) * settings.block_size * item
-        states = [layer.mixer.state_elements for layer in (*model.layers, *list(drafter.layers) * drafter.state_copies)]
-        self._state = (settings.max_num_seqs + 1) * sum(own * item + wide * max(item, 4) for own, wide in states)
+        vocabulary, self.weights = model.arch.vocabulary, weight_bytes
+        self._block = max(1, model.caches.token_bytes + drafter.caches.token_bytes) * settings.block_size
+        self._state = (settings.max_num_seqs + 1) * (model.caches.state_bytes + drafter.caches.state_bytes)
 
         def working(tokens: int, rows: int) -> int:
-            channels = 12 * arch.hidden + 4 * arch.intermediate + 4 * arch.heads * arch.head_size
-            return tokens * channels * max(item, 4) + rows * arch.vocabulary * _SAMPLER_BYTES
+            return tokens * model.activation_bytes() + rows * vocabulary * _SAMPLER_BYTES
 
         rows = settings.max_num_seqs * (1 + settings.max_depth)
         sizes = [size for plan in settings.plans.values() for size in plan.sizes]
         graphed, count = max(sizes, default=0), 2 * len(sizes) + len(settings.prefill_buckets)
-        # A recurrent layer's inputs stay until the drafts are accepted.
-        recorded = sum(8 * arch.hidden * item for layer in model.layers if any(layer.mixer.state_elements))
         self.graphs = working(max((graphed, *settings.prefill_buckets)), graphed) + count * _BYTES_PER_GRAPH
-        self.graphs += graphed * recorded
-        tables = Slots.bytes_needed(settings.max_num_seqs, settings.capacity, arch.vocabulary)
+        self.graphs += graphed * model.caches.pending_bytes
+        tables = Slots.bytes_needed(settings.max_num_seqs, settings.capacity, vocabulary)
         self._fixed = (
             tables
-            + rows * arch.vocabulary * item
+            + rows * vocabulary * settings.dtype.itemsize
             + working(settings.token_budget, min(rows, settings.token_budget))
             + self.graphs
             + image_bytes

@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from specdec.engine.scheduler import Work
+from specdec.engine.plan import Chunk
 
 MAX_CHUNK_PADDING = 64  # tokens after any one chunk; the tables and caches reach this far past the context
 _FREE_PADDING = 16  # a pass this much larger costs less than another pass
 
-Pass = tuple[list[Work], int]  # the chunks, and the width that they are padded to
+Pass = tuple[list[Chunk], int]  # the chunks, and the width that they are padded to
 
 
 def prefill_buckets(longest: int) -> tuple[int, ...]:
@@ -17,9 +17,9 @@ def prefill_buckets(longest: int) -> tuple[int, ...]:
     return (*(width for width in widths if width < longest), longest)
 
 
-def grouped(chunks: Sequence[Work], budget: int) -> Iterator[Pass]:
+def grouped(chunks: Sequence[Chunk], budget: int) -> Iterator[Pass]:
     """Eager passes: chunks of like length share one, with at most about a quarter of padding."""
-    group: list[Work] = []
+    group: list[Chunk] = []
     real = 0
     for chunk in sorted(chunks, key=lambda chunk: -chunk.count):
         if group:
@@ -34,14 +34,14 @@ def grouped(chunks: Sequence[Work], budget: int) -> Iterator[Pass]:
         yield group, group[0].count
 
 
-def in_turns(chunks: Sequence[Work], budget: int) -> Iterator[Pass]:
+def in_turns(chunks: Sequence[Chunk], budget: int) -> Iterator[Pass]:
     """Like `grouped` for chunks of any length. A long one's parts go in order, never two in one pass."""
     while chunks:
         yield from grouped([replace(chunk, count=min(chunk.count, budget)) for chunk in chunks], budget)
-        chunks = [chunk.after(budget) for chunk in chunks if chunk.count > budget]
+        chunks = [_after(chunk, budget) for chunk in chunks if chunk.count > budget]
 
 
-def bucketed(chunks: Sequence[Work], buckets: Sequence[int]) -> Iterator[Pass]:
+def bucketed(chunks: Sequence[Chunk], buckets: Sequence[int]) -> Iterator[Pass]:
     """Graph passes: one chunk each, cut in two where the next bucket is too far off."""
     for chunk in chunks:
         while chunk.count:
@@ -49,4 +49,8 @@ def bucketed(chunks: Sequence[Work], buckets: Sequence[int]) -> Iterator[Pass]:
             width = min(fitting) if fitting else max(width for width in buckets if width < chunk.count)
             count = min(width, chunk.count)
             yield [replace(chunk, count=count)], width
-            chunk = chunk.after(count)
+            chunk = _after(chunk, count)
+
+
+def _after(chunk: Chunk, count: int) -> Chunk:
+    return replace(chunk, start=chunk.start + count, count=chunk.count - count)

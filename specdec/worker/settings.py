@@ -14,7 +14,7 @@ from specdec.drafters.base import DrafterSpec
 from specdec.engine.depth import DEPTHS
 from specdec.errors import SpecdecError
 from specdec.models.architecture import Architecture
-from specdec.models.layers.layer import Layer, is_recurrent
+from specdec.models.caches import Caches
 from specdec.worker.packing import MAX_CHUNK_PADDING, prefill_buckets
 
 log = logging.getLogger(__name__)
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 BLOCK_SIZE = 16
 ATTENTION_OPS = frozenset({"attention", "latent_attention"})  # where mode `piecewise` cuts
 _DEEP, _MOST_DEEP_TOKENS = 3, 256  # past both, verifying costs more than it can win, so no graph is made
-_SPARED = (3, 5, 6, 7, 20, 28)
+_SPARED = (3, 5, 6, 7, 20, 28)  # batch sizes: see `_plans`
 _SHOWN_AS = {"draft_tokens": "num_speculative_tokens", "graph_sizes": "the number of graph sizes"}
 
 
@@ -45,11 +45,6 @@ class Settings:
     def max_depth(self) -> int:
         return max(self.plans)
 
-    def depths(self, requests: int) -> list[int]:
-        """Those that fit the token budget at this batch size and, if any has a graph for it, have one."""
-        fitting = [depth for depth in self.plans if requests * (1 + depth) <= self.token_budget]
-        return [depth for depth in fitting if self.plans[depth].padded(requests * (1 + depth))] or fitting
-
     @property
     def capacity(self) -> int:
         """The furthest into a sequence that any pass reaches."""
@@ -61,10 +56,10 @@ def settle(
     backend: hal.Backend,
     arch: Architecture,
     spec: DrafterSpec,
-    target: Sequence[Layer],
-    drafter: Sequence[Layer],
+    target: Caches,
+    drafter: Caches,
 ) -> Settings:
-    """`target` and `drafter` are the layers of a build on the meta device."""
+    """`target` and `drafter` are from a build on the meta device."""
     capabilities, graphs = backend.capabilities, config.graph_config
     depths = sorted({*(DEPTHS if spec.adaptive else ()), spec.depth})
     calls = _attention_calls(target, drafter, depths)
@@ -77,10 +72,10 @@ def settle(
     )
     buckets = _buckets(mode, graphs, min(token_budget, max_model_len))
     sizes = graphs.capture_sizes or hal.CapturePlan.covering(max_num_seqs).sizes
-    shapes = [layer.mixer.attention_shape for layer in (*target, *drafter) if layer.mixer.attention_shape]
+    shapes = [layer.attention_shape for layer in target.specs + drafter.specs if layer.attention_shape]
     cuts = sum(count for op, count in calls.items() if mode == "piecewise" or op in eager)
     asked = hal.Workload(
-        dtype=arch.dtype if config.dtype == "auto" else getattr(torch, config.dtype),
+        dtype=asked_dtype(config, arch),
         block_size=config.block_size or BLOCK_SIZE,
         draft_tokens=depths[-1],
         max_model_len=max_model_len,
@@ -98,7 +93,7 @@ def settle(
 
     depths = sorted({min(depth, work.draft_tokens) for depth in depths})
     max_num_seqs = _max_num_seqs(work, token_budget, 1 + depths[0])
-    plans = _plans(mode, graphs, max_num_seqs, token_budget, depths, sparing=not capabilities.lazy_capture)
+    plans = _plans(mode, graphs, max_num_seqs, token_budget, depths, fewer=not capabilities.lazy_capture)
     if depths[-1] and not max(plans):
         log.warning("Nothing is drafted: max_num_batched_tokens or max_capture_size leaves no room for a draft.")
     if work.graph_sizes < asked.graph_sizes:
@@ -109,7 +104,7 @@ def settle(
         dtype=work.dtype,
         block_size=work.block_size,
         first_depth=spec.depth,
-        prefix_caching=_prefix_caching(config, [*target, *drafter]),
+        prefix_caching=_prefix_caching(config, target.recurrent or drafter.recurrent),
         max_model_len=work.max_model_len,
         max_num_seqs=max_num_seqs,
         token_budget=token_budget,
@@ -118,6 +113,11 @@ def settle(
         prefill_buckets=buckets,
         spare_blocks=1 if capabilities.oversubscribed_blocks else 1 + max_num_seqs * _overhang(work),
     )
+
+
+def asked_dtype(config: EngineConfig, arch: Architecture) -> torch.dtype:
+    """The backend may yet change it."""
+    return arch.dtype if config.dtype == "auto" else getattr(torch, config.dtype)
 
 
 def shortened(settings: Settings, max_model_len: int) -> Settings:
@@ -134,10 +134,10 @@ def _max_model_len(config: EngineConfig, arch: Architecture) -> int:
     return config.max_model_len or arch.max_positions
 
 
-def _attention_calls(target: Sequence[Layer], drafter: Sequence[Layer], depths: Sequence[int]) -> Counter[str]:
+def _attention_calls(target: Caches, drafter: Caches, depths: Sequence[int]) -> Counter[str]:
     """By op, in one step at each of `depths`."""
-    layers = [layer for depth in depths for layer in (*target, *list(drafter) * (depth + is_recurrent(drafter)))]
-    return Counter(layer.mixer.attention_op for layer in layers if layer.mixer.attention_op)
+    layers = [layer for depth in depths for layer in target.specs + drafter.specs * (depth + drafter.recurrent)]
+    return Counter(layer.attention_op for layer in layers if layer.attention_op)
 
 
 def _graph_mode(mode: str, backend: hal.Backend, eager: frozenset[str]) -> str:
@@ -172,22 +172,23 @@ def _overhang(work: hal.Workload) -> int:
     return -(-max(work.draft_tokens + 2, MAX_CHUNK_PADDING) // work.block_size)
 
 
-def _prefix_caching(config: EngineConfig, layers: Sequence[Layer]) -> bool:
-    if config.enable_prefix_caching and is_recurrent(layers):
+def _prefix_caching(config: EngineConfig, recurrent: bool) -> bool:
+    if config.enable_prefix_caching and recurrent:
         log.info("Prefix caching is off: recurrent state exists only for the end of a sequence, so no prefix has one.")
         return False
     return config.enable_prefix_caching
 
 
 def _plans(
-    mode: str, graphs: GraphConfig, max_num_seqs: int, token_budget: int, depths: Sequence[int], sparing: bool
+    mode: str, graphs: GraphConfig, max_num_seqs: int, token_budget: int, depths: Sequence[int], fewer: bool
 ) -> dict[int, hal.CapturePlan]:
     """The shallowest depth serves every batch. A deeper one is a choice, offered only where it fits.
 
-    Each default size is captured at every depth, so a `sparing` start-up leaves out those that padding does as well.
+    Each batch size is captured once for every depth. Where that happens at start-up, `fewer` drops the default sizes
+    whose next one up runs about as fast.
     """
     first = _plan(mode, graphs, max_num_seqs, 1 + depths[0])
-    if sparing and len(depths) > 1 and graphs.capture_sizes is None:
+    if fewer and len(depths) > 1 and graphs.capture_sizes is None:
         first = hal.CapturePlan([size for size in first.sizes if size not in _SPARED or size == first.sizes[-1]])
     plans = {depths[0]: first}
     largest = graphs.max_capture_size if mode != "none" else None

@@ -7,29 +7,12 @@ from torch import Tensor
 
 import hal
 from specdec.drafters.base import Drafter
-from specdec.engine.request import Request
-from specdec.models.decoder import Decoder
-from specdec.models.layers.layer import is_recurrent
+from specdec.engine.plan import Admission
+from specdec.models.protocol import Model
 from specdec.state.batch import RunningBatch
-from specdec.state.slots import SCRATCH, SCRATCH_LENGTH, Slots
+from specdec.state.slots import Slots
+from specdec.worker.buffers import Buffers, pack_results
 from specdec.worker.image_feed import ImageFeed
-from specdec.worker.settings import Settings
-
-
-class Buffers:
-    """All that passes between the host and the graphs, or from one graph to another."""
-
-    def __init__(self, registry: hal.GraphRegistry, settings: Settings, vocabulary: int) -> None:
-        most, drafts, long = settings.max_num_seqs, settings.max_depth, torch.int64
-        self.slots = registry.buffer("slots", (most,), long, pad=SCRATCH)
-        self.mirror = registry.buffer("host_starts", (most,), long, pad=SCRATCH_LENGTH - 1, host=True)
-        self.chunk_starts = registry.buffer("chunk_starts", (most,), long, pad=SCRATCH_LENGTH - 1)
-        self.chunk_lengths = registry.buffer("chunk_lengths", (most,), long, pad=1)
-        self.drafts = registry.buffer("drafts", (most, drafts), long)
-        self.draft_lengths = registry.buffer("draft_lengths", (most,), long)
-        # Each row is: tokens committed, tokens drafted, then the sampled tokens.
-        self.results = registry.buffer("results", (most, 3 + drafts), long, output=True)
-        self.logits = registry.buffer("logits", (most, 1 + drafts, vocabulary), settings.dtype, output=True)
 
 
 class Step:
@@ -38,7 +21,7 @@ class Step:
     def __init__(
         self,
         backend: hal.Backend,
-        model: Decoder,
+        model: Model,
         drafter: Drafter,
         slots: Slots,
         buffers: Buffers,
@@ -46,24 +29,22 @@ class Step:
     ) -> None:
         self._ops, self._mirrored = backend.ops, not backend.capabilities.overlap
         self.model, self.drafter, self.slots, self.buffers, self.images = model, drafter, slots, buffers, images
-        self._states = [state for layer in (*model.layers, *drafter.layers) for state in layer.mixer.states]
-        self._recurrent = is_recurrent(model.layers)
 
-    def admit(self, slot: int, request: Request) -> None:
-        self.slots.admit(slot, request)
-        for state in self._states:
-            state[slot].zero_()
+    def admit(self, admission: Admission) -> None:
+        self.slots.admit(admission)
+        self.model.caches.reset(admission.slot)
+        self.drafter.admit(admission.slot)
 
     def draft(self, requests: int, width: int) -> None:
-        drafts, lengths = self.drafter.propose(self._running(requests), width - 1)
-        self.buffers.drafts.view(requests)[:, : width - 1] = self.model.group.agreed(drafts)
-        self.buffers.draft_lengths.view(requests).copy_(lengths)
+        draft = self.drafter.propose(self._running(requests), width - 1)
+        self.buffers.drafts.view(requests)[:, : width - 1] = self.model.group.agreed(draft.tokens)
+        self.buffers.draft_lengths.view(requests).copy_(draft.lengths)
 
     def verify(self, requests: int, width: int) -> None:
         """Plain decoding is this with a width of 1."""
         running = self._running(requests)
         batch, drafts = running.forward_batch(0, width), self.buffers.drafts.view(requests)[:, : width - 1].contiguous()
-        if width == 1 and self._recurrent:  # nothing can be rejected, so the state advances at once
+        if width == 1 and self.model.caches.recurrent:  # nothing can be rejected, so the state advances at once
             batch = replace(batch, kept=torch.ones_like(running.slots))
         tokens = torch.cat([self.slots.read(running.slots, running.starts[:, None]), drafts], 1)
         hidden, features = self.model(tokens, batch, self.drafter.taps)
@@ -105,7 +86,7 @@ class Step:
 
     def _commit(self, running: RunningBatch, sampled: Tensor, counts: Tensor, drafted: Tensor) -> Tensor:
         committed = self.slots.commit(running.slots, sampled, counts)
-        results = torch.cat([committed[:, None], drafted[:, None], sampled], 1)
+        results = pack_results(committed, drafted, sampled)
         self.buffers.results.view(len(results))[:, : results.shape[1]] = results
         return committed
 

@@ -271,16 +271,17 @@ def watch_drafts(monkeypatch):
     """A list that the next engines add a `Draft` to, for every unfinished request in every decode step."""
     seen, decode = [], Runner._decode
 
-    def watched(runner, works, depth):
+    def watched(runner, plan):
         step, slots = runner.step, runner.step.slots
         lengths, limits, tokens = slots.lengths.tolist(), slots.limits.tolist(), slots.tokens.tolist()
-        queued = decode(runner, works, depth)
+        depth = decode(runner, plan)
         if depth and isinstance(step.drafter, _Watched):
             logits = step.drafter.logits.cpu().to(torch.float32, copy=True)
-            for work, drafts in zip(works, step.buffers.drafts.view(len(works)).tolist(), strict=True):
-                if lengths[slot := work.placement.slot] < limits[slot]:
+            drafted = step.buffers.drafts.view(len(plan.decode_slots)).tolist()
+            for slot, drafts in zip(plan.decode_slots, drafted, strict=True):
+                if lengths[slot] < limits[slot]:
                     seen.append(Draft(tokens[slot][: lengths[slot]], drafts[:depth], logits[:depth, slot]))
-        return queued
+        return depth
 
     monkeypatch.setattr(eagle, "Chain", _Watched)
     monkeypatch.setattr(Runner, "_decode", watched)

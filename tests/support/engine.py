@@ -6,7 +6,7 @@ import torch
 
 import hal
 from specdec import SamplingParams
-from specdec.drafters.base import Drafter, DrafterSpec
+from specdec.drafters.base import Draft, Drafter, DrafterSpec
 from specdec.worker import loading
 from tests.support.models import VOCABULARY
 
@@ -15,8 +15,21 @@ def greedy(max_tokens=12, **options):
     return SamplingParams(temperature=0, max_tokens=max_tokens, **options)
 
 
+def engine_of(llm):
+    return llm._frontend.engine
+
+
+def worker_of(llm):
+    return engine_of(llm).executor.worker
+
+
 def step_of(llm):
-    return llm._engine.loaded.runner.step
+    return worker_of(llm).runner.step
+
+
+def mixers_of(owner):
+    """The layers' mixers, of a model or a drafter."""
+    return owner.caches._layers
 
 
 def backend_with(name, **capabilities):
@@ -45,7 +58,7 @@ class Scripted(Drafter):
         who, lengths = self.slots.tokens[running.slots, 0], running.starts + 1
         column, plan = torch.arange(count, device=who.device), self.plans[who, lengths]
         future = self.futures[who[:, None], lengths[:, None] + column]
-        return (future + (column >= plan[:, 1:])) % VOCABULARY, plan[:, 0]
+        return Draft((future + (column >= plan[:, 1:])) % VOCABULARY, plan[:, 0])
 
 
 def use_script(monkeypatch, outputs, k, script=None):
@@ -65,5 +78,5 @@ def use_script(monkeypatch, outputs, k, script=None):
 def cache_of(llm):
     """A copy of every layer's keys and values, the drafter's too, as (tensor, cache slot, channels)."""
     step = step_of(llm)
-    caches = [layer.mixer.cache for layer in (*step.model.layers, *step.drafter.layers) if layer.mixer.cache_channels]
+    caches = [each.cache for each in mixers_of(step.model) + mixers_of(step.drafter) if each.cache_spec.token_bytes]
     return torch.stack([pages.flatten(0, 1).flatten(1) for c in caches for pages in (c.keys, c.values)]).cpu()

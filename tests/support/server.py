@@ -20,6 +20,7 @@ from specdec import LLM  # noqa: E402
 from specdec.server import bodies  # noqa: E402, F401
 from specdec.server.options import ServerOptions  # noqa: E402
 from specdec.server.runner import Server, listen, url  # noqa: E402
+from tests.support.engine import engine_of  # noqa: E402
 from tests.support.waiting import PATIENCE, until  # noqa: E402
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
@@ -79,7 +80,7 @@ def serving(llm, send_buffer=None, **options):
         if send_buffer:
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, send_buffer)
         address, port = url(listener), listener.getsockname()[1]
-        server = Server(llm, ServerOptions(**{"model_name": "tiny", "drain_seconds": 0} | options))
+        server = Server(llm._frontend, ServerOptions(**{"model_name": "tiny", "drain_seconds": 0} | options))
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
         try:
@@ -93,6 +94,6 @@ def serving(llm, send_buffer=None, **options):
 
 def ration_steps(llm, steps):
     """The engine idles once it has run `steps` steps, until the returned semaphore is released for more."""
-    allowance, step = threading.Semaphore(steps), llm._engine.step
-    llm._engine.step = lambda: step() if allowance.acquire(blocking=False) else time.sleep(0.002)
+    allowance, step = threading.Semaphore(steps), engine_of(llm).step
+    engine_of(llm).step = lambda: step() if allowance.acquire(blocking=False) else time.sleep(0.002)
     return allowance

@@ -3,21 +3,21 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from specdec.config import SpeculativeConfig
 from specdec.drafters.base import DrafterSpec
 from specdec.drafters.chain import Chain, Head
+from specdec.drafters.choice import Choice
 from specdec.drafters.eagle.heads import Eagle1, Eagle3
-from specdec.drafters.eagle.source import HeadSource
 from specdec.drafters.eagle.wiring import Eagle1Wiring, Eagle3Wiring, default_depth, eagle1_wiring, eagle3_wiring
-from specdec.models.architecture import Architecture
-from specdec.models.decoder import Decoder
+from specdec.models.protocol import Model
 from specdec.models.weights import Weights
 
 Wiring = TypeVar("Wiring", Eagle1Wiring, Eagle3Wiring)
 
 
-def drafter_spec(method: str, source: HeadSource, target: Architecture, options: SpeculativeConfig) -> DrafterSpec:
-    def plan(head: Callable[[Weights, Wiring, Decoder], Head], wiring: Wiring) -> DrafterSpec:
+def drafter_spec(method: str, choice: Choice) -> DrafterSpec:
+    source, target, options = choice.head, choice.target.arch, choice.config
+
+    def plan(head: Callable[[Weights, Wiring, Model], Head], wiring: Wiring) -> DrafterSpec:
         depth = default_depth(source)
         return DrafterSpec(
             method, depth, lambda context, model: Chain(head(source.weights(context, wiring.arch), wiring, model))

@@ -7,10 +7,10 @@ import hal
 from specdec.drafters.chain import Head
 from specdec.drafters.eagle.wiring import Eagle1Wiring, Eagle3Wiring
 from specdec.models.architecture import Architecture
-from specdec.models.decoder import Decoder
 from specdec.models.layers.attention import dense_layer
 from specdec.models.layers.rotary import Rotary
 from specdec.models.layers.vocabulary import Embedding, OutputHead
+from specdec.models.protocol import Model
 from specdec.models.reads import Reads
 from specdec.models.weights import Weights
 
@@ -22,7 +22,7 @@ class _Eagle(Head):
         self,
         weights: Weights,
         arch: Architecture,
-        target: Decoder,
+        target: Model,
         prefixes: tuple[str, ...],
         bare_inputs: int | None,
         vocabulary: Tensor | None = None,
@@ -55,10 +55,10 @@ class _Eagle(Head):
 class Eagle1(_Eagle):
     """Predicts the target's next final hidden state. EAGLE-2 has the same weights."""
 
-    def __init__(self, weights: Weights, wiring: Eagle1Wiring, target: Decoder) -> None:
+    def __init__(self, weights: Weights, wiring: Eagle1Wiring, target: Model) -> None:
         arch = wiring.arch
         super().__init__(weights, arch, target, wiring.prefixes, None if wiring.norms else arch.hidden)
-        self.taps = (len(target.layers),)
+        self.taps = (target.arch.num_layers,)
         self._fc = weights.linear({wiring.fc: arch.hidden}, 2 * arch.hidden, bias=wiring.fc_bias)
         self._embedding_norm, self._norm = (
             weights.norm(name, arch.hidden, arch.eps) if wiring.norms else None
@@ -84,7 +84,7 @@ class Eagle1(_Eagle):
 class Eagle3(_Eagle):
     """Reads several of the target's layers. The embedding feeds attention, and never joins the residual stream."""
 
-    def __init__(self, weights: Weights, wiring: Eagle3Wiring, target: Decoder) -> None:
+    def __init__(self, weights: Weights, wiring: Eagle3Wiring, target: Model) -> None:
         arch, first, tapped = wiring.arch, wiring.prefixes[0], target.arch.hidden
         super().__init__(weights, arch, target, wiring.prefixes, 2 * arch.hidden, wiring.vocabulary)
         self._wiring = wiring
@@ -92,7 +92,7 @@ class Eagle3(_Eagle):
             weights.norm(name, arch.hidden, arch.eps)
             for name in (f"{first}.input_layernorm", f"{first}.hidden_norm", "norm")
         )
-        self.taps = wiring.taps or (len(target.layers),)
+        self.taps = wiring.taps or (target.arch.num_layers,)
         self._fc: hal.Linear | None = None
         self._fc_reads = Reads(len(wiring.taps or ()) * tapped * arch.hidden)
         if wiring.taps:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from specdec.common import checks
 from specdec.config import MAX_DRAFT_TOKENS, MAX_ROPE_THETA, MAX_TAPS, SpeculativeConfig
-from specdec.drafters.eagle.source import HeadSource
+from specdec.drafters.source import HeadSource
 from specdec.errors import SpecdecError
 from specdec.models.architecture import MAX_LAYERS, Architecture
 from specdec.models.families import read_family
@@ -85,7 +85,7 @@ def eagle3_wiring(source: HeadSource, target: Architecture, options: Speculative
         arch=arch,
         prefixes=_prefixes(first, arch),
         vocabulary=_vocabulary(source, target.vocabulary),
-        taps=_taps(source, len(target.windows), options) if tapped else None,
+        taps=_taps(source, target.num_layers, options) if tapped else None,
         norm_before_fc=_flag(source, "norm_before_fc"),
         fc_norm=_flag(source, "fc_norm"),
         norm_before_residual=_flag(source, "norm_before_residual", source.speculators),
@@ -149,7 +149,7 @@ def _rope(name: str, given: dict[str, Any], override: float | None) -> dict[str,
 
 
 def _prefixes(first: str, arch: Architecture) -> tuple[str, ...]:
-    return (first, *(f"layers.{at}" for at in range(1, len(arch.windows))))
+    return (first, *(f"layers.{at}" for at in range(1, arch.num_layers)))
 
 
 def _taps(source: HeadSource, depth: int, options: SpeculativeConfig) -> tuple[int, ...]:

@@ -4,8 +4,8 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 from specdec.models.architecture import Architecture
-from specdec.models.decoder import Decoder
 from specdec.models.families.mtp import MtpLayout
+from specdec.models.protocol import Model
 from specdec.models.vision.tower import Vision
 from specdec.models.weights import Weights
 
@@ -23,5 +23,5 @@ class Family(ABC):
         """`config` is transformers' own config object."""
 
     @abstractmethod
-    def build(self, weights: Weights) -> Decoder:
+    def build(self, weights: Weights) -> Model:
         """Take the model's tensors, and `finish` them."""

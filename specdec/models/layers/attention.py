@@ -6,6 +6,7 @@ from torch import Tensor
 
 import hal
 from specdec.models.architecture import Architecture
+from specdec.models.caches import CacheSpec
 from specdec.models.layers.layer import Layer, Mixer, Mlp
 from specdec.models.reads import Reads
 from specdec.models.sharding import Share
@@ -14,7 +15,6 @@ from specdec.state.batch import ForwardBatch
 
 
 class Attention(Mixer):
-    attention_op = "attention"
     cache: hal.KVCache
 
     def __init__(
@@ -38,10 +38,14 @@ class Attention(Mixer):
         )
         self._output = weights.linear({f"{own}.o_proj": arch.hidden}, queries * size, bias=arch.output_bias)
         self._kv_heads = len(keys)
-        self.attention_shape = len(queries), len(keys), size
-        self.cache_channels = 2 * len(keys) * size
+        channels = 2 * len(keys) * size
+        self.cache_spec = CacheSpec(
+            token_bytes=channels * weights.context.dtype.itemsize,
+            attention_op="attention",
+            attention_shape=(len(queries), len(keys), size),
+        )
         products = (sum(map(len, heads.values())) * inputs + len(queries) * arch.hidden) * size
-        self.reads = Reads(products, Counter({window: self.cache_channels}))
+        self.reads = Reads(products, Counter({window: channels}))
 
     def allocate(self, blocks: int, block_size: int, slots: int) -> None:
         context, arch = self._context, self._arch

@@ -15,6 +15,7 @@ from torch import Tensor
 import hal
 from specdec.common import checks
 from specdec.models.architecture import Architecture
+from specdec.models.caches import CacheSpec
 from specdec.models.layers.layer import Mixer
 from specdec.models.reads import Reads
 from specdec.models.sharding import Size
@@ -53,16 +54,15 @@ class LatentShape:
 class LatentAttention(Mixer):
     """Ranks split the heads. Each has the whole latent, and so the whole cache."""
 
-    attention_op = "latent_attention"
     cache: Tensor
 
     def __init__(self, weights: Weights, prefix: str, arch: Architecture, sizes: LatentShape) -> None:
         self._context, self._sizes = weights.context, sizes
         own, hidden, heads = f"{prefix}.self_attn", arch.hidden, weights.context.group.heads(arch.heads)
-        self.cache_channels, size = sizes.latent + sizes.rope, sizes.nope + sizes.rope
+        self._channels, size = sizes.latent + sizes.rope, sizes.nope + sizes.rope
         norm, bias = weights.norm(f"{prefix}.input_layernorm", hidden, arch.eps), arch.qkv_bias
 
-        self._compress = self._take(weights, f"{own}.kv_a_proj_with_mqa", 1, self.cache_channels, norm, bias)
+        self._compress = self._take(weights, f"{own}.kv_a_proj_with_mqa", 1, self._channels, norm, bias)
         self._norm = weights.norm(f"{own}.kv_a_layernorm", sizes.latent, _EPS)
         self._query_down = None
         if rank := sizes.query_rank:
@@ -74,15 +74,15 @@ class LatentAttention(Mixer):
         self._keys, self._values = keys.contiguous(), values.contiguous().mT
         self._output = weights.linear({f"{own}.o_proj": hidden}, heads * sizes.value, bias=arch.output_bias)
 
-        shared = hidden * (self.cache_channels + (rank or 0))
+        shared = hidden * (self._channels + (rank or 0))
         per_head = size * (rank or hidden) + sizes.value * hidden
-        self.reads = Reads(shared + len(heads) * per_head + expand.numel(), Counter({None: self.cache_channels}))
+        token_bytes = self._channels * weights.context.dtype.itemsize
+        self.cache_spec = CacheSpec(token_bytes=token_bytes, attention_op="latent_attention")
+        self.reads = Reads(shared + len(heads) * per_head + expand.numel(), Counter({None: self._channels}))
 
     def allocate(self, blocks: int, block_size: int, slots: int) -> None:
         context = self._context
-        self.cache = context.ops.new_latent_cache(
-            (blocks, block_size, self.cache_channels), context.dtype, context.device
-        )
+        self.cache = context.ops.new_latent_cache((blocks, block_size, self._channels), context.dtype, context.device)
 
     def __call__(self, x: Tensor, rotary: Tensor, batch: ForwardBatch, residual: Tensor) -> Tensor:
         ops, sizes = self._context.ops, self._sizes

@@ -8,22 +8,18 @@ from typing import Protocol
 from torch import Tensor
 
 import hal
+from specdec.models.caches import CacheSpec
 from specdec.models.reads import Reads
 from specdec.models.weights import Weights
 from specdec.state.batch import ForwardBatch
 
 
 class Mixer(ABC):
-    """Attention or a recurrence, with its input norm. It owns the layer's memory of earlier tokens."""
+    """Attention or a recurrence, with its input norm. It is also the layer's `LayerCache`."""
 
     reads: Reads
-    attention_op: str | None = None  # the op that reads the paged cache, once a call
-    attention_shape: tuple[int, int, int] | None = (
-        None  # this rank's heads, KV heads, head size; None if no `attention`
-    )
-    cache_channels = 0  # paged cache elements for each token
-    state_elements = (0, 0)  # recurrent state for each request: in the model's dtype, and in at least float32
-    states: Sequence[Tensor] = ()  # after `allocate`, each indexed by slot; all zeros is the start of a sequence
+    cache_spec: CacheSpec
+    states: Sequence[Tensor] = ()
 
     @abstractmethod
     def allocate(self, blocks: int, block_size: int, slots: int) -> None: ...
@@ -33,7 +29,7 @@ class Mixer(ABC):
         """`residual` plus what the mixer makes of `x`."""
 
     def write_cache(self, x: Tensor, rotary: Tensor, batch: ForwardBatch) -> object:
-        """Update the memory as a call would, skipping what can be skipped when the output is not needed."""
+        """Update the cache as a call would, skipping what can be skipped when the output is not needed."""
         return self(x, rotary, batch, x)
 
 
@@ -71,7 +67,3 @@ class Layer:
     def __call__(self, x: Tensor, rotary: Tensor, batch: ForwardBatch, residual: Tensor | None = None) -> Tensor:
         """`residual` is the stream, where that is not `x` itself."""
         return self.mlp(self.mixer(x, rotary, batch, x if residual is None else residual))
-
-
-def is_recurrent(layers: Sequence[Layer]) -> bool:
-    return any(any(layer.mixer.state_elements) for layer in layers)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 import hal
+from specdec.models.caches import CacheSpec
 from specdec.models.layers.layer import Mixer
 from specdec.models.weights import Weights
 from specdec.state.batch import ForwardBatch
@@ -22,7 +23,11 @@ class Recurrent(Mixer):
             weights.take(f"{prefix}.conv1d.weight", channels, 1, taps).squeeze(1).T.contiguous(),
             weights.take(f"{prefix}.conv1d.bias", channels) if bias else None,
         )
-        self.state_elements = (taps - 1) * channels, math.prod(state_shape)
+        item, wide = weights.context.dtype.itemsize, weights.context.wide.itemsize
+        self.cache_spec = CacheSpec(
+            state_bytes=(taps - 1) * channels * item + math.prod(state_shape) * wide,
+            pending_bytes=4 * channels * item,  # the convolution's inputs and the scan's
+        )
 
     def allocate(self, blocks: int, block_size: int, slots: int) -> None:
         context = self._context

@@ -1,6 +1,6 @@
 import pytest
 
-from specdec import llm
+from specdec.frontend import frontend
 from tests.support.cli import run
 
 
@@ -17,4 +17,4 @@ def on_tiny(tiny, backend_name):
 
 @pytest.fixture
 def no_loading(monkeypatch):
-    monkeypatch.setattr(llm, "start", lambda config: pytest.fail("The weights were loaded."))
+    monkeypatch.setattr(frontend, "start", lambda config: pytest.fail("The weights were loaded."))

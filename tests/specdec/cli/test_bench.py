@@ -4,8 +4,8 @@ import sys
 import pytest
 import yaml
 
-from specdec import llm
 from specdec.bench import sweep
+from specdec.frontend import frontend
 
 QUICK = "--max-tokens", 7, "--repeats", 1
 
@@ -25,8 +25,8 @@ def questions(tmp_path):
 
 
 def test_a_sweep(on_tiny, tiny, questions, tmp_path, monkeypatch):
-    engines, load = [], llm.start
-    monkeypatch.setattr(llm, "start", lambda config: engines.append(config) or load(config))
+    engines, load = [], frontend.start
+    monkeypatch.setattr(frontend, "start", lambda config: engines.append(config) or load(config))
     files = "--output", tmp_path / "r.json", "--plot", tmp_path / "r.svg"
     sweeps = "--drafter", tiny, "--k", "0,1,2", "--concurrency", "1,2", "--transformers"
     done = on_tiny("bench", "--input", questions, *sweeps, *files, *QUICK)

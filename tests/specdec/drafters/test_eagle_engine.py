@@ -11,7 +11,7 @@ from specdec import LLM, SamplingParams
 from specdec.engine.depth import DepthChooser
 from tests.support import eagle
 from tests.support.eagle import TOLERANCE, Head, drafting, hot, worst_error
-from tests.support.engine import backend_with, greedy
+from tests.support.engine import backend_with, engine_of, greedy, worker_of
 from tests.support.models import assert_greedy, make_model, oracle, random_prompts, token_ids
 from tests.support.npu import emulated
 
@@ -96,7 +96,7 @@ def test_draft_logits_are_right_again_after_steps_with_no_drafts(
 
 def test_a_resumed_request_is_read_again_with_its_own_tokens_at_chunk_edges(start, plain, tiny_oracle, drafts):
     llm = start(max_num_batched_tokens=8, max_num_seqs=1, enable_prefix_caching=False)
-    prompt, scheduler, made = random_prompts([1, 10])[1], llm._engine.scheduler, []
+    prompt, scheduler, made = random_prompts([1, 10])[1], engine_of(llm).scheduler, []
     for delta in llm.stream(prompt, hot(32)):
         made += delta.token_ids
         if len(made) - len(delta.token_ids) < 20 <= len(made):
@@ -147,8 +147,8 @@ def test_34_sizes_use_the_buffers_of_the_largest_alone(start, backend_name):
     def with_sizes(sizes):
         options = {"max_num_seqs": 34, "max_model_len": 32, "graph_config": {"capture_sizes": sizes}}
         llm = start(k=2, backend=backend_with(backend_name, lazy_capture=True), **options)
-        registry = llm._engine.loaded.registry
-        tables = vars(llm._engine.loaded.runner.step.drafter)
+        registry = worker_of(llm).registry
+        tables = vars(worker_of(llm).runner.step.drafter)
         keys, states = registry.uncaptured(), tables["_states"].data_ptr()
         registry.capture(*keys[0])
         largest = layout(registry)

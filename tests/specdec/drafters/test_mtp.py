@@ -12,7 +12,7 @@ from specdec import SamplingParams, SpecdecError
 from specdec.engine.depth import DepthChooser
 from tests.support import eagle, hybrids, models, mtp
 from tests.support.eagle import TOLERANCE, hot, worst_error
-from tests.support.engine import backend_with, greedy, step_of
+from tests.support.engine import backend_with, greedy, step_of, worker_of
 from tests.support.models import assert_greedy, random_prompts, token_ids
 from tests.support.mtp import MtpHead, drafting
 
@@ -108,14 +108,15 @@ def test_batches_of_one_to_nine_and_steps_over_the_largest_graph(make_llm, targe
 
 def test_a_long_prompt_joins_six_decodes_within_the_token_budget(make_llm, target, monkeypatch):
     llm = make_llm(target, sanitize=False, speculative_config=drafting(), max_num_batched_tokens=32)
-    runner, sizes = llm._engine.loaded.runner, []
-    launch = runner.launch
+    runner, sizes = worker_of(llm).runner, []
+    submit = runner.submit
 
-    def counted(schedule):
-        sizes.append((sum(work.count for work in schedule.decodes + schedule.prefills), len(schedule.decodes)))
-        return launch(schedule)
+    def counted(plan):
+        decodes = len(plan.decode_slots)
+        sizes.append((decodes * (1 + plan.depth) + sum(chunk.count for chunk in plan.prefills), decodes))
+        return submit(plan)
 
-    monkeypatch.setattr(runner, "launch", counted)
+    monkeypatch.setattr(runner, "submit", counted)
     prompts = random_prompts([3, 4, 5, 4, 3, 5, 100])
     assert token_ids(llm.generate(prompts, hot(20))) == token_ids(make_llm(target, **EAGER).generate(prompts, hot(20)))
     assert max(sizes) == (32, 6)

@@ -5,19 +5,18 @@ from functools import partial
 from types import SimpleNamespace
 
 import pytest
-import torch
 
 from specdec import SamplingParams
 from specdec.bench import timing
 from specdec.bench.sweep import stream_batch
 from specdec.bench.workload import Item, Workload
 from specdec.engine import core
+from specdec.engine.plan import SlotResult, StepResult
 from specdec.models.reads import Reads
 from specdec.worker import packing
-from specdec.worker.runner import Launch, Queued
-from tests.support.engine import backend_with, step_of
+from tests.support.engine import backend_with, step_of, worker_of
 
-BATCHES = (8, 256)
+BATCHES, PROMPT = (8, 256), 16
 RUNS = 3  # taken together, since a median would hide a rare but costly choice
 
 
@@ -36,25 +35,23 @@ def draft_pass(tokens):
 
 
 class Device:
-    """Stands in for the runner. The host queues work and waits for it, and eager passes keep the host busy."""
+    """Stands in for the executor. The host queues work and waits for it, and eager passes keep the host busy."""
 
     def __init__(self, rate):
         self.rate, self.rng, self.now, self.busy_until = rate, random.Random(0), 0.0, 0.0
 
-    def launch(self, schedule):
-        began, passes, count, depth = self.now, [], len(schedule.decodes), schedule.depth
-        for works, width in packing.in_turns(schedule.catch_ups, 8192):
-            self.queue(0.004, draft_pass(len(works) * width))
+    def submit(self, plan):
+        results, count, depth = {}, len(plan.decode_slots), plan.depth
+        for chunks, width in packing.in_turns(plan.catch_ups, 8192):
+            self.queue(0.004, draft_pass(len(chunks) * width))
         if count:
             drafting = draft_pass(2 * count) + (depth - 1) * draft_pass(count) if depth else 0
             self.queue(0.0002 + 2e-5 * count, drafting + target_pass(count * (1 + depth)))
-            rows = [[1 + self.accepted(depth), depth, *[5] * (1 + depth)] for _ in range(count)]
-            passes.append(Queued(schedule.decodes, depth, True, torch.tensor(rows), None))
-        if works := schedule.prefills:
-            self.queue(0.012, 1.2 * target_pass(sum(work.count for work in works)))
-            passes.append(Queued(works, None, False, torch.tensor([[work.ends_prompt, 0, 5] for work in works]), None))
-        caught_up = sum(work.count for work in schedule.catch_ups)
-        return Launch(passes, partial(self.wait, self.busy_until), began, not works, caught_up)
+            results = {slot: SlotResult([5] * (1 + self.accepted(depth)), depth) for slot in plan.decode_slots}
+        if plan.prefills:
+            self.queue(0.012, 1.2 * target_pass(sum(chunk.count for chunk in plan.prefills)))
+            results |= {each.slot: SlotResult([5] * (each.start + each.count == PROMPT)) for each in plan.prefills}
+        return partial(self.wait, self.busy_until, StepResult(results, depth))
 
     def accepted(self, depth):
         return next((at for at in range(depth) if self.rng.random() > self.rate), depth)
@@ -63,8 +60,9 @@ class Device:
         start, self.now = max(self.now, self.busy_until), self.now + on_host
         self.busy_until = max(self.now, start + on_device * throttling(start) * (1 + self.rng.expovariate(200)))
 
-    def wait(self, until):
+    def wait(self, until, result):
         self.now = max(self.now, until)
+        return result
 
 
 @pytest.fixture
@@ -78,11 +76,11 @@ def rates(make_llm, tiny, monkeypatch):
         device, step = Device(rate), step_of(llm)
         monkeypatch.setattr(step.model, "reads", lambda: Reads(1500))
         monkeypatch.setattr(step.drafter, "reads", lambda count: Reads(247 * count))
-        llm._engine = core.Engine(llm._engine.loaded)
-        monkeypatch.setattr(llm._engine.loaded.runner, "launch", device.launch)
+        executor = SimpleNamespace(spec=worker_of(llm).spec(), submit=device.submit)
+        monkeypatch.setattr(llm._frontend, "engine", core.Engine(executor))
         for module in (core, timing):
             monkeypatch.setattr(module, "time", SimpleNamespace(perf_counter=lambda: device.now))
-        item = Item([7] * 16, SamplingParams(temperature=0, max_tokens=96, ignore_eos=True))
+        item = Item([7] * PROMPT, SamplingParams(temperature=0, max_tokens=96, ignore_eos=True))
         reads, generate = {"weights": 0, "kv": []}, partial(stream_batch, llm)
         return [
             timing.measure(generate, Workload([item] * n * RUNS), n, 1, reads, lambda: None).tokens_per_s

@@ -10,7 +10,7 @@ import torch
 from specdec import LLM, SamplingParams, SpecdecError
 from specdec.drafters.base import Drafter
 from specdec.engine.scheduler import Scheduler
-from tests.support.engine import backend_with, greedy, step_of
+from tests.support.engine import backend_with, engine_of, greedy, step_of, worker_of
 from tests.support.models import assert_greedy, oracle, random_prompts, token_ids
 
 SMALL = {"block_size": 4, "num_blocks": 16, "max_model_len": 48, "max_num_batched_tokens": 16, "max_num_seqs": 4}
@@ -80,14 +80,14 @@ def test_a_second_turn_reuses_the_first(make_llm, tiny, tiny_oracle, enabled):
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, RuntimeError])
-@pytest.mark.parametrize("place", ["schedule", "complete", "launch"])
+@pytest.mark.parametrize("place", ["schedule", "complete", "submit"])
 def test_the_same_llm_works_after_a_failure(make_llm, tiny, tiny_draft, error, place):
     llm, prompts = (
         make_llm(tiny, False, speculative_config={"model": tiny_draft, "num_speculative_tokens": 3}, **SMALL),
         random_prompts([9, 5, 20]),
     )
     expected = token_ids(llm.generate(prompts, greedy()))
-    owner = llm._engine.loaded.runner if place == "launch" else llm._engine.scheduler
+    owner = worker_of(llm).runner if place == "submit" else engine_of(llm).scheduler
     real, calls = getattr(owner, place), iter(range(1000))
 
     def failing(*args):

@@ -17,7 +17,7 @@ from specdec.models.source import ModelSource
 from specdec.models.weights import BuildContext
 from tests.support import eagle
 from tests.support.deepseek import CONFIGS, HEAD, draft_reference, make_deepseek
-from tests.support.engine import greedy, step_of
+from tests.support.engine import greedy, mixers_of, step_of
 from tests.support.hybrids import assert_exact
 from tests.support.models import oracle, random_prompts, token_ids
 from tests.support.mtp import drafting, watch_drafts
@@ -118,7 +118,7 @@ def test_the_cache_holds_only_the_latent(make_llm, made):
     llm = make_llm(folder, speculative_config=drafting(2), num_blocks=1, block_size=16, max_model_len=16)
     llm.generate(prompt, greedy(1))
     step = step_of(llm)
-    caches = [layer.mixer.cache for layer in (*step.model.layers, *step.drafter.layers)]
+    caches = [mixer.cache for mixer in mixers_of(step.model) + mixers_of(step.drafter)]
     assert [pages.untyped_storage().nbytes() // len(pages) for pages in caches] == [16 * (24 + 8) * 4] * 3
 
     model, latents = oracle(folder), []
@@ -153,7 +153,7 @@ def test_a_missing_mtp_tensor_is_named_only_when_the_layer_is_wanted(make_llm, t
     folder = eagle.edit_tensors(make_deepseek(tmp_path), {HEAD + name: None})
     with pytest.raises(SpecdecError, match=f"missing the tensor {HEAD}{name}"):
         make_llm(folder, speculative_config=drafting(2))
-    assert not step_of(make_llm(folder, graph_config={"mode": "none"})).drafter.layers
+    assert not step_of(make_llm(folder, graph_config={"mode": "none"})).drafter.caches.specs
 
 
 def test_later_mtp_layers_are_left_only_if_the_config_counts_them(make_llm, tmp_path):
@@ -162,7 +162,7 @@ def test_later_mtp_layers_are_left_only_if_the_config_counts_them(make_llm, tmp_
         make_llm(folder)
     eagle.edit_config(folder, num_nextn_predict_layers=2)
     llm = make_llm(folder, speculative_config={"num_speculative_tokens": 2}, graph_config={"mode": "none"})
-    assert len(step_of(llm).drafter.layers) == 1
+    assert len(step_of(llm).drafter.caches.specs) == 1
 
 
 def test_a_checkpoint_saved_without_its_mtp_layer_is_refused_for_mtp(make_llm, made, tmp_path):

@@ -8,7 +8,7 @@ import torch
 
 from specdec.worker.runner import Runner
 from tests.support import eagle
-from tests.support.engine import greedy, step_of, use_script
+from tests.support.engine import greedy, step_of, use_script, worker_of
 from tests.support.hybrids import assert_exact, make_hybrid
 from tests.support.models import assert_greedy, make_similar, oracle, random_prompts, token_ids
 
@@ -47,7 +47,7 @@ def distinct_prompts(lengths):
 
 def states_of(owner):
     """A host copy of all the recurrent state of a model or drafter, one row a slot."""
-    return torch.cat([state.flatten(1).cpu() for layer in owner.layers for state in layer.mixer.states], 1)
+    return torch.cat([state.flatten(1).cpu() for state in owner.caches.states], 1)
 
 
 @pytest.fixture
@@ -55,13 +55,13 @@ def seen(monkeypatch):
     """Maps the tokens that a running request's target has read to its state, after every decode step."""
     states, decode = {}, Runner._decode
 
-    def watched(runner, works, depth):
-        queued, slots = decode(runner, works, depth), runner.step.slots
+    def watched(runner, plan):
+        depth, slots = decode(runner, plan), runner.step.slots
         rows, tokens, lengths = states_of(runner.step.model), slots.tokens.tolist(), slots.lengths.tolist()
-        for work in works:
-            if lengths[slot := work.placement.slot] < slots.limits[slot]:
+        for slot in plan.decode_slots:
+            if lengths[slot] < slots.limits[slot]:
                 states[tuple(tokens[slot][: lengths[slot] - 1])] = rows[slot]
-        return queued
+        return depth
 
     monkeypatch.setattr(Runner, "_decode", watched)
     return states
@@ -123,15 +123,15 @@ def test_requests_that_come_and_go_keep_their_own_states(make_llm, monkeypatch, 
 def test_padding_leaves_the_state_of_an_absent_request_alone(make_llm, monkeypatch, target, similar, model):
     compared, decode = [], Runner._decode
 
-    def watched(runner, works, depth):
-        step, seats = runner.step, len(runner.step.slots.lengths)
-        absent = sorted(set(range(1, seats)) - {work.placement.slot for work in works})
+    def watched(runner, plan):
+        step, count = runner.step, len(runner.step.slots.lengths)
+        absent = sorted(set(range(1, count)) - set(plan.decode_slots))
         before = states_of(step.model)[absent], states_of(step.drafter)[absent]
-        queued = decode(runner, works, depth)
+        depth = decode(runner, plan)
         assert torch.equal(states_of(step.model)[absent], before[0])
         assert torch.equal(states_of(step.drafter)[absent], before[1])
         compared.append(bool(before[0].any()))
-        return queued
+        return depth
 
     monkeypatch.setattr(Runner, "_decode", watched)
     drafter = eagle.drafting(similar, 2, method="draft_model")
@@ -154,7 +154,7 @@ def test_capture_leaves_no_trace_and_a_reused_slot_starts_afresh(make_llm, targe
         speculative_config=drafter,
         graph_config={"mode": "full"},
     )
-    registry, step = llm._engine.loaded.registry, step_of(llm)
+    registry, step = worker_of(llm).registry, step_of(llm)
     for key in registry.uncaptured():
         registry.capture(*key)
     assert not states_of(step.model)[1:].any()
@@ -190,14 +190,15 @@ def test_every_drafter_in_chunks(make_llm, tmp_path, target, tiny, method, mode)
 def test_a_hybrid_draft_model_drafts_from_the_committed_tokens(make_llm, monkeypatch, target, similar):
     drafts, decode = [], Runner._decode
 
-    def watched(runner, works, depth):
+    def watched(runner, plan):
         slots = runner.step.slots
         tokens, lengths, limits = slots.tokens.tolist(), slots.lengths.tolist(), slots.limits.tolist()
-        queued = decode(runner, works, depth)
-        for work, row in zip(works, runner.step.buffers.drafts.view(len(works)).tolist(), strict=True):
-            if depth and lengths[slot := work.placement.slot] < limits[slot]:
+        depth = decode(runner, plan)
+        rows = runner.step.buffers.drafts.view(len(plan.decode_slots)).tolist()
+        for slot, row in zip(plan.decode_slots, rows, strict=True):
+            if depth and lengths[slot] < limits[slot]:
                 drafts.append((tokens[slot][: lengths[slot]], row[:depth]))
-        return queued
+        return depth
 
     monkeypatch.setattr(Runner, "_decode", watched)
     drafter = eagle.drafting(similar, K, method="draft_model")

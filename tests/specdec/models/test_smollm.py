@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from specdec import SamplingParams
-from tests.support.engine import greedy
+from tests.support.engine import greedy, worker_of
 from tests.support.models import assert_greedy, oracle
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -31,7 +31,7 @@ def test_greedy_chat_equals_transformers(make_llm, model, drafter, mode):
     llm = make_llm(MODEL, sanitize=False, max_model_len=128, speculative_config=drafter, graph_config=graphs)
     outputs = llm.chat([[{"role": "user", "content": text}] for text in QUESTIONS], [greedy(n) for n in (14, 10, 6)])
 
-    tokenizer = llm._engine.loaded.source.tokenizer.inner
+    tokenizer = worker_of(llm).source.tokenizer.inner
     for output in outputs:
         sample = output.outputs[0]
         assert_greedy(model, output.prompt_token_ids, sample.token_ids)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from specdec import llm as front
+from specdec.frontend import frontend
 from specdec.parallel.collectives import DeviceCollectives
 from specdec.parallel.start import lead
 from tests.support import models
@@ -17,7 +17,7 @@ def test_collectives_are_captured_once_and_then_replayed(make_llm, backend_name,
     for kind in ("all_reduce", "all_gather", "broadcast"):
         method = getattr(DeviceCollectives, kind)
         monkeypatch.setattr(DeviceCollectives, kind, lambda *args, f=method: calls.append(f.__name__) or f(*args))
-    monkeypatch.setattr(front, "start", lead)
+    monkeypatch.setattr(frontend, "start", lead)
     llm = make_llm(
         model,
         sanitize=False,

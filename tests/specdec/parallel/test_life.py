@@ -49,7 +49,7 @@ def test_ranks_stay_in_step_until_the_llm_is_collected(tiny, tiny_draft, tiny_or
     before_next_decode(monkeypatch, lambda: signal.raise_signal(signal.SIGINT))
     with pytest.raises(KeyboardInterrupt):
         llm.generate(PROMPTS, greedy())
-    # Unseeded, and with an order that is longer than one message.
+    # Unseeded, and with a plan that is longer than one message.
     long = SamplingParams(n=4, logit_bias=dict.fromkeys(range(models.VOCABULARY), 1 / 3))
     assert len({tuple(tokens) for tokens in models.token_ids(llm.generate(PROMPTS[0], long))}) > 1
     for prompt, tokens in zip(PROMPTS, models.token_ids(llm.generate(PROMPTS, greedy(24))), strict=True):

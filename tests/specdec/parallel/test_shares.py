@@ -19,7 +19,8 @@ from specdec.models.checkpoint.files import Checkpoint
 from specdec.models.sharding import Group
 from specdec.models.source import ModelSource
 from specdec.worker.loading import load
-from specdec.worker.team import Team
+from specdec.worker.peers import Peers
+from specdec.worker.worker import LocalExecutor
 from tests.support import deepseek, models
 from tests.support.parallel import OPTIONS
 from tests.support.waiting import PATIENCE
@@ -56,10 +57,10 @@ def on_threads(size, work):
 
 
 def engine_on(group, model, **options):
-    team = Team()
-    team.group = group
+    peers = Peers()
+    peers.group = group
     options |= {"model": model, "tensor_parallel_size": group.size, "graph_config": {"mode": "none"}}
-    return Engine(load(EngineConfig.parse("config", OPTIONS | options), team=team))
+    return Engine(LocalExecutor(load(EngineConfig.parse("config", OPTIONS | options), peers=peers)))
 
 
 def answer(engine):
@@ -68,7 +69,7 @@ def answer(engine):
     engine.add([request])
     while not request.finish_reason:
         engine.step()
-    return request.tokens, engine.loaded.runner.step.buffers.logits.tensor[0, 0]
+    return request.tokens, engine.executor.worker.runner.step.buffers.logits.tensor[0, 0]
 
 
 @pytest.mark.parametrize(
@@ -97,7 +98,7 @@ def test_a_rank_that_would_sample_or_draft_otherwise_goes_by_rank_0(tiny, tiny_d
     def work(group):
         engine = engine_on(group, tiny, **options)
         if group.rank:
-            ops = engine.loaded.backend.ops
+            ops = engine.executor.worker.backend.ops
             sample, ops.sample = ops.sample, lambda *args: (sample(*args) + 1) % models.VOCABULARY
         return answer(engine)[0], engine.stats()["accepted_tokens"]
 

@@ -11,7 +11,9 @@ import tokenizers
 import transformers
 
 from specdec import SamplingParams
+from specdec.engine.plan import SlotResult
 from tests.support import models
+from tests.support.engine import engine_of
 from tests.support.server import CHAT, HELLO, TEXT, openai, ration_steps
 
 BASE = {"seed": 3, "max_tokens": 20}
@@ -174,8 +176,8 @@ def test_streams_split_no_character_and_show_no_part_of_a_stop(make_site, tmp_pa
     inner.decoder = tokenizers.decoders.ByteFallback()
     transformers.PreTrainedTokenizerFast(tokenizer_object=inner).save_pretrained(tmp_path)
     site = make_site(models.make_model(tmp_path, vocab_size=256))
-    script, deliver = iter("né€\u2028STé!STOP".encode()), site.llm._engine._deliver
-    site.llm._engine._deliver = lambda work, decoded, _, *rest: deliver(work, decoded, [1, 0, next(script)], *rest)
+    script, deliver = iter("né€\u2028STé!STOP".encode()), engine_of(site.llm)._deliver
+    engine_of(site.llm)._deliver = lambda each, _, depth: deliver(each, SlotResult([next(script)]), depth)
     chunks = site.client.completions.create(model="tiny", prompt="a", max_tokens=40, stop="STOP", stream=True)
     assert gathered(chunks, lambda choice: choice.text) == [("né€\u2028STé!", "stop")]
 

@@ -9,7 +9,7 @@ from contextlib import aclosing
 import pytest
 
 from specdec import LLM, SamplingParams, SpecdecError
-from tests.support.engine import backend_with
+from tests.support.engine import backend_with, engine_of, worker_of
 from tests.support.waiting import PATIENCE, until
 
 PARAMS = SamplingParams(seed=1, n=2, max_tokens=12, logprobs=1, stop=["zz"])
@@ -27,14 +27,14 @@ async def collect(llm, prompts, params):
 
 def hold_after_first_step(llm):
     """Later steps wait for the returned event, holding the engine's lock."""
-    go, step = threading.Event(), llm._engine.step
+    go, step = threading.Event(), engine_of(llm).step
 
     def held():
-        with llm._engine._lock:
+        with engine_of(llm)._lock:
             assert not llm.stats()["generated_tokens"] or go.wait(PATIENCE)
             step()
 
-    llm._engine.step = held
+    engine_of(llm).step = held
     return go
 
 
@@ -59,9 +59,9 @@ def test_concurrent_calls_share_steps_and_wake_the_loop_once_a_step(llm):
 
     async def main():
         loop, go = asyncio.get_running_loop(), hold_after_first_step(llm)
-        wake, add, added = loop.call_soon_threadsafe, llm._stepper.add, []
+        wake, add, added = loop.call_soon_threadsafe, llm._frontend.stepper.add, []
         loop.call_soon_threadsafe = lambda *a, **k: (wakers.append(threading.current_thread().name), wake(*a, **k))[1]
-        llm._stepper.add = lambda feed: (add(feed), added.append(feed), len(added) == 6 and go.set())
+        llm._frontend.stepper.add = lambda feed: (add(feed), added.append(feed), len(added) == 6 and go.set())
         return await asyncio.gather(*(collect(llm, prompt, LONG) for prompt in "abcdef"))
 
     assert [len(deltas) for deltas in asyncio.run(main())] == [100] * 6
@@ -93,7 +93,7 @@ def test_generate_may_run_beside_it(llm):
 
 def test_it_recovers_from_a_failure_and_gives_the_cause(llm, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(llm._engine.loaded.runner, "launch", lambda _: 1 / 0)
+        patch.setattr(worker_of(llm).runner, "submit", lambda _: 1 / 0)
         with pytest.raises(SpecdecError, match="dropped") as caught:
             asyncio.run(collect(llm, "a", PARAMS))
     assert isinstance(caught.value.__cause__, ZeroDivisionError)
@@ -112,6 +112,6 @@ def test_bad_prompts_and_a_closed_llm_are_errors(llm):
 def test_its_thread_ends_with_the_llm(tiny, backend_name):
     llm = LLM(tiny, backend=backend_name, max_num_seqs=2, memory_utilization=0.3)
     asyncio.run(collect(llm, "a", PARAMS))
-    (thread,), engine = llm._stepper._thread._threads, weakref.ref(llm._engine)
+    (thread,), engine = llm._frontend.stepper._thread._threads, weakref.ref(engine_of(llm))
     del llm
     until(lambda: (gc.collect(), engine() is None and not thread.is_alive())[1])

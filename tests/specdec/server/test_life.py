@@ -13,6 +13,7 @@ from specdec import SamplingParams, SpecdecError
 from specdec.cli import main
 from specdec.server.options import ServerOptions
 from specdec.server.runner import Server
+from tests.support.engine import worker_of
 from tests.support.server import PATIENCE, TEXT, connect, listen, openai, ration_steps, read, until
 
 LONG = {"prompt": "Once", "max_tokens": 100, "seed": 1}
@@ -50,7 +51,7 @@ def test_a_client_that_stops_reading_holds_up_nobody_and_loses_nothing(make_site
 
 def test_a_slow_tokenizer_holds_up_nobody(make_site):
     site, entered, go = make_site(), threading.Event(), threading.Event()
-    tokenizer = site.llm._engine.loaded.source.tokenizer
+    tokenizer = worker_of(site.llm).source.tokenizer
     tokenizer.encode = lambda *_: (entered.set(), go.wait(PATIENCE)) and [1]
     slow = site.open(TEXT, {"prompt": "a"})
     assert entered.wait(PATIENCE)
@@ -104,7 +105,7 @@ def test_a_failed_engine_fails_every_request_and_ends_the_server(make_site, monk
     next(chunks)
     waiting = site.open(TEXT, LONG)
     site.until_holding(2)
-    site.llm._engine.loaded.runner.launch = fail
+    worker_of(site.llm).runner.submit = fail
     steps.release()
     with pytest.raises(openai.APIError, match="engine has failed"):
         list(chunks)
@@ -177,4 +178,4 @@ def test_a_bad_generation_default_stops_the_server_from_starting(make_llm, tiny,
     shutil.copytree(tiny, tmp_path, dirs_exist_ok=True)
     (tmp_path / "generation_config.json").write_text('{"top_p": 0}')
     with pytest.raises(SpecdecError, match=r"generation_config\.json .* top_p"):
-        Server(make_llm(tmp_path), ServerOptions(model_name="tiny"))
+        Server(make_llm(tmp_path)._frontend, ServerOptions(model_name="tiny"))

@@ -8,7 +8,7 @@ import torch
 from specdec import LLM
 from tests.support import eagle, mtp, vision
 from tests.support.eagle import TOLERANCE, Head, hot, worst_error
-from tests.support.engine import backend_with, cache_of, greedy, step_of
+from tests.support.engine import backend_with, cache_of, engine_of, greedy, step_of
 from tests.support.models import token_ids
 from tests.support.npu import emulated
 from tests.support.vision import picture, prompt
@@ -80,7 +80,7 @@ def test_drafting_writes_by_index_and_so_leaves_the_prompts_cache_alone(make_llm
     llm = make_llm(with_mtp[0], sanitize=False, speculative_config=mtp.drafting(6), block_size=4)
     deltas = llm.stream(PROMPTS[0], hot(30))
     next(deltas)
-    (placement,) = llm._engine.scheduler.running.values()
+    (placement,) = engine_of(llm).scheduler.running.values()
     held = [block * 4 + at for block in step_of(llm).slots.block_table[placement.slot, :5].tolist() for at in range(4)]
     before = cache_of(llm)[:, held]
     assert sum(len(delta.token_ids) for delta in deltas) == 29

@@ -12,7 +12,7 @@ from specdec.engine.prompt_image import PromptImage, position_shift
 from specdec.models.vision.tower import Tower
 from specdec.worker.image_feed import positions
 from tests.support import vision
-from tests.support.engine import backend_with, greedy, step_of, use_script
+from tests.support.engine import backend_with, greedy, step_of, use_script, worker_of
 from tests.support.models import token_ids
 from tests.support.vision import IMAGE, picture, prompt
 
@@ -106,7 +106,7 @@ def test_verified_tokens_keep_the_position_shift(make_llm, seeing, mode):
 def test_the_largest_pass_fills_the_buffers_to_their_end(make_llm, seeing, mode):
     folder, oracle = seeing("qwen3_vl")
     llm = make_llm(folder, max_num_seqs=2, max_num_batched_tokens=24, graph_config={"mode": mode})
-    spec = llm._engine.loaded.registry.buffers["mrope_positions"].spec
+    spec = worker_of(llm).registry.buffers["mrope_positions"].spec
     assert (spec.shape, spec.dim, spec.per_token) == ((3, 24), -1, True)
     for prompts in ([prompt((5, 6), 1)], [prompt((3, 4)), prompt((4, 3))]):
         oracle.check(prompts, llm.generate(prompts, greedy(2, logprobs=3)))
@@ -151,7 +151,7 @@ def test_a_preempted_request_sees_its_image_again_and_its_outputs_as_text(make_l
 
 
 def test_a_requests_images_are_plain_bytes(make_llm, seeing):
-    (image,) = make_llm(seeing()[0], **EAGER)._inputs.encode(prompt(1, (3, 4))).images
+    (image,) = make_llm(seeing()[0], **EAGER)._frontend.inputs.encode(prompt(1, (3, 4))).images
     assert len(pickle.dumps(image)) < 3 * 12 * vision.SIDE**2 + 500
 
 

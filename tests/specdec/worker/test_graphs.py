@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from hal import GraphType
-from tests.support.engine import backend_with, cache_of, greedy, step_of, use_script
+from tests.support.engine import backend_with, cache_of, engine_of, greedy, step_of, use_script, worker_of
 from tests.support.models import assert_greedy, make_model, oracle, random_prompts, token_ids
 
 
@@ -19,23 +19,24 @@ def test_padding_writes_only_to_scratch(make_llm, tiny, tiny_draft, tiny_oracle)
     """Three requests in a graph of eight, over a pool so small that one of them holds its last block."""
     drafter, graphs = {"model": tiny_draft, "num_speculative_tokens": 2}, {"capture_sizes": [3, 24]}
     llm = make_llm(tiny, block_size=4, num_blocks=12, max_model_len=16, speculative_config=drafter, graph_config=graphs)
-    engine, held_last = llm._engine, False
-    run = engine.loaded.runner.launch
+    engine, held_last = engine_of(llm), False
+    run = worker_of(llm).runner.submit
 
-    def checked(schedule):
+    def checked(plan):
         nonlocal held_last
         before, lengths = cache_of(llm), step_of(llm).slots.lengths.tolist()
-        launch = run(schedule)
+        queued = run(plan)
         allowed = set(range(4))
-        for work in schedule.prefills + schedule.decodes:
-            blocks, length = work.placement.blocks, lengths[work.placement.slot]
-            written = range(length - 2, length + 2) if work in schedule.decodes else range(work.count)
+        writes = {slot: range(lengths[slot] - 2, lengths[slot] + 2) for slot in plan.decode_slots}
+        writes |= {chunk.slot: range(chunk.count) for chunk in plan.prefills}
+        for placement in engine.scheduler.running.values():
+            blocks, written = placement.table.blocks, writes.get(placement.slot, ())
             allowed |= {blocks[at // 4] * 4 + at % 4 for at in written if at // 4 < len(blocks)}
             held_last |= 12 in blocks
         assert set((cache_of(llm) != before).any(2).any(0).nonzero().flatten().tolist()) <= allowed
-        return launch
+        return queued
 
-    engine.loaded.runner.launch = checked
+    worker_of(llm).runner.submit = checked
     outputs = llm.generate(random_prompts([9, 9, 9]), greedy(None))
     assert_right(tiny_oracle, outputs)
     assert held_last
@@ -141,7 +142,7 @@ def test_the_default_plan_covers_every_batch_and_then_stops_growing(make_llm, ti
     after = llm.stats()
     assert after["graphs"] == before["graphs"] == {"target": 9, "draft": 9}
     assert (after["eager_decode_steps"], after["static_buffer_bytes"]) == (0, before["static_buffer_bytes"])
-    assert len(llm._engine.loaded.registry.params(GraphType.DRAFT)) == 9
+    assert len(worker_of(llm).registry.params(GraphType.DRAFT)) == 9
 
 
 def test_drafts_of_unequal_length_in_one_graph(make_llm, tiny, monkeypatch):

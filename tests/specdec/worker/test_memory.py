@@ -77,7 +77,7 @@ def test_too_little_memory_is_refused_before_weights_load(make_llm, long, monkey
 
 
 def test_a_backend_that_cannot_measure_memory_still_gets_a_clear_error(make_llm, tiny, monkeypatch):
-    monkeypatch.setattr("specdec.worker.team.Team.memory", lambda self, backend: None)
+    monkeypatch.setattr("specdec.worker.peers.Peers.memory", lambda self, backend: None)
     with pytest.raises(SpecdecError, match=r"Memory ran out .* num_blocks"):
         make_llm(tiny, backend=hal.Backend(), num_blocks=2**31 - 2, block_size=1024)
 

@@ -1,18 +1,14 @@
-"""What loading and stepping ask of the processes that run a model."""
-
-from collections.abc import Callable
+"""What loading asks of the other ranks."""
 
 import psutil
 
 import hal
-from specdec.engine.scheduler import Schedule
 from specdec.models.sharding import Group
-from specdec.worker.runner import Launch, Runner
 from specdec.worker.settings import Settings
 
 
-class Team:
-    """This one is a single process. `Ranks` is the other kind."""
+class Peers:
+    """This one is for a process that works alone. `specdec.parallel.ranks.Ranks` is the other kind."""
 
     group = Group()
 
@@ -35,15 +31,8 @@ class Team:
         """The smallest that any rank gives."""
         return count
 
-    def launch(self, runner: Runner, schedule: Schedule) -> Launch:
-        """Queue a step on every rank."""
-        return runner.launch(schedule)
-
     def check(self) -> None:
         """Raise if a rank has been lost."""
-
-    def on_loss(self, callback: Callable[[], None]) -> None:
-        """Have `callback` called, on any thread, when a rank is lost."""
 
     def close(self) -> None:
         """Called once the graphs are closed, since they may hold collectives."""

@@ -1,0 +1,67 @@
+"""What the engine sends to the workers for a step, and what it gets back. Plain data, so it can cross processes."""
+
+from dataclasses import dataclass, field
+
+from specdec.engine.prompt_image import PromptImage
+from specdec.sampling import SamplingParams
+
+
+@dataclass(frozen=True, kw_only=True)
+class Admission:
+    """A request that takes over a slot. After a preemption its `tokens` include the output so far."""
+
+    slot: int
+    tokens: list[int]
+    prompt_length: int
+    limit: int  # most tokens in all
+    params: SamplingParams
+    stop_ids: list[int]
+    noise_key: list[int]  # two halves, each below 2**32
+    position_shift: int  # position minus index, past the prompt's images
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """`count` consecutive tokens of the request in `slot`."""
+
+    slot: int
+    start: int
+    count: int
+    images: tuple[PromptImage, ...] = ()  # all of its prompt's
+
+
+@dataclass
+class StepPlan:
+    """It states each request's phase, so nothing infers that from a shape. The parts run in the order given here."""
+
+    depth: int  # tokens drafted for each decoding request
+    admissions: list[Admission] = field(default_factory=list)
+    new_blocks: list[tuple[int, int, int]] = field(default_factory=list)  # slot, place in its table, block
+    catch_ups: list[Chunk] = field(default_factory=list)  # for the drafter alone
+    decode_slots: list[int] = field(default_factory=list)
+    decode_starts: list[int] = field(default_factory=list)  # each one's last token; too low with a step in flight
+    prefills: list[Chunk] = field(default_factory=list)
+    logprobs: dict[int, int] = field(default_factory=dict)  # slot -> how many alternatives it wants, if it asked
+
+
+@dataclass(frozen=True)
+class TokenScores:
+    """Log-probabilities at one place: the sampled token's first, then those of the likeliest tokens."""
+
+    tokens: list[int]
+    logprobs: list[float]
+    rank: int  # of the sampled token, from 1
+
+
+@dataclass(slots=True)  # not frozen, which would triple the cost of making one for each request in each step
+class SlotResult:
+    tokens: list[int]  # committed by this step
+    drafted: int = 0
+    scores: list[TokenScores] | None = None  # one for each of `tokens`, if the request asked
+
+
+@dataclass(frozen=True)
+class StepResult:
+    slots: dict[int, SlotResult]  # for each decode and each prefill of the plan
+    depth: int = 0  # as verified: 0 where the drafter turned out to have no draft at all
+    captured: bool = False  # a graph had to be captured first, so the step's time is not typical

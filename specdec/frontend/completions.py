@@ -1,0 +1,73 @@
+"""From the engine's requests to what users read: deltas as they grow, and outputs at the end."""
+
+from specdec.engine.plan import TokenScores
+from specdec.engine.request import Request
+from specdec.frontend.inputs import Encoded
+from specdec.frontend.text import TextStream
+from specdec.models.checkpoint.tokenizer import Tokenizer
+from specdec.outputs import CompletionOutput, Delta, Logprob, RequestOutput
+
+
+class Completion:
+    """One sample of a prompt, and how much of it has been handed out."""
+
+    def __init__(self, request: Request, tokenizer: Tokenizer | None) -> None:
+        self.request, self._tokenizer = request, tokenizer
+        self._text = TextStream(tokenizer.decode, request.tokens, request.params.stop or ()) if tokenizer else None
+        request.detokenizer = self._text
+        self._logprobs: list[dict[int, Logprob]] | None = None if request.params.logprobs is None else []
+        self._sent_tokens, self._sent_characters = request.prompt_length, 0
+
+    def news(self) -> tuple[str, list[int], list[dict[int, Logprob]] | None]:
+        """The text, the tokens and their logprobs since the last call."""
+        text = self._text.text[self._sent_characters : self._text.settled()] if self._text else ""
+        tokens, logprobs = self.request.tokens[self._sent_tokens :], None
+        self._sent_tokens += len(tokens)
+        self._sent_characters += len(text)
+        if self._logprobs is not None:
+            logprobs = [self._spelt(scores) for scores in self.request.scores]
+            self.request.scores.clear()
+            self._logprobs += logprobs
+        return text, tokens, logprobs
+
+    def output(self) -> CompletionOutput:
+        """Once the request has finished, and its `news` have been taken."""
+        request, logprobs = self.request, self._logprobs
+        tokens, total = request.tokens[request.prompt_length :], None
+        if logprobs is not None:
+            total = sum(entries[token].logprob for entries, token in zip(logprobs, tokens, strict=True))
+        return CompletionOutput(
+            index=request.sample_index,
+            text=self._text.text if self._text else "",
+            token_ids=tokens,
+            finish_reason=request.finish_reason,
+            stop_reason=request.stop_reason,
+            logprobs=logprobs,
+            cumulative_logprob=total,
+            drafted_tokens=request.drafted,
+            accepted_tokens=request.accepted,
+            decode_steps=request.decode_steps,
+        )
+
+    def _spelt(self, scores: TokenScores) -> dict[int, Logprob]:
+        ranks = [scores.rank, *range(1, len(scores.tokens))]
+        return {
+            token: Logprob(value, rank, self._tokenizer.spell(token) if self._tokenizer else "")
+            for token, value, rank in zip(scores.tokens, scores.logprobs, ranks, strict=True)
+        }
+
+
+class Completions:
+    """All samples of the prompt at `index` in a call."""
+
+    def __init__(self, index: int, prompt: Encoded, samples: list[Completion]) -> None:
+        self._index, self._prompt, self.samples = index, prompt, samples
+        self._unfinished = len(samples)
+
+    def delta(self, sample: Completion) -> Delta:
+        request, output = sample.request, None
+        text, tokens, logprobs = sample.news()
+        self._unfinished -= request.finish_reason is not None
+        if not self._unfinished:
+            output = RequestOutput(self._prompt.text, self._prompt.tokens, [each.output() for each in self.samples])
+        return Delta(self._index, request.sample_index, text, tokens, output, logprobs, request.finish_reason)

@@ -1,0 +1,49 @@
+"""What `LLM` and the server both stand on: an engine, with the processing of its inputs and outputs."""
+
+import weakref
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from typing import Any
+
+from specdec.config import EngineConfig
+from specdec.engine.core import Engine
+from specdec.errors import SpecdecError
+from specdec.frontend.inputs import InputProcessor, Prompt
+from specdec.frontend.stepper import Stepper
+from specdec.frontend.streaming import Stream
+from specdec.outputs import Delta
+from specdec.parallel.start import start
+from specdec.sampling import SamplingParams
+
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class Frontend:
+    """A checked `Stream` is run in the caller's thread by `run`, or from an event loop by a `Feed` on `stepper`."""
+
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        """`options` are the config keys."""
+        config = EngineConfig.parse("config", options)
+        executor = start(config)
+        self.engine = Engine(executor)
+        self.close = weakref.finalize(self, self.engine.close)
+        self.close.atexit = config.tensor_parallel_size > 1
+        self.stepper = Stepper(self.engine)
+        self.inputs = InputProcessor(executor.worker.source, executor.spec.max_model_len)
+
+    def prepare(self, prompts: Prompt | Iterable[Prompt], sampling_params: Params) -> Stream:
+        """Check and tokenize every prompt, and submit none. Any thread may call it."""
+        listed = as_list(prompts)
+        given = self.inputs.default_params({}) if sampling_params is None else sampling_params
+        params: list[Any] = list(given) if isinstance(given, list | tuple) else [given] * len(listed)
+        if len(params) != len(listed):
+            raise SpecdecError(f"There are {len(listed)} prompts but {len(params)} SamplingParams.")
+        return Stream(self.inputs, listed, params)
+
+    def run(self, stream: Stream) -> Generator[Delta, None, None]:
+        # A generator of this object's own, so that an open stream keeps the model from being collected.
+        yield from stream.run(self.engine)
+
+
+def as_list(prompts: Any) -> list[Any]:
+    single = isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable)
+    return [prompts] if single else list(prompts)

@@ -1,0 +1,108 @@
+"""A loaded model on one device, and the executor for an engine in the same process."""
+
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import hal
+from specdec.drafters.base import DrafterSpec
+from specdec.engine.executor import Depth, WorkerSpec
+from specdec.engine.plan import StepPlan, StepResult
+from specdec.errors import SpecdecError
+from specdec.models.source import ModelSource
+from specdec.worker.peers import Peers
+from specdec.worker.runner import Runner
+from specdec.worker.settings import Settings, spelt
+
+
+@dataclass(frozen=True)
+class Worker:
+    settings: Settings
+    source: ModelSource
+    drafter_spec: DrafterSpec
+    backend: hal.Backend
+    registry: hal.GraphRegistry
+    runner: Runner
+    peers: Peers
+    estimated_graph_bytes: int
+    graph_bytes: int | None  # None where graphs are captured on first use, or memory is unknown
+
+    def spec(self) -> WorkerSpec:
+        settings, capabilities, drafter = self.settings, self.backend.capabilities, self.runner.step.drafter
+        target = self.runner.step.model.reads().weights
+        depths = {
+            depth: Depth(
+                weight_bytes=(target + (drafter.reads(depth).weights if depth else 0)) * settings.dtype.itemsize,
+                graphed_requests=max(plan.sizes, default=0) // (1 + depth),
+            )
+            for depth, plan in settings.plans.items()
+        }
+        return WorkerSpec(
+            backend=self.backend.name,
+            overlap=capabilities.overlap,
+            max_model_len=settings.max_model_len,
+            max_num_seqs=settings.max_num_seqs,
+            token_budget=settings.token_budget,
+            block_size=settings.block_size,
+            num_blocks=settings.num_blocks,
+            oversubscribed_blocks=capabilities.oversubscribed_blocks,
+            prefix_caching=settings.prefix_caching,
+            drafter=self.drafter_spec.method,
+            cache_needs=drafter.needs,
+            expects_acceptance=not (drafter.abstains or self.source.dummy),
+            depths=depths,
+            first_depth=settings.first_depth,
+        )
+
+    def stats(self) -> dict[str, Any]:
+        settings, step, registry = self.settings, self.runner.step, self.registry
+        return {
+            **asdict(self.runner.counters),
+            "dtype": spelt(settings.dtype),
+            "tensor_parallel_size": self.peers.group.size,
+            "step_bytes": (step.model.reads() + step.drafter.reads(settings.max_depth)).in_bytes(
+                settings.dtype.itemsize
+            ),
+            "graph_replays": registry.replays,
+            "graphs": {kind: count for kind, count in registry.counts().items() if count},
+            "capture_sizes": list(settings.plans[min(settings.plans)].sizes),
+            "static_buffer_bytes": registry.static_buffer_bytes,
+            "estimated_graph_bytes": self.estimated_graph_bytes,
+            "graph_bytes": self.graph_bytes,
+        }
+
+
+class LocalExecutor:
+    """An `Executor` whose one worker is in this process."""
+
+    def __init__(self, worker: Worker) -> None:
+        self._worker: Worker | None = worker
+        self.spec = worker.spec()
+
+    @property
+    def worker(self) -> Worker:
+        if self._worker is None:
+            raise SpecdecError("This LLM is closed.")
+        return self._worker
+
+    def submit(self, plan: StepPlan) -> Callable[[], StepResult]:
+        return self.worker.runner.submit(plan).result
+
+    def stats(self) -> dict[str, Any]:
+        return self.worker.stats()
+
+    def check(self) -> None:
+        """It has no worker to lose."""
+
+    def on_loss(self, callback: Callable[[], None]) -> None:
+        """It has no worker to lose."""
+
+    def close(self) -> None:
+        backend, registry, peers = self.worker.backend, self.worker.registry, self.worker.peers
+        self._worker = None  # with it go the weights and the cache, so that the backend can give their memory back
+        try:
+            backend.fence()()
+        finally:
+            registry.close()
+            peers.close()
+        backend.close()
