@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from hal.sanitizer.memory import Layout, revive
+from hal.tracing.memory import Layout, revive
 
 
 @dataclass(eq=False)

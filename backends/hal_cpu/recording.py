@@ -13,8 +13,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 import hal
 from hal.ops.reference import KERNELS, intercept
-from hal.sanitizer.memory import Layout, address, is_dense, outputs
-from hal.sanitizer.tracer import Tracer
+from hal.tracing.memory import Layout, address, is_dense, outputs
+from hal.tracing.tracer import Tracer
 from hal_cpu.chains import chain_launches
 from hal_cpu.kernels.launch import Launch, launching_through
 from hal_cpu.program import Block, Call, Record, View, compile_calls

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hal.sanitizer.memory import Layout, is_dense
+from hal.tracing.memory import Layout, is_dense
 
 _EXACT = {int, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format}
 _REMEDY = "Write new values into the captured tensor with copy_, or capture again."

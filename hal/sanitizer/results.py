@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from hal.graphs.buffers import fill_with_poison
-from hal.sanitizer.lines import Line, user_line
-from hal.sanitizer.memory import address, is_dense
+from hal.tracing.lines import Line, user_line
+from hal.tracing.memory import address, is_dense
 
 _METADATA = {
     *(getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim", "layout", "nbytes", "is_cpu")),

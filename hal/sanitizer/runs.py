@@ -13,10 +13,10 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from hal.graphs.buffers import fill_with_poison
 from hal.ops.reference import Ops, intercept
-from hal.sanitizer.lines import Line, user_line
-from hal.sanitizer.memory import Layout, address, outputs, revive
 from hal.sanitizer.operands import difference, flatten
-from hal.sanitizer.tracer import Tracer
+from hal.tracing.lines import Line, user_line
+from hal.tracing.memory import Layout, address, outputs, revive
+from hal.tracing.tracer import Tracer
 
 T = TypeVar("T")
 aten = torch.ops.aten

@@ -11,10 +11,10 @@ from hal.graphs.buffers import fill_with_poison
 from hal.graphs.capture import Graph
 from hal.graphs.params import GraphParams
 from hal.ops.reference import Ops
-from hal.sanitizer.lines import user_line
-from hal.sanitizer.memory import revive
 from hal.sanitizer.results import Lease
 from hal.sanitizer.runs import Capture, Replay, Trace
+from hal.tracing.lines import user_line
+from hal.tracing.memory import revive
 
 T = TypeVar("T")
 

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from hal.errors import CaptureError
-from hal.sanitizer.lines import user_line
+from hal.tracing.lines import user_line
 
 aten = torch.ops.aten
 Handler = Callable[[OpOverload, tuple[Any, ...], dict[str, Any]], Any]

@@ -14,7 +14,8 @@ from hal.errors import CaptureError
 
 _HAL = Path(__file__).parents[1]
 _PLUMBING = tuple(
-    f"{folder}{os.sep}" for folder in (Path(torch.__file__).parent, _HAL / "sanitizer", _HAL / "graphs", _HAL / "ops")
+    f"{folder}{os.sep}"
+    for folder in (Path(torch.__file__).parent, *(_HAL / name for name in ("sanitizer", "tracing", "graphs", "ops")))
 )
 _STANDARD_LIBRARY = f"{Path(os.__file__).parent}{os.sep}"
 
