@@ -4,8 +4,6 @@ Each attention call is recorded as a task group behind an event. A replay starts
 event; on a second stream the host then issues each call again and sets its event, so the two work side by side.
 """
 
-import signal
-import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -17,6 +15,7 @@ from torch import Tensor
 from torch_npu import npu
 
 import hal
+from hal.interrupts import defer_interrupts
 from hal_ascend.attention import AttentionCall
 
 _FEWER_GRAPHS = "Capture fewer sizes: lower the backend option max_graphs, or list fewer capture_sizes."
@@ -140,7 +139,8 @@ class AclRecording(hal.Recording):
         lengths = _lengths(tasks)  # Whatever can be refused is refused before the device starts to wait.
         # An event is a flag, not a counter: it must not be set again until the last replay has used it.
         stream.wait_stream(npu.current_stream())
-        with _interrupts_deferred():
+        # Ctrl-C could fall between setting an event and counting it, where no cleanup is right.
+        with defer_interrupts():
             self._graph.replay()
             self._update(tasks, lengths)
 
@@ -196,20 +196,3 @@ def _remedied() -> Iterator[None]:
         remedies = (remedy for sign, remedy in _REMEDIES.items() if sign in str(error))
         remedy = next(remedies, "Graph mode 'piecewise' or 'none' may still work.")
         raise hal.CaptureError(f"Capturing an ACL graph failed. {remedy} The runtime said: {error}") from error
-
-
-@contextmanager
-def _interrupts_deferred() -> Iterator[None]:
-    """Hold Ctrl-C back. It could fall between setting an event and counting it, where no cleanup is right."""
-    handler = signal.getsignal(signal.SIGINT)
-    if not callable(handler) or threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    caught = []
-    signal.signal(signal.SIGINT, lambda number, frame: caught.append((number, frame)))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        if caught:
-            handler(*caught[0])
