@@ -8,7 +8,7 @@ from hal.graphs.plan import CapturePlan
 from hal.graphs.registry import GraphRegistry
 from hal.ops.reference import Ops
 from hal.ops.types import Batch, Conv, DeltaRule, Experts, KVCache, Linear, Norm, Router, SamplingState, StateSpace
-from hal.plugins import BackendInfo, hookimpl, list_backends, load_backend
+from hal.plugins import BackendInfo, claim_device, hookimpl, list_backends, load_backend
 
 __all__ = [
     "Backend",
@@ -35,6 +35,7 @@ __all__ = [
     "SamplingState",
     "StateSpace",
     "Workload",
+    "claim_device",
     "hookimpl",
     "list_backends",
     "load_backend",

@@ -75,6 +75,11 @@ class Backend:
         """The kernels. Assign an instance of an `Ops` subclass to override some."""
         return Ops()
 
+    @cached_property  # unlike a property, it lets a plugin assign an attribute of this name
+    def has_graphs(self) -> bool:
+        """Whether the backend overrides `record`."""
+        return _records(self)
+
     def memory(self) -> Memory | None:
         """Free and total memory, or None if unknown: the cache then gets its default size unchecked."""
         return None
@@ -82,6 +87,13 @@ class Backend:
     def pin(self, host: torch.Tensor) -> torch.Tensor:
         """`host` in memory that the device can copy to and from without blocking."""
         return host
+
+    def upload(self, values: object, dtype: torch.dtype = torch.int64) -> torch.Tensor:
+        """Nested lists as a device tensor, without waiting for queued work.
+
+        A plugin may use this name for something else. To serve any plugin, call `Backend.upload(backend, values)`.
+        """
+        return self.pin(torch.tensor(values, dtype=dtype)).to(self.device, non_blocking=True)
 
     def fence(self) -> Callable[[], None]:
         """Mark the work queued so far. Calling the result waits until that work is done."""
@@ -104,7 +116,7 @@ class Backend:
         replaying the result calls `fn` again.
         """
         params = params or GraphParams()
-        if not has_graphs(self):
+        if not _records(self):
             return Graph(fn, params)
         return capture(fn, params, self.record, self.ops, self.capabilities.uncapturable.union(eager_ops))
 
@@ -112,10 +124,9 @@ class Backend:
         """Give back cached device memory. Called once the graphs are closed."""
 
 
-def has_graphs(backend: Backend) -> bool:
+def _records(backend: Backend) -> bool:
     return type(backend).record is not Backend.record
 
 
-def upload(backend: Backend, values: object, dtype: torch.dtype = torch.int64) -> torch.Tensor:
-    """Nested lists as a device tensor, without waiting for queued work."""
-    return backend.pin(torch.tensor(values, dtype=dtype)).to(backend.device, non_blocking=True)
+has_graphs = _records
+upload = Backend.upload

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hal.backend import has_graphs
 from hal.conformance import latent, recurrent
 from hal.conformance.case import Case, variants
 from hal.conformance.decoder import Decoder, Shapes, Step
@@ -26,7 +25,7 @@ TARGET, DRAFT, PREFILL = GraphType.TARGET, GraphType.DRAFT, GraphType.PREFILL
 
 
 def require_graphs(rig: Rig) -> None:
-    if not has_graphs(rig.backend):
+    if not rig.backend.has_graphs:
         raise Unsupported("the backend has no graphs")
 
 
