@@ -1,6 +1,6 @@
 """The one store of an engine's graphs, their parameters and their static buffers."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -13,17 +13,20 @@ from hal.graphs.buffers import BufferSpec, StaticBuffer
 from hal.graphs.capture import Graph
 from hal.graphs.params import GraphParams, GraphType
 
-Key = tuple[GraphType, int, int]  # type, requests, tokens per request
+Key = tuple[Hashable, int, int]  # type, requests, tokens per request
 Step = Callable[[int, int], None]
 
 
 class GraphRegistry:
-    """Finds a graph by (type, requests, tokens per request). Recordings are also cut at `eager_ops`."""
+    """Finds a graph by (type, requests, tokens per request). A type is any hashable value.
+
+    Recordings are also cut at `eager_ops`.
+    """
 
     def __init__(self, backend: Backend, eager_ops: Iterable[str] = ()) -> None:
         self._backend = backend
         self._eager_ops = frozenset(eager_ops)
-        self._steps: dict[GraphType, Step] = {}
+        self._steps: dict[Hashable, Step] = {}
         self._graphs: dict[Key, Graph[None] | None] = {}  # None until captured
         self.buffers: dict[str, StaticBuffer] = {}
         self.captures = self.replays = 0
@@ -37,13 +40,13 @@ class GraphRegistry:
             raise HalError(f"Buffer {name!r} already exists as {self.buffers[name].spec}, not {spec}.")
         return self.buffers[name]
 
-    def register(self, graph_type: GraphType, step: Step, shapes: Iterable[tuple[int, int]]) -> None:
+    def register(self, graph_type: Hashable, step: Step, shapes: Iterable[tuple[int, int]]) -> None:
         """Give `step(requests, tokens_per_request)` a graph at each of `shapes`.
 
         A step returns nothing: graphs share a pool, so what it hands on goes through a static buffer.
         """
-        if graph_type in self._steps:
-            raise HalError(f"Graph type {graph_type.value!r} is already registered.")
+        if _label(graph_type) in map(_label, self._steps):
+            raise HalError(f"Graph type {_label(graph_type)!r} is already registered.")
         self._steps[graph_type] = step
         self._graphs.update({(graph_type, *shape): None for shape in shapes})
 
@@ -52,11 +55,11 @@ class GraphRegistry:
         keys = [key for key, graph in self._graphs.items() if graph is None]
         return sorted(keys, key=lambda key: -key[1] * key[2])
 
-    def capture(self, graph_type: GraphType, requests: int, tokens_per_request: int) -> Graph[None]:
+    def capture(self, graph_type: Hashable, requests: int, tokens_per_request: int) -> Graph[None]:
         """The graph of a registered shape, captured now if need be, on padding alone so that it leaves no trace."""
         key = graph_type, requests, tokens_per_request
         if key not in self._graphs:
-            raise HalError(f"No {graph_type.value} graph is registered for {requests} x {tokens_per_request} tokens.")
+            raise HalError(f"No {_label(graph_type)} graph is registered for {requests} x {tokens_per_request} tokens.")
         graph = self._graphs[key]
         if graph is None:
             step = partial(self._steps[graph_type], requests, tokens_per_request)
@@ -65,13 +68,13 @@ class GraphRegistry:
             self.captures += 1
         return graph
 
-    def run(self, graph_type: GraphType, requests: int, tokens_per_request: int, real: int | None = None) -> bool:
+    def run(self, graph_type: Hashable, requests: int, tokens_per_request: int, real: int | None = None) -> bool:
         """Replay the graph of this shape and return True, or run the step eagerly if it has none.
 
         `real` says how many of the requests are not padding.
         """
         if graph_type not in self._steps:
-            raise HalError(f"Graph type {graph_type.value!r} is not registered.")
+            raise HalError(f"Graph type {_label(graph_type)!r} is not registered.")
         graphed = (graph_type, requests, tokens_per_request) in self._graphs
         if graphed:
             self.capture(graph_type, requests, tokens_per_request).replay()
@@ -84,13 +87,13 @@ class GraphRegistry:
                 buffer.poison_from(real * tokens_per_request if buffer.spec.per_token else real)
         return graphed
 
-    def params(self, graph_type: GraphType) -> list[GraphParams]:
+    def params(self, graph_type: Hashable) -> list[GraphParams]:
         """The parameters of each captured graph of this type."""
-        return [graph.params for key, graph in self._graphs.items() if graph and key[0] is graph_type]
+        return [graph.params for key, graph in self._graphs.items() if graph and key[0] == graph_type]
 
-    def counts(self) -> dict[str, int]:
-        """Captured graphs, by type."""
-        return {graph_type.value: len(self.params(graph_type)) for graph_type in self._steps}
+    def counts(self) -> dict[Any, int]:
+        """Captured graphs, by type. A `GraphType` appears as its value, such as "target"."""
+        return {_label(graph_type): len(self.params(graph_type)) for graph_type in self._steps}
 
     @property
     def static_buffer_bytes(self) -> int:
@@ -114,3 +117,8 @@ class GraphRegistry:
         finally:
             for buffer, contents in saved:
                 buffer.tensor.copy_(contents)
+
+
+def _label(graph_type: Hashable) -> Hashable:
+    """What a type is called in counts and messages."""
+    return graph_type.value if isinstance(graph_type, GraphType) else graph_type

@@ -98,3 +98,21 @@ def test_padded_rows_of_outputs_are_poisoned():
     counter.run(GraphType.TARGET, [1], 2, 3)
     assert counter.out.tensor.isnan().tolist() == [False, True, True, True]
     assert tokens.tensor.isnan().tolist() == [False] * 3 + [True] * 9
+
+
+@pytest.mark.parametrize("make", [lambda: "encoder", lambda: ("decoder", frozenset({3})), lambda: 0, lambda: None])
+def test_any_hashable_value_is_a_graph_type(counter, make):
+    registry = counter.registry
+    registry.register(make(), counter.step, [(2, 5)])
+    assert counter.run(make(), [1], 2, 5) == (True, [5])
+    assert registry.counts() == {"target": 0, "draft": 0, make(): 1}
+    assert [params.graph_type for params in registry.params(make())] == [make()]
+    with pytest.raises(hal.HalError, match="already registered"):
+        registry.register(make(), counter.step, [])
+    with pytest.raises(hal.HalError, match="graph is registered for 3 x 3"):
+        registry.capture(make(), 3, 3)
+
+
+def test_two_types_cannot_share_a_count(counter):
+    with pytest.raises(hal.HalError, match="'target' is already registered"):
+        counter.registry.register("target", counter.step, [])
