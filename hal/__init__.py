@@ -3,6 +3,7 @@
 from hal.backend import Backend, Capabilities, Memory, Workload
 from hal.errors import CaptureError, HalError
 from hal.graphs.capture import Graph, Recording
+from hal.graphs.eager import eager
 from hal.graphs.params import GraphParams, GraphType
 from hal.graphs.plan import CapturePlan
 from hal.graphs.registry import GraphRegistry
@@ -36,6 +37,7 @@ __all__ = [
     "StateSpace",
     "Workload",
     "claim_device",
+    "eager",
     "hookimpl",
     "list_backends",
     "load_backend",

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any, TypeVar
 
@@ -12,6 +12,7 @@ from torch._ops import OpOverload
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import hal
+from hal.graphs.cuts import uncut
 from hal.ops.reference import KERNELS, intercept
 from hal.tracing.memory import Layout, address, is_dense, outputs
 from hal.tracing.tracer import Tracer
@@ -60,7 +61,9 @@ class CpuRecording(hal.Recording):
     def replay(self) -> None:
         if self._program is None:
             raise hal.CaptureError("This recording is unfinished or closed; capture it again.")
-        with torch.inference_mode():
+        # The recorded calls already hold autocast's conversions.
+        no_autocast = torch.autocast("cpu", enabled=False) if torch.is_autocast_enabled("cpu") else nullcontext()
+        with torch.inference_mode(), no_autocast:
             self._program()
 
     def close(self) -> None:
@@ -87,7 +90,8 @@ class CpuRecording(hal.Recording):
             # A kernel is one node, so an op that it calls must not cut the graph.
             cutters = {name: vars(self._ops).pop(name) for name in self._cuts}
             try:
-                return self._add(kernel, args, kwargs, required=True)
+                with uncut():
+                    return self._add(kernel, args, kwargs, required=True)
             finally:
                 vars(self._ops).update(cutters)
 

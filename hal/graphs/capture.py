@@ -8,8 +8,11 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from hal.errors import CaptureError, HalError
+from hal.graphs.cuts import cutting, uncut
+from hal.graphs.eager import changed_result
+from hal.graphs.forms import Form
 from hal.graphs.params import GraphParams
-from hal.ops.reference import Ops, intercept
+from hal.ops.reference import Ops
 
 T = TypeVar("T")
 
@@ -62,10 +65,11 @@ def capture(
     ops: Ops,
     eager_ops: Iterable[str],
 ) -> Graph[T]:
-    fn()  # Compiling and one-time allocation must happen outside the recording.
+    with uncut():
+        fn()  # Compiling and one-time allocation must happen outside the recording.
     pieces = _Pieces(partial(record, params))
     try:
-        with intercept(ops, eager_ops, pieces.cut):
+        with cutting(ops, frozenset(eager_ops), pieces.cut):
             pieces.begin()
             result = fn()
             pieces.end()
@@ -85,38 +89,43 @@ def capture(
 
 
 class _Pieces:
-    """Recordings with eager op calls between them."""
+    """Recordings with eager calls between them."""
 
     def __init__(self, record: Callable[[], Recording]) -> None:
         self._record = record
-        self._between = False
+        self._recording = False
         self.recordings: list[Recording] = []
         self.steps: list[Callable[[], None]] = []
 
     def begin(self) -> None:
         self.recordings.append(self._record())
         self.recordings[-1].begin()
+        self._recording = True
 
     def end(self) -> None:
+        self._recording = False
         self.recordings[-1].end()
         self.steps.append(self.recordings[-1].replay)
 
     def cut(self, op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if self._between:  # one eager op calling another
+        if not self._recording:  # one eager op calling another
             return op(*args, **kwargs)
         self.end()
-        self._between = True
         self.recordings[-1].replay()  # Recorded work may not have run, and the op must not see junk lengths.
-        fixed = op(*args, **kwargs)
+        with uncut():
+            fixed = op(*args, **kwargs)
         self.steps.append(lambda: _copy(fixed, op(*args, **kwargs)))
-        self._between = False
         self.begin()
         return fixed
 
 
-def _copy(fixed: torch.Tensor | tuple[torch.Tensor, ...], fresh: Any) -> None:
+def _copy(fixed: torch.Tensor | tuple[torch.Tensor | Form, ...], fresh: Any) -> None:
+    """An op returns tensors. A `hal.eager` function's come after their form."""
     if isinstance(fixed, torch.Tensor):
         fixed.copy_(fresh)
-    else:
-        for into, value in zip(fixed, fresh, strict=True):
+        return
+    for into, value in zip(fixed, fresh, strict=True):
+        if isinstance(into, torch.Tensor):
             into.copy_(value)
+        elif into != value:
+            raise CaptureError(changed_result(into, value))

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from hal.graphs.eager import changed_result
+from hal.graphs.forms import Form
 from hal.tracing.memory import Layout, is_dense
 
 _EXACT = {int, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format}
@@ -46,6 +48,8 @@ def difference(captured: list[Any], current: list[Any]) -> str:
     """What changed first between two unequal results of `flatten`."""
     pairs = zip_longest(captured, current, fillvalue="nothing")
     then, now = next((then, now) for then, now in pairs if then != now)
+    if isinstance(then, Form) and isinstance(now, Form):
+        return changed_result(then, now)
     if not (isinstance(then, Operand) and isinstance(now, Operand)):
         return (
             f"A Python value baked in at capture has changed from {_words(then)} to {_words(now)}, and a graph keeps "

@@ -12,7 +12,9 @@ from torch._ops import OpOverload
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from hal.graphs.buffers import fill_with_poison
-from hal.ops.reference import Ops, intercept
+from hal.graphs.cuts import cutting, uncut
+from hal.graphs.forms import Form
+from hal.ops.reference import Ops
 from hal.sanitizer.operands import difference, flatten
 from hal.tracing.lines import Line, user_line
 from hal.tracing.memory import Layout, address, outputs, revive
@@ -59,7 +61,7 @@ class _Run(ABC):
     def run(self, fn: Callable[[], T], ops: Ops, eager_ops: frozenset[str]) -> T:
         try:
             self._tracer.start()
-            with intercept(ops, eager_ops, self._eager):
+            with cutting(ops, eager_ops, self._eager):
                 result = fn()
         finally:
             self._tracer.stop()
@@ -100,7 +102,11 @@ class _Run(ABC):
             if nested:
                 return op(*args, **kwargs)
             self._step(getattr(op, "__name__", "an eager op"), flatten((*args, kwargs), self._memory, []))
-            return self._place(self._call(op, args, kwargs))
+            with uncut():
+                result = self._call(op, args, kwargs)
+            if isinstance(result, tuple) and isinstance(result[0], Form):  # from a `hal.eager` function
+                self._step(_RETURN, [result[0]])
+            return self._place(result)
 
     def _call(self, op: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:

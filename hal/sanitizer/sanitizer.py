@@ -9,6 +9,7 @@ import torch
 from hal.errors import CaptureError, HalError
 from hal.graphs.buffers import fill_with_poison
 from hal.graphs.capture import Graph
+from hal.graphs.cuts import uncut
 from hal.graphs.params import GraphParams
 from hal.ops.reference import Ops
 from hal.sanitizer.results import Lease
@@ -26,7 +27,8 @@ class Sanitizer:
         self._holder: Callable[[], Lease | None] = lambda: None
 
     def capture(self, fn: Callable[[], T], params: GraphParams, ops: Ops, eager_ops: frozenset[str]) -> Graph[T]:
-        fn()  # One-time work stays outside the trace, as it stays outside a recording.
+        with uncut():
+            fn()  # One-time work stays outside the trace, as it stays outside a recording.
         trace = Trace()
         capture = Capture(trace)
         try:
