@@ -7,6 +7,7 @@ from hal.graphs.eager import eager
 from hal.graphs.params import GraphParams, GraphType
 from hal.graphs.plan import CapturePlan
 from hal.graphs.registry import GraphRegistry
+from hal.ops.features import supports
 from hal.ops.reference import Ops
 from hal.ops.types import Batch, Conv, DeltaRule, Experts, KVCache, Linear, Norm, Router, SamplingState, StateSpace
 from hal.plugins import BackendInfo, claim_device, hookimpl, list_backends, load_backend
@@ -41,4 +42,5 @@ __all__ = [
     "hookimpl",
     "list_backends",
     "load_backend",
+    "supports",
 ]

@@ -10,6 +10,7 @@ import torch
 from hal.errors import CaptureError
 from hal.graphs.capture import Graph, Recording, capture
 from hal.graphs.params import GraphParams
+from hal.ops.negotiation import negotiate
 from hal.ops.reference import Ops
 
 T = TypeVar("T")
@@ -79,6 +80,17 @@ class Backend:
     def has_graphs(self) -> bool:
         """Whether the backend overrides `record`."""
         return _records(self)
+
+    def negotiate_ops(
+        self, required: Iterable[str] = (), optional: Iterable[str] = (), exact: bool = False
+    ) -> tuple[Ops, frozenset[str]]:
+        """At load: ops that support the `required` features, and all the features that the caller may use on them.
+
+        An op that lacks a required feature gives way to the reference. An `optional` feature only buys speed, so it
+        is left out instead. `exact` starts from `ops.exact()`, and raises `HalError` if the result would not be exact.
+        The backend does not change: give the ops to `GraphRegistry` too.
+        """
+        return negotiate(self.name, self.ops, required, optional, exact)
 
     def memory(self) -> Memory | None:
         """Free and total memory, or None if unknown: the cache then gets its default size unchecked."""

@@ -12,6 +12,7 @@ import torch
 
 from hal.backend import Backend, Capabilities
 from hal.conformance.rig import Mismatch, Rig, Unsupported, dtype_name
+from hal.ops.features import describe, lacking
 
 
 class Status(enum.StrEnum):
@@ -35,6 +36,7 @@ class Case:
     name: str  # group/subject/variant
     check: Callable[[Rig], None]
     dtype: torch.dtype | None = None  # None takes float32, or else the most precise that the backend has
+    features: tuple[str, ...] = ()  # the op features that it uses
 
     def run(self, create: Callable[[], Backend]) -> Result:
         """Check a backend made by `create`, and close it. Whatever the backend raises is a failure."""
@@ -42,7 +44,10 @@ class Case:
         status, detail, trace = Status.PASSED, "", ""
         try:
             with ExitStack() as cleanup:
-                self.check(Rig(create, self.dtype, cleanup))
+                rig = Rig(create, self.dtype, cleanup)
+                if lacks := lacking(rig.ops, self.features):
+                    raise Unsupported(f"the backend does not declare {describe(rig.ops, lacks)}")
+                self.check(rig)
         except Unsupported as reason:
             status, detail = Status.UNSUPPORTED, str(reason)
         except Exception as error:
@@ -61,12 +66,16 @@ def select(cases: Iterable[Case], words: str) -> list[Case]:
 
 
 def variants(
-    subject: str, check: Callable[..., None], table: Mapping[str, Mapping[str, object]], each_dtype: bool = False
+    subject: str,
+    check: Callable[..., None],
+    table: Mapping[str, Mapping[str, object]],
+    each_dtype: bool = False,
+    features: tuple[str, ...] = (),
 ) -> list[Case]:
     """A case for each row of `table`, which holds the keywords of `check`."""
     dtypes = {f"/{dtype_name(dtype)}": dtype for dtype in Capabilities().dtypes} if each_dtype else {"": None}
     return [
-        Case(f"{subject}/{variant}{suffix}", partial(check, **keywords), dtype)
+        Case(f"{subject}/{variant}{suffix}", partial(check, **keywords), dtype, features)
         for variant, keywords in table.items()
         for suffix, dtype in dtypes.items()
     ]

@@ -12,6 +12,8 @@ from hal.errors import HalError
 from hal.graphs.buffers import BufferSpec, StaticBuffer
 from hal.graphs.capture import Graph
 from hal.graphs.params import GraphParams, GraphType
+from hal.ops.negotiation import FallbackOps
+from hal.ops.reference import Ops
 
 Key = tuple[Hashable, int, int]  # type, requests, tokens per request
 Step = Callable[[int, int], None]
@@ -20,11 +22,12 @@ Step = Callable[[int, int], None]
 class GraphRegistry:
     """Finds a graph by (type, requests, tokens per request). A type is any hashable value.
 
-    Recordings are also cut at `eager_ops`.
+    Recordings are also cut at `eager_ops`. `ops` are what the steps call, if they came from `Backend.negotiate_ops`.
     """
 
-    def __init__(self, backend: Backend, eager_ops: Iterable[str] = ()) -> None:
+    def __init__(self, backend: Backend, eager_ops: Iterable[str] = (), *, ops: Ops | None = None) -> None:
         self._backend = backend
+        self._kernels = ops.base if isinstance(ops, FallbackOps) else ops
         self._eager_ops = frozenset(eager_ops)
         self._steps: dict[Hashable, Step] = {}
         self._graphs: dict[Key, Graph[None] | None] = {}  # None until captured
@@ -63,7 +66,7 @@ class GraphRegistry:
         graph = self._graphs[key]
         if graph is None:
             step = partial(self._steps[graph_type], requests, tokens_per_request)
-            with self._padding_only():
+            with self._padding_only(), self._kernels_on_backend():
                 graph = self._graphs[key] = self._backend.capture(step, GraphParams(*key), self._eager_ops)
             self.captures += 1
         return graph
@@ -106,6 +109,19 @@ class GraphRegistry:
         self._graphs.clear()
         self._steps.clear()
         self.buffers.clear()
+
+    @contextmanager
+    def _kernels_on_backend(self) -> Iterator[None]:
+        """A capture intercepts `backend.ops`, so meanwhile those are the kernels that the steps call."""
+        own = self._backend.ops
+        if self._kernels is None or self._kernels is own:
+            yield
+            return
+        self._backend.ops = self._kernels
+        try:
+            yield
+        finally:
+            self._backend.ops = own
 
     @contextmanager
     def _padding_only(self) -> Iterator[None]:
