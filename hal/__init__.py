@@ -4,6 +4,7 @@ from hal.backend import Backend, Capabilities, Memory, Workload
 from hal.errors import CaptureError, HalError
 from hal.graphs.capture import Graph, Recording
 from hal.graphs.eager import eager
+from hal.graphs.graphed import graphed
 from hal.graphs.params import GraphParams, GraphType
 from hal.graphs.plan import CapturePlan
 from hal.graphs.registry import GraphRegistry
@@ -39,6 +40,7 @@ __all__ = [
     "Workload",
     "claim_device",
     "eager",
+    "graphed",
     "hookimpl",
     "list_backends",
     "load_backend",

@@ -4,7 +4,7 @@ for case in select(CASES, "attention float32"):
     result = case.run(MyBackend)
 """
 
-from hal.conformance import dense, graphs, latent, members, paged, recurrent, routed, tokens
+from hal.conformance import dense, graphs, latent, members, paged, programs, recurrent, routed, tokens
 from hal.conformance.case import Case, Result, Status, select
 
 CASES: tuple[Case, ...] = (
@@ -16,6 +16,7 @@ CASES: tuple[Case, ...] = (
     *routed.CASES,
     *tokens.CASES,
     *graphs.CASES,
+    *programs.CASES,
 )
 
 __all__ = ["CASES", "Case", "Result", "Status", "select"]

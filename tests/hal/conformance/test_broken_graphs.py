@@ -29,6 +29,17 @@ class RunsPythonAgain(Acme):
         return hal.Graph(fn, params or hal.GraphParams())
 
 
+class NeverCuts(Acme):
+    """Its own `capture` makes one recording, whatever the function calls."""
+
+    def capture(self, fn, params=None, eager_ops=()):
+        recording = AcmeRecording()
+        recording.begin()
+        result = fn()
+        recording.end()
+        return hal.Graph(lambda: (recording.replay(), result)[1], params or hal.GraphParams(), [recording])
+
+
 class LengthsFrozenAtCapture(Acme):
     """Its attention reads lengths on the host, and it does not say so."""
 
@@ -102,6 +113,8 @@ class TemperatureBakedIn(Acme):
         (ReplayDoesNothing, "replay/linear", "The replay on new inputs"),
         (ReplaysTwice, "replay/plain-torch", "changes in place"),
         (RunsPythonAgain, "replay/no-python", "ran again"),
+        (NeverCuts, "programs/eager", "around a hal.eager function"),
+        (ReplayDoesNothing, "programs/graphed", "result for 4 rows"),
         (TemperatureBakedIn, "replay/sample", "The replay on new inputs"),
         (LengthsFrozenAtCapture, "lengths/decode", "target graph's replay at lengths [1, 5]"),
         (DraftLengthsNotAdvanced, "lengths/draft-steps", "draft graph's replay"),
