@@ -3,12 +3,15 @@
 from hal.backend import Backend, Capabilities, Memory, Workload
 from hal.errors import CaptureError, HalError
 from hal.graphs.capture import Graph, Recording
+from hal.graphs.eager import eager
+from hal.graphs.graphed import graphed
 from hal.graphs.params import GraphParams, GraphType
 from hal.graphs.plan import CapturePlan
 from hal.graphs.registry import GraphRegistry
+from hal.ops.features import supports
 from hal.ops.reference import Ops
 from hal.ops.types import Batch, Conv, DeltaRule, Experts, KVCache, Linear, Norm, Router, SamplingState, StateSpace
-from hal.plugins import BackendInfo, hookimpl, list_backends, load_backend
+from hal.plugins import BackendInfo, claim_device, hookimpl, list_backends, load_backend
 
 __all__ = [
     "Backend",
@@ -35,7 +38,11 @@ __all__ = [
     "SamplingState",
     "StateSpace",
     "Workload",
+    "claim_device",
+    "eager",
+    "graphed",
     "hookimpl",
     "list_backends",
     "load_backend",
+    "supports",
 ]

@@ -10,6 +10,7 @@ import torch
 from hal.errors import CaptureError
 from hal.graphs.capture import Graph, Recording, capture
 from hal.graphs.params import GraphParams
+from hal.ops.negotiation import negotiate
 from hal.ops.reference import Ops
 
 T = TypeVar("T")
@@ -75,6 +76,22 @@ class Backend:
         """The kernels. Assign an instance of an `Ops` subclass to override some."""
         return Ops()
 
+    @cached_property  # unlike a property, it lets a plugin assign an attribute of this name
+    def has_graphs(self) -> bool:
+        """Whether the backend overrides `record`."""
+        return _records(self)
+
+    def negotiate_ops(
+        self, required: Iterable[str] = (), optional: Iterable[str] = (), exact: bool = False
+    ) -> tuple[Ops, frozenset[str]]:
+        """At load: ops that support the `required` features, and all the features that the caller may use on them.
+
+        An op that lacks a required feature gives way to the reference. An `optional` feature only buys speed, so it
+        is left out instead. `exact` starts from `ops.exact()`, and raises `HalError` if the result would not be exact.
+        The backend does not change: give the ops to `GraphRegistry` too.
+        """
+        return negotiate(self.name, self.ops, required, optional, exact)
+
     def memory(self) -> Memory | None:
         """Free and total memory, or None if unknown: the cache then gets its default size unchecked."""
         return None
@@ -82,6 +99,13 @@ class Backend:
     def pin(self, host: torch.Tensor) -> torch.Tensor:
         """`host` in memory that the device can copy to and from without blocking."""
         return host
+
+    def upload(self, values: object, dtype: torch.dtype = torch.int64) -> torch.Tensor:
+        """Nested lists as a device tensor, without waiting for queued work.
+
+        A plugin may use this name for something else. To serve any plugin, call `Backend.upload(backend, values)`.
+        """
+        return self.pin(torch.tensor(values, dtype=dtype)).to(self.device, non_blocking=True)
 
     def fence(self) -> Callable[[], None]:
         """Mark the work queued so far. Calling the result waits until that work is done."""
@@ -104,7 +128,7 @@ class Backend:
         replaying the result calls `fn` again.
         """
         params = params or GraphParams()
-        if not has_graphs(self):
+        if not _records(self):
             return Graph(fn, params)
         return capture(fn, params, self.record, self.ops, self.capabilities.uncapturable.union(eager_ops))
 
@@ -112,10 +136,9 @@ class Backend:
         """Give back cached device memory. Called once the graphs are closed."""
 
 
-def has_graphs(backend: Backend) -> bool:
+def _records(backend: Backend) -> bool:
     return type(backend).record is not Backend.record
 
 
-def upload(backend: Backend, values: object, dtype: torch.dtype = torch.int64) -> torch.Tensor:
-    """Nested lists as a device tensor, without waiting for queued work."""
-    return backend.pin(torch.tensor(values, dtype=dtype)).to(backend.device, non_blocking=True)
+has_graphs = _records
+upload = Backend.upload

@@ -9,12 +9,13 @@ import torch
 from hal.errors import CaptureError, HalError
 from hal.graphs.buffers import fill_with_poison
 from hal.graphs.capture import Graph
+from hal.graphs.cuts import uncut
 from hal.graphs.params import GraphParams
 from hal.ops.reference import Ops
-from hal.sanitizer.lines import user_line
-from hal.sanitizer.memory import revive
 from hal.sanitizer.results import Lease
 from hal.sanitizer.runs import Capture, Replay, Trace
+from hal.tracing.lines import user_line
+from hal.tracing.memory import revive
 
 T = TypeVar("T")
 
@@ -26,7 +27,8 @@ class Sanitizer:
         self._holder: Callable[[], Lease | None] = lambda: None
 
     def capture(self, fn: Callable[[], T], params: GraphParams, ops: Ops, eager_ops: frozenset[str]) -> Graph[T]:
-        fn()  # One-time work stays outside the trace, as it stays outside a recording.
+        with uncut():
+            fn()  # One-time work stays outside the trace, as it stays outside a recording.
         trace = Trace()
         capture = Capture(trace)
         try:
