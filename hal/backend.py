@@ -138,7 +138,3 @@ class Backend:
 
 def _records(backend: Backend) -> bool:
     return type(backend).record is not Backend.record
-
-
-has_graphs = _records
-upload = Backend.upload

@@ -21,7 +21,7 @@ METHODS = ("ngram", "draft_model", "eagle", "eagle3", "mtp")
 MAX_DRAFT_TOKENS = 64
 MAX_TAPS = 64
 MAX_ROPE_THETA = 1e15
-MAX_CONFIG_BYTES = 2**20
+MAX_CONFIG_MIB = 1
 MAX_CONFIG_DEPTH = 16
 
 # Options of vLLM's whose nearest spelling here would mislead.
@@ -164,7 +164,7 @@ def read_config(path: str | Path, overrides: dict[str, Any] | None = None) -> di
     """A YAML file's options under `overrides`. Mappings merge key by key, and a None overrides nothing."""
     path = _location("The config file", path)
     try:
-        loaded = yaml.load(read_text(path, MAX_CONFIG_BYTES), _ConfigLoader)
+        loaded = yaml.load(read_text(path, MAX_CONFIG_MIB), _ConfigLoader)
     except (yaml.YAMLError, ValueError) as error:
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", error)
         raise SpecdecError(f"{path}{f', line {mark.line + 1}' if mark else ''}: invalid YAML: {problem}") from error

@@ -9,7 +9,8 @@ import typer
 
 from specdec.cli import terminal
 from specdec.cli.bench_tables import print_report
-from specdec.cli.options import AsJson, Options, parse_integers, parse_json, with_engine_flags, with_sampling_flags
+from specdec.cli.options import AsJson, Options, parse_integers, with_engine_flags, with_sampling_flags
+from specdec.common import checks
 from specdec.errors import SpecdecError
 
 PROMPT_TOKENS = 256
@@ -110,7 +111,7 @@ def bench(
 
 def _drafter_config(given: str) -> Options:
     if given.lstrip().startswith("{"):
-        return parse_json("--drafter", given)
+        return checks.json_object("--drafter", given)
     return {"method": given} if given in ("ngram", "mtp") else {"model": given}
 
 

@@ -7,7 +7,8 @@ from typing import Annotated
 import typer
 
 from specdec.cli import terminal
-from specdec.cli.options import AsJson, parse_json
+from specdec.cli.options import AsJson
+from specdec.common import checks
 from specdec.errors import SpecdecError
 
 
@@ -20,7 +21,7 @@ def conformance(
     as_json: AsJson = False,
 ) -> None:
     """Check a backend's ops, graphs and speculative output. Exits 0 only if it ran and conforms."""
-    options = parse_json("--backend-options", backend_options)
+    options = checks.json_object("--backend-options", backend_options)
     from specdec.conformance import suite
 
     logging.getLogger("specdec").setLevel(logging.WARNING)  # Dozens of engines would each say how they were set up.

@@ -2,12 +2,12 @@
 
 import functools
 import inspect
-import json
 from collections.abc import Callable
 from typing import Annotated, Any, NamedTuple
 
 import typer
 
+from specdec.common import checks
 from specdec.errors import SpecdecError
 
 Command = Callable[..., None]
@@ -71,18 +71,6 @@ def with_sampling_flags(command: Command) -> Command:
     return _with_flags(command, "sampling", SAMPLING_FLAGS, _with_stop_ids)
 
 
-def parse_json(flag: str, text: str) -> Options:
-    try:
-        value = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise SpecdecError(
-            f'{flag} must be JSON, not {text!r:.80}: {error}. In a shell, write it as \'{{"key": "value"}}\'.'
-        ) from None
-    if not isinstance(value, dict):
-        raise SpecdecError(f"{flag} must be a JSON object, not {text!r:.80}.")
-    return value
-
-
 def parse_integers(flag: str, text: str) -> list[int]:
     """`1,2`, `1 2` or `[1, 2]`, without repeats."""
     try:
@@ -95,7 +83,9 @@ def _with_flags(command: Command, group: str, flags: dict[str, _Flag], finish: C
     @functools.wraps(command)
     def run(**arguments: Any) -> None:
         given = {name: value for name in flags if (value := arguments.pop(name)) not in (None, [])}
-        parsed = {name: parse_json(_spelt(name), given[name]) for name in given if flags[name].metavar == "JSON"}
+        parsed = {
+            name: checks.json_object(_spelt(name), given[name]) for name in given if flags[name].metavar == "JSON"
+        }
         command(**arguments, **{group: finish(given | parsed)})
 
     own = [parameter for parameter in inspect.signature(command).parameters.values() if parameter.name != group]

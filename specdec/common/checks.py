@@ -1,17 +1,24 @@
 """Checks on users' values. Each returns the value in its plain type or raises `SpecdecError` naming it."""
 
+import json
 import math
 import numbers
 import reprlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from hal.errors import unknown
 from specdec.errors import SpecdecError
 
 _short = reprlib.Repr()
 _short.maxstring = _short.maxother = 60
 _short.maxlevel = 2
+
+
+def unknown(what: str, name: object, choices: Iterable[str]) -> SpecdecError:
+    """For a name that is not among `choices`."""
+    from hal import errors  # hal imports torch, which `specdec --help` must not
+
+    return SpecdecError(errors.unknown(what, name, choices))
 
 
 def refuse(name: str, wanted: str, value: object) -> SpecdecError:
@@ -48,7 +55,7 @@ def choice(name: str, value: Any, choices: Iterable[str]) -> str:
     """Any letter case will do."""
     choices = list(choices)
     if text(name, value).lower() not in choices:
-        raise SpecdecError(unknown(name, value, choices))
+        raise unknown(name, value, choices)
     return value.lower()
 
 
@@ -69,5 +76,17 @@ def mapping(name: str, value: Any, keys: Iterable[str] | None = None) -> dict[An
         known = list(keys)
         for key in value:
             if key not in known:
-                raise SpecdecError(unknown(f"{name} key", key, known))
+                raise unknown(f"{name} key", key, known)
     return dict(value)
+
+
+def json_object(flag: str, text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise SpecdecError(
+            f'{flag} must be JSON, not {text!r:.80}: {error}. In a shell, write it as \'{{"key": "value"}}\'.'
+        ) from None
+    if not isinstance(value, dict):
+        raise SpecdecError(f"{flag} must be a JSON object, not {text!r:.80}.")
+    return value

@@ -23,12 +23,12 @@ def pytest_configure(config: pytest.Config) -> None:
     if name is None:
         return
     import hal
-    from specdec.cli.options import parse_json
+    from specdec.common import checks
     from specdec.conformance.suite import factory
     from specdec.errors import SpecdecError
 
     try:
-        config.pluginmanager.register(_Kit(*factory(name, parse_json("--hal-backend-options", text))))
+        config.pluginmanager.register(_Kit(*factory(name, checks.json_object("--hal-backend-options", text))))
     except (hal.HalError, SpecdecError) as error:
         raise pytest.UsageError(str(error)) from error
 

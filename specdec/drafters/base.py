@@ -10,9 +10,9 @@ from torch import Tensor
 import hal
 from specdec.engine.executor import CacheNeeds
 from specdec.models.caches import Caches
+from specdec.models.context import BuildContext
 from specdec.models.protocol import Model
 from specdec.models.reads import Reads
-from specdec.models.weights import BuildContext
 from specdec.state.batch import ForwardBatch, RunningBatch
 from specdec.state.slots import Slots
 

@@ -9,11 +9,11 @@ from specdec.drafters.base import Draft, Drafter, DrafterSpec
 from specdec.drafters.choice import Choice
 from specdec.engine.executor import CacheNeeds, CatchUp
 from specdec.errors import SpecdecError
+from specdec.models.context import BuildContext
 from specdec.models.protocol import Model
 from specdec.models.reads import Reads
 from specdec.models.sharding import Group
 from specdec.models.source import ModelSource
-from specdec.models.weights import BuildContext
 from specdec.state.batch import ForwardBatch, RunningBatch
 
 # Embeddings are padded to a multiple of at most this, so without tokenizers a larger gap is another vocabulary.

@@ -11,7 +11,8 @@ from specdec.errors import SpecdecError
 from specdec.models.architecture import Architecture
 from specdec.models.checkpoint.files import Checkpoint
 from specdec.models.checkpoint.tensors import Stored, stored_tensors
-from specdec.models.weights import BuildContext, Weights
+from specdec.models.context import BuildContext
+from specdec.models.weights import Weights
 
 _PICKLE = "pytorch_model.bin"
 _DEEPEST_HEAD = 8  # a deeper model is known from its config, so it can be refused before its weights download

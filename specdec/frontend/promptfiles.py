@@ -1,7 +1,5 @@
 """Reading prompts from JSON Lines and text files, a line at a time."""
 
-import codecs
-import io
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,19 +7,14 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
-from hal.errors import unknown
 from specdec.common import checks
-from specdec.common.textfiles import unreadable
+from specdec.common.textfiles import is_text, open_text
 from specdec.errors import SpecdecError
 
 MAX_LINE_CHARACTERS = 2**24
-MAX_DEPTH = 32
 
 _FORMS = ("prompt", "prompt_token_ids", "messages", "turns")
-_BOM = "\ufeff"
-# Bytes that cannot be decoded become a lone surrogate, which no sound file holds, so only their own line is lost.
-_BAD_BYTES, _MARK_BAD_BYTES = "\udc80", "specdec.mark"
-codecs.register_error(_MARK_BAD_BYTES, lambda error: (_BAD_BYTES, error.end))
+_BOM = "\ufeff"  # it starts a later line where files were joined
 
 
 @dataclass(frozen=True)
@@ -55,24 +48,19 @@ def as_chat(text: str) -> dict[str, Any]:
 
 
 def _lines(path: str | Path) -> Iterator[str | None]:
-    """Only a line feed ends a line. None stands for one that is over the limit."""
-    most = MAX_LINE_CHARACTERS + len("\r\n")
-    try:
-        with open(Path(path).expanduser(), "rb") as raw:
-            file = io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)[:4]), _MARK_BAD_BYTES, newline="\n")
-            while piece := file.readline(most):
-                text = piece.removesuffix("\n").removesuffix("\r")
-                while piece and not piece.endswith("\n"):
-                    piece = file.readline(most)
-                yield text.removeprefix(_BOM) if len(text) <= MAX_LINE_CHARACTERS else None
-    except (OSError, ValueError, RuntimeError) as error:
-        raise unreadable(path, error) from error
+    """None stands for one that is over the limit."""
+    with open_text(path) as file:
+        while piece := file.readline(MAX_LINE_CHARACTERS + 1):
+            text = piece.removesuffix("\n")
+            while piece and not piece.endswith("\n"):
+                piece = file.readline(MAX_LINE_CHARACTERS)
+            yield text.removeprefix(_BOM) if len(text) <= MAX_LINE_CHARACTERS else None
 
 
 def _sound(text: str | None) -> str:
     if text is None:
         raise SpecdecError(f"The line is over the limit of {MAX_LINE_CHARACTERS} characters.")
-    if _BAD_BYTES in text or "\0" in text:
+    if not is_text(text):
         raise SpecdecError("The line is not UTF-8 or UTF-16 text. Save the file as UTF-8.")
     return text
 
@@ -81,7 +69,7 @@ def _from_json(number: int, text: str) -> PromptLine:
     record = checks.mapping("The line", _parse(text))
     forms = [form for form in _FORMS if record.get(form) is not None]
     if not forms and (near := [key for key in record if key not in _FORMS and get_close_matches(key.lower(), _FORMS)]):
-        raise SpecdecError(f"The line has no prompt. {unknown('key', near[0], _FORMS)}")
+        raise SpecdecError(f"The line has no prompt. {checks.unknown('key', near[0], _FORMS)}")
     if len(forms) != 1:
         raise SpecdecError(f"A line has exactly one of {', '.join(_FORMS)}; this has {' and '.join(forms) or 'none'}.")
     category = record.get("category")
@@ -90,22 +78,15 @@ def _from_json(number: int, text: str) -> PromptLine:
 
 
 def _parse(text: str) -> Any:
-    too_deep = SpecdecError(f"The line is nested over {MAX_DEPTH} deep.")
     try:
-        value = json.loads(text)
+        return json.loads(text)
     except RecursionError:
-        raise too_deep from None
+        raise SpecdecError("The line is nested too deeply: hundreds of levels.") from None
     except ValueError as error:
         cause = f"{error.msg}: column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
         raise SpecdecError(
             f"The line is not valid JSON ({cause}). Give one JSON object a line, or plain prompts in a .txt file."
         ) from None
-    level = [value]
-    for _ in range(MAX_DEPTH + 1):
-        if not (nests := [each for each in level if isinstance(each, dict | list)]):
-            return value
-        level = [inner for each in nests for inner in (each.values() if isinstance(each, dict) else each)]
-    raise too_deep
 
 
 def _prompt(form: str, value: Any) -> str | dict[str, Any]:

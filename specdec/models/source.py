@@ -9,11 +9,12 @@ from specdec.models.checkpoint import fp8
 from specdec.models.checkpoint.files import Checkpoint
 from specdec.models.checkpoint.tensors import stored_tensors
 from specdec.models.checkpoint.tokenizer import Tokenizer
+from specdec.models.context import BuildContext
 from specdec.models.families import read_family
 from specdec.models.protocol import Model
 from specdec.models.vision.preprocessing import Preprocessor
 from specdec.models.vision.tower import PREFIXES, Tower
-from specdec.models.weights import BuildContext, Weights
+from specdec.models.weights import Weights
 
 
 class ModelSource:

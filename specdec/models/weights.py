@@ -6,43 +6,18 @@ tensor and counts their bytes without reading any.
 
 import math
 import zlib
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 import hal
 from specdec.errors import SpecdecError
-from specdec.models.architecture import Architecture
 from specdec.models.checkpoint.tensors import Stored
-from specdec.models.sharding import Group, Share, Size
+from specdec.models.context import BuildContext
+from specdec.models.sharding import Share, Size
 
 _DUMMY_PERIOD = 262_139  # a prime, so that no two rows of a real-sized matrix repeat
-
-
-@dataclass(frozen=True)
-class BuildContext:
-    """Where and how models are built."""
-
-    ops: hal.Ops
-    device: torch.device
-    dtype: torch.dtype
-    positions: int  # rows of each rotary table
-    on_take: Callable[[int], None]  # told each tensor's bytes
-    group: Group = Group()
-
-    @property
-    def wide(self) -> torch.dtype:
-        """For what 16 bits would spoil."""
-        return torch.promote_types(self.dtype, torch.float32)
-
-    def rotary_table(self, arch: Architecture) -> Tensor:
-        """(positions, [cos ; sin]) in float32."""
-        if self.device.type == "meta":
-            return torch.empty(0, device=self.device)
-        angles = torch.arange(self.positions, dtype=torch.float32)[:, None] * arch.frequencies
-        return (torch.cat([angles.cos(), angles.sin()], 1) * arch.rotary_scale).to(self.device)
 
 
 class Weights:

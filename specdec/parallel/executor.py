@@ -4,8 +4,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
+from hal.interrupts import defer_interrupts
 from specdec.engine.plan import StepPlan, StepResult
-from specdec.parallel.ranks import Ranks, _interrupts_held
+from specdec.parallel.ranks import Ranks
 from specdec.worker.results import QueuedStep
 from specdec.worker.worker import LocalExecutor, Worker
 
@@ -17,7 +18,7 @@ class ParallelExecutor(LocalExecutor):
 
     def submit(self, plan: StepPlan) -> Callable[[], StepResult]:
         # Ctrl-C takes effect afterwards, when rank 0 has queued all that the others have.
-        with _interrupts_held(), self._ranks.together():
+        with defer_interrupts(), self._ranks.together():
             self._ranks.send(replace(plan, logprobs={}))  # only rank 0's results are read
             return partial(self._checked, super().submit(plan))
 

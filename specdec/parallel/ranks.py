@@ -1,7 +1,6 @@
 """The processes that share a model: how they meet, talk, agree and part, and what each does when one is lost."""
 
 import os
-import signal
 import sys
 import threading
 import time
@@ -14,7 +13,6 @@ import torch
 from torch import distributed
 
 import hal
-from hal.plugins import claim_device
 from specdec.errors import SpecdecError
 from specdec.models.sharding import Group
 from specdec.parallel import messages
@@ -65,7 +63,7 @@ class Ranks(Peers):
             self._watch.start(gloo_group(info, distributed.PrefixStore("watch", store), patience))
 
     def claim(self, backend: str) -> str:
-        return self._claims.enter_context(claim_device(backend, self._info.local_rank, self._info.local_size))
+        return self._claims.enter_context(hal.claim_device(backend, self._info.local_rank, self._info.local_size))
 
     def memory(self, backend: hal.Backend) -> hal.Memory | None:
         memory, sharers = super().memory(backend), self._info.local_size if backend.device.type == "cpu" else 1
@@ -190,20 +188,3 @@ class Ranks(Peers):
         print(self._verdict or self._watch.loss, file=sys.stderr, flush=True)
         self._launcher.close()
         os._exit(1)
-
-
-@contextmanager
-def _interrupts_held() -> Iterator[None]:
-    """Ctrl-C takes effect afterwards, when rank 0 has queued all that the others have."""
-    handler = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(handler):
-        yield
-        return
-    held: list[Any] = []
-    signal.signal(signal.SIGINT, lambda *call: held.append(call))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        if held:
-            handler(*held[0])

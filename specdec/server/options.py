@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from specdec.common import checks
 from specdec.errors import SpecdecError
 
 
@@ -14,8 +15,6 @@ class ServerOptions:
     drain_seconds: int = 30
 
     def __post_init__(self) -> None:
-        from specdec.common import checks  # it imports torch, which `specdec --help` must not
-
         checks.text("--served-model-name", self.model_name)
         checks.integer("--max-queue", self.max_queue, 0, 2**20)
         checks.integer("--max-body-bytes", self.max_body_bytes, 1, 2**30)

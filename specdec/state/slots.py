@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 import hal
-from hal.backend import upload
 from specdec.engine.plan import Admission
 from specdec.state.batch import RunningBatch
 
@@ -26,7 +25,7 @@ class Slots:
     ) -> None:
         """`capacity` is the furthest that any pass reaches, padding and drafts included."""
         count, zeros = requests + 1, partial(torch.zeros, device=backend.device)
-        self._upload = partial(upload, backend)
+        self._upload = partial(hal.Backend.upload, backend)
         self.block_size = block_size
         self.tokens = zeros(count, capacity + 1, dtype=torch.int64)
         self.block_table = zeros(count, -(-capacity // block_size), dtype=torch.int32)

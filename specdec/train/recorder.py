@@ -6,10 +6,9 @@ import torch
 from torch import Tensor
 
 import hal
-from hal.backend import upload
 from specdec.drafters.base import Drafter
 from specdec.errors import SpecdecError
-from specdec.models.weights import BuildContext
+from specdec.models.context import BuildContext
 from specdec.state.batch import ForwardBatch
 from specdec.state.slots import Slots
 
@@ -34,7 +33,7 @@ class Recorder(Drafter):
     def read(self, backend: hal.Backend, blocks: Sequence[int], count: int) -> Tensor:
         """The first `count` states in `blocks`, on the host. Call it before a later step can reuse the blocks."""
         paged = self._table.unflatten(0, (-1, self.slots.block_size))
-        states = paged[upload(backend, blocks)].flatten(0, 1)[:count].cpu()
+        states = paged[hal.Backend.upload(backend, blocks)].flatten(0, 1)[:count].cpu()
         if not states[:, -1, 0].isfinite().all():  # the final norm spreads an overflow to every channel
             raise SpecdecError("The target's hidden states are not finite. Use --dtype bfloat16 or float32.")
         return states

@@ -18,8 +18,8 @@ from specdec.common.progress import progress
 from specdec.config import EngineConfig
 from specdec.errors import SpecdecError
 from specdec.models.checkpoint.tensors import stored_tensors
+from specdec.models.context import BuildContext
 from specdec.models.source import ModelSource
-from specdec.models.weights import BuildContext
 from specdec.train.answering import Answerer
 from specdec.train.budget import Budget
 from specdec.train.collecting import Collecting

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from specdec.models.context import BuildContext
 from specdec.models.source import ModelSource
-from specdec.models.weights import BuildContext
 from specdec.train.head import HeadShape
 
 

@@ -13,15 +13,15 @@ from specdec.config import EngineConfig
 from specdec.drafters.base import Drafter, DrafterSpec
 from specdec.drafters.registry import select_drafter
 from specdec.errors import SpecdecError
+from specdec.models.context import BuildContext
 from specdec.models.protocol import Model
 from specdec.models.source import ModelSource
 from specdec.models.vision.tower import Tower
-from specdec.models.weights import BuildContext
 from specdec.state.slots import Slots
 from specdec.worker.buffers import Buffers
-from specdec.worker.exact import make_exact
 from specdec.worker.image_feed import ImageFeed, image_bytes
 from specdec.worker.memory import MemoryBudget, is_out_of_memory, size_text
+from specdec.worker.ops import choose_ops
 from specdec.worker.peers import Peers
 from specdec.worker.runner import Runner
 from specdec.worker.settings import ATTENTION_OPS, Settings, asked_dtype, settle, spelt
@@ -35,6 +35,7 @@ class _Built(NamedTuple):
     model: Model
     drafter: Drafter
     tower: Tower | None
+    context: BuildContext
 
 
 @torch.inference_mode(False)
@@ -67,8 +68,7 @@ def load(config: EngineConfig, spec: DrafterSpec | None = None, peers: Peers | N
 def _load(config: EngineConfig, source: ModelSource, spec: DrafterSpec, backend: hal.Backend, peers: Peers) -> Worker:
     dtype = asked_dtype(config, source.arch)
     survey, weight_bytes = _survey(source, spec, peers, dtype)
-    if config.exact:
-        make_exact(backend, survey.model)
+    ops, features = choose_ops(backend, survey.model, survey.context.features, config.exact)
     settings = settle(config, backend, source.arch, spec, survey.model.caches, survey.drafter.caches)
     if settings.dtype != dtype:
         survey, weight_bytes = _survey(source, spec, peers, settings.dtype)
@@ -82,11 +82,11 @@ def _load(config: EngineConfig, source: ModelSource, spec: DrafterSpec, backend:
     shown = peers.group.rank == 0
     with progress("Loading weights", weight_bytes, shown) as advance:
         on_take = partial(_on_take, peers, advance)
-        context = BuildContext(backend.ops, backend.device, settings.dtype, settings.capacity, on_take, peers.group)
+        context = BuildContext(ops, backend.device, settings.dtype, settings.capacity, on_take, peers.group, features)
         built = _build(source, spec, context)
     settings = budget.fit(peers.least)
 
-    registry = hal.GraphRegistry(backend, ATTENTION_OPS if config.graph_config.mode == "piecewise" else [])
+    registry = hal.GraphRegistry(backend, ATTENTION_OPS if config.graph_config.mode == "piecewise" else [], ops=ops)
     try:
         runner = Runner(backend, registry, _make_step(built, source, backend, registry, settings), settings)
         graph_bytes = None if backend.capabilities.lazy_capture else _capture_all(backend, registry, shown)
@@ -107,7 +107,7 @@ def _survey(source: ModelSource, spec: DrafterSpec, peers: Peers, dtype: torch.d
 
 def _build(source: ModelSource, spec: DrafterSpec, context: BuildContext) -> _Built:
     model = source.build(context)
-    return _Built(model, spec.build(context, model), source.build_tower(context))
+    return _Built(model, spec.build(context, model), source.build_tower(context), context)
 
 
 def _on_take(peers: Peers, advance: Callable[[float], None], size: int) -> None:
@@ -118,13 +118,13 @@ def _on_take(peers: Peers, advance: Callable[[float], None], size: int) -> None:
 def _make_step(
     built: _Built, source: ModelSource, backend: hal.Backend, registry: hal.GraphRegistry, settings: Settings
 ) -> Step:
-    (model, drafter, tower), vocabulary = built, source.arch.vocabulary
+    (model, drafter, tower, context), vocabulary = built, source.arch.vocabulary
     for caches in (model.caches, drafter.caches):
         caches.allocate(settings.num_blocks + settings.spare_blocks, settings.block_size, settings.max_num_seqs + 1)
     slots = Slots(backend, settings.max_num_seqs, settings.capacity, settings.block_size, vocabulary, bool(tower))
-    drafter.bind(backend.ops, slots)
+    drafter.bind(context.ops, slots)
     images = ImageFeed(registry, settings, source, tower) if tower else None
-    return Step(backend, model, drafter, slots, Buffers(registry, settings, vocabulary), images)
+    return Step(backend, context.ops, model, drafter, slots, Buffers(registry, settings, vocabulary), images)
 
 
 def _terms(config: EngineConfig, backend: hal.Backend, source: ModelSource, spec: DrafterSpec) -> dict[str, object]:

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 import hal
-from hal.backend import upload
 from specdec.engine.plan import SlotResult, StepResult, TokenScores
 from specdec.worker.buffers import Buffers, sampled_tokens, unpack_results
 
@@ -51,7 +50,7 @@ class PassResults:
 
     def _score(self, buffers: Buffers, asked: list[int], width: int, alternatives: dict[int, int]) -> _Scores:
         """Outside the graphs, so that only the requests that ask pay for it."""
-        rows = upload(self._backend, asked)
+        rows = hal.Backend.upload(self._backend, asked)
         logits = buffers.logits.tensor[rows, :width]
         logprobs = logits.to(torch.promote_types(logits.dtype, torch.float32)).log_softmax(-1)
         likeliest = logprobs.topk(min(max(alternatives.values()), logits.shape[-1])).indices

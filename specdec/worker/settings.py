@@ -8,7 +8,6 @@ from dataclasses import dataclass, fields, replace
 import torch
 
 import hal
-from hal.backend import has_graphs
 from specdec.config import EngineConfig, GraphConfig
 from specdec.drafters.base import DrafterSpec
 from specdec.engine.depth import DEPTHS
@@ -141,7 +140,7 @@ def _attention_calls(target: Caches, drafter: Caches, depths: Sequence[int]) -> 
 
 
 def _graph_mode(mode: str, backend: hal.Backend, eager: frozenset[str]) -> str:
-    if mode != "none" and not has_graphs(backend):
+    if mode != "none" and not backend.has_graphs:
         log.info("Backend %r has no graphs, so steps run eagerly.", backend.name)
         return "none"
     if mode in ("full", "full_decode_only") and eager:

@@ -21,13 +21,14 @@ class Step:
     def __init__(
         self,
         backend: hal.Backend,
+        ops: hal.Ops,
         model: Model,
         drafter: Drafter,
         slots: Slots,
         buffers: Buffers,
         images: ImageFeed | None,
     ) -> None:
-        self._ops, self._mirrored = backend.ops, not backend.capabilities.overlap
+        self._ops, self._mirrored = ops, not backend.capabilities.overlap
         self.model, self.drafter, self.slots, self.buffers, self.images = model, drafter, slots, buffers, images
 
     def admit(self, admission: Admission) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor
 from specdec.common import checks
 from specdec.errors import SpecdecError
 from specdec.models.architecture import Architecture
-from specdec.models.weights import BuildContext
+from specdec.models.context import BuildContext
 from specdec.state.batch import ForwardBatch
 
 

@@ -16,8 +16,8 @@ from specdec import LLM
 from specdec.config import SpeculativeConfig
 from specdec.drafters.registry import select_drafter
 from specdec.models.checkpoint.files import Checkpoint
+from specdec.models.context import BuildContext
 from specdec.models.source import ModelSource
-from specdec.models.weights import BuildContext
 from tests.support import eagle
 from tests.support.eagle import TAPS_KEY, TOLERANCE, Head, drafting, edit_config, edit_tensors, hot, worst_error
 from tests.support.engine import greedy, step_of

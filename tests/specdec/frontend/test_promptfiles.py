@@ -26,7 +26,7 @@ def read(tmp_path):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
-@pytest.mark.parametrize("ending", ["\n", "\r\n"])
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
 def test_every_form_reads_alike_however_it_was_saved(read, encoding, ending):
     text = f"{ending} \t{ending}".join(json.dumps(record, ensure_ascii=False) for record in RECORDS)
     assert read(text.encode(encoding)) == [
@@ -37,9 +37,9 @@ def test_every_form_reads_alike_however_it_was_saved(read, encoding, ending):
     ]
 
 
-def test_text_is_split_at_line_feeds_only(read):
-    lines = read(' a\x0c\u2028b\rc \r\n\n\ufeff{"prompt": "joined file"}', "PROMPTS.TXT")
-    assert lines == [PromptLine(1, " a\x0c\u2028b\rc "), PromptLine(3, '{"prompt": "joined file"}')]
+def test_text_is_split_at_line_ends_only(read):
+    lines = read(' a\x0c\u2028b\x85c \r\n\n\ufeff{"prompt": "joined file"}', "PROMPTS.TXT")
+    assert lines == [PromptLine(1, " a\x0c\u2028b\x85c "), PromptLine(3, '{"prompt": "joined file"}')]
 
 
 @pytest.mark.parametrize(
@@ -55,8 +55,7 @@ def test_text_is_split_at_line_feeds_only(read):
         (b'{"prompt": ["a"]}', "non-empty string"),
         (b'{"turns": []}', "non-empty list"),
         (b'{"turns": [3]}', "first turn"),
-        (b'{"prompt": "a", "x": ' + b"[" * 32 + b"]" * 32 + b"}", "nested over 32"),
-        (b"[" * 100_000, "nested over 32"),
+        (b"[" * 100_000, "nested too deeply"),
         (b'{"prompt_token_ids": [' + b"9" * 5000 + b"]}", "not valid JSON"),
     ],
     ids=lambda value: str(value)[:30],
@@ -75,7 +74,7 @@ def test_damaged_utf16_costs_only_its_line(read):
 
 def test_the_limit_on_a_line_is_exact(read, monkeypatch):
     monkeypatch.setattr(promptfiles, "MAX_LINE_CHARACTERS", 4)
-    lines = read("abcd\r\nabcde\n" + "x" * 50 + "\nabcd\rx\nlast", "p.txt")
+    lines = read("abcd\r\nabcde\n" + "x" * 50 + "\nabcd\x0cx\nlast", "p.txt")
     assert [line.prompt for line in lines] == ["abcd", None, None, None, "last"]
     assert "limit of 4 characters" in lines[1].error
 

@@ -13,8 +13,8 @@ import hal
 from specdec import SpecdecError
 from specdec.drafters.mtp import spec
 from specdec.models.checkpoint.files import Checkpoint
+from specdec.models.context import BuildContext
 from specdec.models.source import ModelSource
-from specdec.models.weights import BuildContext
 from tests.support import eagle
 from tests.support.deepseek import CONFIGS, HEAD, draft_reference, make_deepseek
 from tests.support.engine import greedy, mixers_of, step_of

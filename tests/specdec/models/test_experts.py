@@ -9,8 +9,9 @@ from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3MoE
 import hal
 from specdec import SpecdecError
 from specdec.models.checkpoint.tensors import Stored
+from specdec.models.context import BuildContext
 from specdec.models.layers.experts import Experts, Mixture
-from specdec.models.weights import BuildContext, Weights
+from specdec.models.weights import Weights
 from tests.support import eagle
 from tests.support.engine import greedy
 from tests.support.hybrids import assert_exact, make_hybrid

@@ -10,10 +10,11 @@ from torch.multiprocessing.reductions import StorageWeakRef
 import hal
 from hal.ops.reference import KERNELS, intercept
 from specdec import SpecdecError
+from specdec.models.context import BuildContext
 from specdec.models.families import read_family
 from specdec.models.layers.gated_delta import DeltaShape, GatedDelta
 from specdec.models.layers.mamba import Mamba, MambaShape
-from specdec.models.weights import BuildContext, Weights
+from specdec.models.weights import Weights
 from specdec.state.batch import ForwardBatch
 from tests.support import eagle
 from tests.support.engine import greedy

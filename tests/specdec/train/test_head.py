@@ -9,8 +9,8 @@ import torch
 import hal
 from specdec import SamplingParams
 from specdec.models.checkpoint.files import Checkpoint
+from specdec.models.context import BuildContext
 from specdec.models.source import ModelSource
-from specdec.models.weights import BuildContext
 from specdec.train import shards
 from specdec.train.acceptance import measure
 from specdec.train.checkpoints import load_checkpoint
