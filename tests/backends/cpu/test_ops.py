@@ -235,6 +235,7 @@ def test_calls_from_several_threads_at_once(openmp, monkeypatch):
         assert torch.equal(torch.stack(list(pool.map(lambda x: OPS.linear(x, layer), inputs))), expected)
 
 
+@pytest.mark.slow
 def test_the_product_needs_no_particular_instruction_set(tmp_path):
     script = """if True:
         import torch, hal, hal_cpu.ops

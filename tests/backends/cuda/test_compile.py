@@ -11,6 +11,9 @@ import torch
 
 import hal
 
+pytestmark = pytest.mark.slow
+
+
 SHARED_BYTES = {90: 227 * 1024, 86: 99 * 1024}
 
 

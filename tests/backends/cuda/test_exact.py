@@ -9,7 +9,7 @@ from tests.support.models import make_model, make_similar, random_prompts
 
 GPU = torch.cuda.is_available()
 DTYPE = torch.bfloat16 if GPU else torch.float16
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")]
 needs_gpu = pytest.mark.skipif(not GPU, reason="only a real card rounds as a real card does")
 
 

@@ -13,7 +13,7 @@ from hal.ops import sampling
 
 GPU = torch.cuda.is_available()
 # The interpreter computes masked lanes with NumPy, which warns of what the kernels then discard.
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")]
 
 
 def tiled_linear(rig, **tile):

@@ -86,8 +86,8 @@ def test_noise_that_differs_under_speculation_is_no_near_tie():
 
 
 def test_engine_padding_in_a_live_slot_is_caught(monkeypatch):
-    rows = Slots.rows
-    monkeypatch.setattr(Slots, "rows", lambda self, slots, *rest: rows(self, slots.clamp(min=1), *rest))
+    running = Slots.running
+    monkeypatch.setattr(Slots, "running", lambda self, slots, *rest: running(self, slots.clamp(min=1), *rest))
     assert not failures(cpu, "ngram/none", CASES)
     (complaint,) = failures(cpu, "ngram/padded", CASES).values()
     assert "committed no token" in complaint

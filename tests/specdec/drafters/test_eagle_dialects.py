@@ -216,7 +216,7 @@ def test_llama_3_1_8bs_head_has_its_published_size(tmp_path):
     drafter = spec.build(replace(context, on_take=sizes.append), target.build(context))
     assert drafter.taps == (2, 16, 29)
     attention, mlp = (4096 + 2 * 1024) * 8192 + 4096 * 4096, 3 * 14336 * 4096
-    assert sum(sizes) == attention + mlp + 3 * 4096 * 4096 + 32000 * 4096 + 4 * 4096
+    assert sum(sizes) / context.dtype.itemsize == attention + mlp + 3 * 4096 * 4096 + 32000 * 4096 + 4 * 4096
 
 
 def test_a_half_precision_file_loads_in_the_engines_type(deep, backend_name, tmp_path):

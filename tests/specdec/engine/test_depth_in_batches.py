@@ -16,6 +16,9 @@ from specdec.models.reads import Reads
 from specdec.worker import packing
 from tests.support.engine import backend_with, step_of, worker_of
 
+pytestmark = pytest.mark.slow
+
+
 BATCHES, PROMPT = (8, 256), 16
 RUNS = 3  # taken together, since a median would hide a rare but costly choice
 

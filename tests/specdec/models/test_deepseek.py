@@ -11,7 +11,8 @@ from transformers import modeling_layers
 
 import hal
 from specdec import SpecdecError
-from specdec.drafters.mtp import spec
+from specdec.config import SpeculativeConfig
+from specdec.drafters.registry import select_drafter
 from specdec.models.checkpoint.files import Checkpoint
 from specdec.models.context import BuildContext
 from specdec.models.source import ModelSource
@@ -144,7 +145,7 @@ def test_the_benchmarks_cut_fits_80_gb():
     source = ModelSource(Checkpoint(str(Path(__file__).parents[3] / "benchmarks/shapes/deepseek-v3-cut")), dummy=True)
     sizes = []
     context = BuildContext(hal.Ops(), torch.device("meta"), torch.bfloat16, 0, sizes.append)
-    spec(source, None).build(context, source.build(context))
+    select_drafter(SpeculativeConfig(method="mtp"), source).build(context, source.build(context))
     assert 2 * sum(sizes) == pytest.approx(53.4e9, rel=0.01)
 
 

@@ -60,8 +60,9 @@ def test_target_and_drafts_equal_those_of_the_expanded_weights(make_llm, folders
 
 
 def test_bfloat16_is_the_default_and_its_memory_is_stated_before_any_read(make_llm, folders, monkeypatch, caplog):
-    count = sum(tensor.numel() for tensor in load_file(folders[1] / "model.safetensors").values())
-    stated = f"expanded to bfloat16 on loading, and take {size_text(2 * count)}"
+    stored = load_file(folders[1] / "model.safetensors")
+    size = sum(x.numel() * (4 if name.endswith("correction_bias") else 2) for name, x in stored.items())
+    stated = f"expanded to bfloat16 on loading, and take {size_text(size)}"
     read, said = tensors._read, []
     monkeypatch.setattr(tensors, "_read", lambda *args: said.append(stated in caplog.text) or read(*args))
     with caplog.at_level(logging.INFO, "specdec"):

@@ -110,7 +110,7 @@ def test_what_four_drafts_add_to_a_requests_state_memory(mixer, sizes, share):
         return sum(size for storage, size in made if not storage.expired())
 
     x, slots = torch.ones(5, 8, dtype=torch.bfloat16), torch.tensor([0])
-    batch = ForwardBatch(slots=slots, index=None, batch=None, state_slots=slots, kept=None)
+    batch = ForwardBatch(slots=slots, index=None, paged=None, state_slots=slots, kept=None)
     with intercept(weights.context.ops, KERNELS, watched):
         layer(x, None, batch, x)
     assert held() / sum(state.nbytes for state in layer.states) == pytest.approx(share, abs=0.001)

@@ -14,7 +14,7 @@ QUESTIONS = [
     "Write 'café ☕' twice.",
 ]
 
-pytestmark = pytest.mark.hub
+pytestmark = [pytest.mark.slow, pytest.mark.hub]
 
 
 @pytest.fixture(scope="module")

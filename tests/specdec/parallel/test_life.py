@@ -20,6 +20,9 @@ from tests.support.waiting import PATIENCE, until
 SCRIPT = """
 import sys
 from specdec import LLM
+
+pytestmark = pytest.mark.slow
+
 llm = LLM(sys.argv[1], backend="cpu", dtype="float64", tensor_parallel_size=2)
 print(len(llm.generate("Hi")), flush=True)
 sys.stdin.read()

@@ -138,6 +138,7 @@ def command(tiny, tmp_path, backend_name, monkeypatch):
         process.communicate()
 
 
+@pytest.mark.slow
 def test_sigterm_drains_and_exits_0(command, tmp_path):
     go = tmp_path / "go"
     process, client = command(
@@ -154,6 +155,7 @@ def test_sigterm_drains_and_exits_0(command, tmp_path):
     assert process.wait(PATIENCE) == 0
 
 
+@pytest.mark.slow
 def test_the_process_exits_1_when_the_engine_fails(command):
     process, client = command("Engine.step = lambda self: 1 / 0")
     with pytest.raises(openai.InternalServerError, match="engine has failed"):

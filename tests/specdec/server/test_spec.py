@@ -28,6 +28,7 @@ def test_the_description_is_valid_openapi(schema):
     [("POST", path, mode) for path in GOOD for mode in ("positive", "negative")]
     + [("GET", "/v1/models/{name}", "positive")],
 )
+@pytest.mark.slow
 def test_no_request_gets_a_500(site, schema, method, path, mode):
     statuses = Counter()
 

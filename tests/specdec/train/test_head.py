@@ -132,7 +132,7 @@ def test_an_untrained_head_copies_from_far_back():
 def test_the_heads_shape(tmp_path, hidden, layers, vocabulary, expected):
     config = {"model_type": "llama", "hidden_size": hidden, "num_hidden_layers": layers, "vocab_size": vocabulary}
     (tmp_path / "config.json").write_text(json.dumps(config | {"num_attention_heads": 8}))
-    shape = HeadShape.for_target(ModelSource(Checkpoint(str(tmp_path)), dummy=True).shape)
+    shape = HeadShape.for_target(ModelSource(Checkpoint(str(tmp_path)), dummy=True).arch)
     assert (shape.taps, shape.heads, shape.intermediate, shape.draft_vocabulary) == expected
 
 

@@ -10,6 +10,7 @@ from filelock import FileLock
 from safetensors.torch import load_file, save_file
 
 from specdec import SamplingParams, SpecdecError
+from specdec.models.checkpoint.files import Checkpoint
 from specdec.train import collecting, fitting, folder, run, shards
 from specdec.train.samples import Sample
 from tests.support import cli, models, training
@@ -52,6 +53,7 @@ def test_a_target_without_a_tokenizer_writes_prompts_too(tmp_path):
     assert report["training_steps"]
 
 
+@pytest.mark.slow
 def test_the_budget_covers_both_phases_and_a_larger_one_continues(tiny, copy, finished):
     first, before = finished[1], contents(copy)
     assert first["seconds"] <= 18
@@ -91,6 +93,7 @@ def test_memory_holds_only_a_few_shards(tmp_path, monkeypatch):
     assert most <= 9
 
 
+@pytest.mark.slow
 def test_a_kill_in_any_write_loses_no_prompt_and_no_checkpoint(tiny, prompts, tmp_path, monkeypatch):
     """Attempt after attempt dies halfway through a file: the first at its first write, the next at its second..."""
     monkeypatch.setattr(collecting, "SHARD_BYTES", 8000)
@@ -139,7 +142,7 @@ def test_a_run_in_format_1_resumes(tiny, prompts, tmp_path):
         "shard_bytes": 6272, "shards": {"train": 1, "held-out": 1}, "report": None,
     }  # fmt: skip
     (work / "run.json").write_text(
-        json.dumps(state | {"target": run._fingerprint(run.ModelSource(run.Checkpoint(str(tiny))))})
+        json.dumps(state | {"target": run._fingerprint(run.ModelSource(Checkpoint(str(tiny))))})
     )
     for kind in ("train", "held-out"):
         shard = {"tokens": torch.arange(8), "states": torch.randn(8, 3, 32), "spans": torch.tensor([[8, 3, 0]])}

@@ -258,6 +258,7 @@ def test_a_bad_checkpoint_is_refused_at_load(make_llm, copy, file, path, value, 
         make_llm(copy)
 
 
+@pytest.mark.slow
 def test_a_text_model_imports_no_tower(tiny):
     script = (
         "import sys, specdec; specdec.LLM(sys.argv[1], backend='cpu');"
