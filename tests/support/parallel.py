@@ -1,4 +1,4 @@
-"""Requests that use every field of an order, and handles on real processes."""
+"""Requests that use every field of a plan, and handles on real processes."""
 
 from contextlib import contextmanager, suppress
 

@@ -146,7 +146,7 @@ def test_the_benchmarks_cut_fits_80_gb():
     sizes = []
     context = BuildContext(hal.Ops(), torch.device("meta"), torch.bfloat16, 0, sizes.append)
     select_drafter(SpeculativeConfig(method="mtp"), source).build(context, source.build(context))
-    assert 2 * sum(sizes) == pytest.approx(53.4e9, rel=0.01)
+    assert sum(sizes) == pytest.approx(53.4e9, rel=0.01)
 
 
 @pytest.mark.parametrize("name", ["eh_proj.weight", "shared_head.norm.weight", "mlp.experts.4.up_proj.weight"])

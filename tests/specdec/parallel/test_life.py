@@ -17,12 +17,11 @@ from tests.support.engine import greedy
 from tests.support.parallel import OPTIONS, PROMPTS, gone, running, wait_until_gone, workers
 from tests.support.waiting import PATIENCE, until
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = """
 import sys
 from specdec import LLM
-
-pytestmark = pytest.mark.slow
-
 llm = LLM(sys.argv[1], backend="cpu", dtype="float64", tensor_parallel_size=2)
 print(len(llm.generate("Hi")), flush=True)
 sys.stdin.read()
