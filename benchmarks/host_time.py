@@ -20,18 +20,18 @@ from specdec import LLM, SamplingParams
 from specdec.engine.depth import DepthChooser
 from specdec.engine.plan import StepPlan, StepResult
 from specdec.models.source import ModelSource
-from specdec.worker.buffers import unpack_results
+from specdec.worker.buffers import Results
 from specdec.worker.worker import LocalExecutor
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REQUESTS, TOKENS = 256, 96
 OPTIONS = {"load_format": "dummy", "max_num_seqs": REQUESTS, "max_model_len": 128, "max_num_batched_tokens": 4096}
-ROWS = torch.tensor([[1, 0, 1000 + at] for at in range(REQUESTS)])
+ROWS = torch.tensor([[1, 0, 1000 + at, 0] for at in range(REQUESTS)])
 
 
 def submit(executor: LocalExecutor, plan: StepPlan) -> Callable[[], StepResult]:
     slots = [*plan.decode_slots, *(chunk.slot for chunk in plan.prefills)]
-    return lambda: StepResult(dict(zip(slots, unpack_results(ROWS[: len(slots)]), strict=True)))
+    return lambda: StepResult(dict(zip(slots, Results(ROWS[: len(slots)], 1).read(), strict=True)))
 
 
 def step_ms(llm: LLM) -> float:

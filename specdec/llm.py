@@ -1,6 +1,7 @@
 """The front door."""
 
 import asyncio
+import logging
 import os
 from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -14,6 +15,8 @@ from specdec.frontend.inputs import Prompt
 from specdec.frontend.stepper import Feed
 from specdec.outputs import Delta, RequestOutput
 from specdec.sampling import SamplingParams
+
+log = logging.getLogger(__name__)
 
 Conversation = Sequence[Mapping[str, Any]]
 
@@ -44,6 +47,8 @@ class LLM:
                         advance(1)
         finally:
             deltas.close()
+        if failed := [each for output in outputs.values() for each in output.outputs if each.finish_reason == "error"]:
+            log.warning("%d sample(s) ended with finish_reason 'error'. %s", len(failed), failed[0].stop_reason)
         return [outputs[index] for index in range(len(listed))]
 
     def chat(

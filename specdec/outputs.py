@@ -17,8 +17,8 @@ class CompletionOutput:
     index: int
     text: str
     token_ids: list[int]
-    finish_reason: str | None  # "stop" or "length"
-    stop_reason: int | str | None  # the stop string or stop token id; None for an end-of-sequence token
+    finish_reason: str | None  # "stop", "length" or "error"
+    stop_reason: int | str | None  # the stop string, stop token id or error's cause; None for an end-of-sequence token
     logprobs: list[dict[int, Logprob]] | None
     cumulative_logprob: float | None
     drafted_tokens: int

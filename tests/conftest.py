@@ -26,19 +26,24 @@ def backend_name(request):
 def make_llm(backend_name):
     """Makes engines on the backend under test, and closes them. On the CPU they run under the sanitizer."""
     from specdec import LLM
+    from tests.support.engine import engine_of
 
-    made = []
+    made, counters = [], []
 
-    def make(model, sanitize=True, **options):
+    def make(model, sanitize=True, finite=True, **options):
+        """Unless `finite` is false, a NaN fails the test, though the engine may have recovered from it."""
         defaults = {"backend": backend_name, "dtype": "float32", "max_num_seqs": 8, "memory_utilization": 0.5}
         if backend_name == "cpu" and "backend" not in options:
             defaults["backend_options"] = {"sanitize": sanitize}
         made.append(LLM(model, **(defaults | options)))
+        if finite:
+            counters.append(engine_of(made[-1])._counters)
         return made[-1]
 
     yield make
     for llm in made:
         llm.close()
+    assert not any(each.non_finite_rechecks for each in counters)
 
 
 @pytest.fixture(autouse=True)

@@ -135,6 +135,8 @@ class _Job:
             }
         with LLM(self._model("target", {}), load_format="dummy", **options) as llm:
             deltas = sorted(llm.stream(self._prompts, PARAMS), key=lambda delta: delta.prompt_index)
+            # The engine may recover from a NaN by reading the request again, which would hide the fault.
+            require(not llm.stats()["non_finite_rechecks"], "A request's logits held a NaN or an infinity.")
             outputs = [delta.output.outputs[0] for delta in deltas if delta.output]
             steps = [[len(each.token_ids) for each in deltas if each.prompt_index == at] for at in range(len(PARAMS))]
             return _Run(outputs, steps, llm.stats())

@@ -4,6 +4,8 @@ from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+SCRATCH_BLOCK = 0
+
 
 @dataclass(eq=False)
 class BlockTable:
@@ -56,6 +58,11 @@ class BlockPool:
         """Offer a block that will never be written again. Of twins, the first stays."""
         if self._by_hash.setdefault(digest, block) == block:
             self._hashes[block] = digest
+
+    def withdraw(self, block: int) -> None:
+        """Make a held block unfindable, if it was published."""
+        if block in self._hashes:
+            del self._by_hash[self._hashes.pop(block)]
 
     def release(self, blocks: Iterable[int]) -> None:
         """Give the tail of a sequence first: it is the least likely to be shared, and is evicted first."""

@@ -3,7 +3,7 @@
 import hashlib
 from array import array
 
-from specdec.engine.blocks import BlockPool, BlockTable
+from specdec.engine.blocks import SCRATCH_BLOCK, BlockPool, BlockTable
 from specdec.engine.executor import CacheNeeds
 from specdec.engine.prompt_image import overlapping
 from specdec.engine.request import Request
@@ -18,10 +18,11 @@ class CacheManager:
     def __init__(self, pool: BlockPool, block_size: int, prefix_caching: bool, needs: CacheNeeds) -> None:
         self.pool = pool
         self._block_size, self._prefix_caching, self._needs = block_size, prefix_caching, needs
+        self._tainted: set[int] = set()
 
     def allocate(self, request: Request, tokens: int) -> tuple[BlockTable, int] | None:
         """A table with room for `tokens`, and how many of them it holds already. None if there is no room."""
-        shared = self._cached_prefix(request)
+        shared = [] if request.suspect else self._cached_prefix(request)
         blocks = self.pool.take(self._blocks_for(tokens) - len(shared), shared)
         return None if blocks is None else (BlockTable(blocks, published=len(shared)), len(shared) * self._block_size)
 
@@ -43,6 +44,20 @@ class CacheManager:
 
     def free(self, table: BlockTable) -> None:
         self.pool.release(reversed(table.blocks))
+
+    def taint(self, table: BlockTable) -> None:
+        """Before `free`: these blocks may hold NaN, and so may scratch. None is shared again, and all get wiped.
+
+        One that another request holds is left to it: if it does hold NaN, that request's turn will come.
+        """
+        for block in table.blocks:
+            self.pool.withdraw(block)
+        self._tainted.update([SCRATCH_BLOCK], (block for block in table.blocks if self.pool.holders[block] == 1))
+
+    def take_tainted(self) -> list[int]:
+        """The blocks to wipe before the next step writes anything."""
+        tainted, self._tainted = sorted(self._tainted), set()
+        return tainted
 
     def unsent(self, slot: int, table: BlockTable) -> list[tuple[int, int, int]]:
         """The entries that the device's copy of `table` lacks, as in `StepPlan.new_blocks`. Each is given once."""

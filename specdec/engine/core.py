@@ -1,5 +1,6 @@
 """The engine's loop: schedule, submit, collect."""
 
+import logging
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -7,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from specdec.engine import non_finite
 from specdec.engine.blocks import BlockPool
 from specdec.engine.cache import CacheManager
 from specdec.engine.depth import DepthChooser
@@ -16,6 +18,8 @@ from specdec.engine.request import Request
 from specdec.engine.scheduler import Schedule, Scheduled, Scheduler
 from specdec.engine.stats import Counters
 from specdec.errors import SpecdecError
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,7 @@ class Engine:
         self._counters = Counters(drafted_per_position=[0] * most, accepted_per_position=[0] * most)
         self._watch_acceptance = most > 0 and self.spec.expects_acceptance
         self._lock, self._busy, self._closed = threading.RLock(), False, False
+        self._warned_of_nan = False
         self._unwanted: list[Request] = []
         self._start_afresh()
 
@@ -80,6 +85,7 @@ class Engine:
             spec = self.spec
             return {
                 "backend": spec.backend,
+                "dtype": spec.dtype,
                 "drafter": spec.drafter,
                 "num_speculative_tokens": "auto" if len(spec.depths) > 1 else max(spec.depths),
                 "max_model_len": spec.max_model_len,
@@ -121,7 +127,7 @@ class Engine:
 
     def _deliver(self, scheduled: Scheduled, result: SlotResult, depth: int) -> None:
         request = scheduled.request
-        if scheduled.decoding and not result.tokens:  # It would never finish, and the loop would never end.
+        if scheduled.decoding and not (result.tokens or result.non_finite):  # The loop would never end.
             raise RuntimeError(f"Backend {self.spec.backend!r} is faulty: a decode step committed no token.")
         before = len(request.tokens)
         for token in result.tokens:
@@ -132,17 +138,38 @@ class Engine:
         if result.scores:
             request.scores += result.scores[:added]
         self._counters.generated_tokens += added
-        if scheduled.decoding:
+        if scheduled.decoding and added:
             drafted = min(result.drafted, request.limit - before - 1)  # drafts past the limit never had a chance
             request.drafted += drafted
             request.accepted += added - 1
             request.decode_steps += 1
             self._counters.count_draft(drafted, added - 1)
-        self.scheduler.complete(scheduled, depth)
-        if added:
+        if result.non_finite:
+            self._distrust(scheduled)
+        else:
+            self.scheduler.complete(scheduled, depth)
+        if request.suspect and added and not result.non_finite:
+            request.suspect = False
+            if not self._warned_of_nan:
+                self._warned_of_nan = True
+                log.warning(non_finite.CLEARED)
+        if added or request.finish_reason:
             request.on_update()
         if request.finish_reason:
             self._live.discard(request)
+
+    def _distrust(self, scheduled: Scheduled) -> None:
+        """Logits that are not finite get a request read again the first time, and end it if that gives the same."""
+        request = scheduled.request
+        self.scheduler.cache.taint(scheduled.placement.table)
+        if request.suspect:
+            outputs = len(request.tokens) - request.prompt_length
+            request.finish("error", non_finite.likely_cause(self.spec.dtype, outputs))
+        if request.finish_reason:
+            self.scheduler.remove(request)
+        else:
+            self.scheduler.recheck(request)
+            self._counters.non_finite_rechecks += 1
 
     def _check_open(self) -> None:
         if self._closed:

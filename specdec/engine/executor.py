@@ -38,6 +38,7 @@ class WorkerSpec:
     """What loading settled."""
 
     backend: str
+    dtype: str
     overlap: bool  # a step may be submitted before the last one is read
     max_model_len: int
     max_num_seqs: int

@@ -28,6 +28,7 @@ class Chunk:
     start: int
     count: int
     images: tuple[PromptImage, ...] = ()  # all of its prompt's
+    alone: bool = False  # it gets a pass of its own, with no padding
 
 
 @dataclass
@@ -35,6 +36,7 @@ class StepPlan:
     """It states each request's phase, so nothing infers that from a shape. The parts run in the order given here."""
 
     depth: int  # tokens drafted for each decoding request
+    wiped_blocks: list[int] = field(default_factory=list)  # to fill with zeros
     admissions: list[Admission] = field(default_factory=list)
     new_blocks: list[tuple[int, int, int]] = field(default_factory=list)  # slot, place in its table, block
     catch_ups: list[Chunk] = field(default_factory=list)  # for the drafter alone
@@ -57,6 +59,7 @@ class TokenScores:
 class SlotResult:
     tokens: list[int]  # committed by this step
     drafted: int = 0
+    non_finite: bool = False  # the logits that follow `tokens` held a NaN or an infinity
     scores: list[TokenScores] | None = None  # one for each of `tokens`, if the request asked
 
 

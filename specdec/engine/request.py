@@ -52,6 +52,7 @@ class Request:
     stop_reason: int | str | None = None
     scores: list[TokenScores] = field(default_factory=list)  # of the outputs that the front end has yet to take
     drafted: int = 0
+    suspect: bool = False  # its logits were not finite, and `Scheduler.recheck` has yet to confirm that
     accepted: int = 0
     decode_steps: int = 0
 

@@ -55,6 +55,15 @@ class Scheduler:
             self._slots.append(placement.slot)
             request.placement = None
 
+    def recheck(self, request: Request) -> None:
+        """Read a running request again from its start, in passes that hold nothing but its own tokens.
+
+        Logits that are not finite may be no fault of the request's. Attention weighs later places by zero, and zero
+        times NaN is NaN, so one can come from a rejected draft, from padding, or from what a block held before.
+        """
+        self._requeue(request)
+        request.suspect = True
+
     @property
     def behind(self) -> int:
         """How many tokens the drafter would have to catch up on now."""
@@ -86,6 +95,8 @@ class Scheduler:
         while budget and not schedule.preemptions and (admitted := self._admit(schedule)):
             budget -= self._prefill(*admitted, budget, schedule)
 
+        if schedule.scheduled:  # else the plan is not sent
+            plan.wiped_blocks = self.cache.take_tainted()
         for each in schedule.scheduled:
             plan.new_blocks += self.cache.unsent(each.placement.slot, each.placement.table)
             if (alternatives := each.request.params.logprobs) is not None and each.samples:
@@ -124,7 +135,7 @@ class Scheduler:
         count = min(budget, placement.prefill_end - placement.computed)
         if count <= 0:
             return 0
-        schedule.plan.prefills.append(Chunk(placement.slot, placement.computed, count, request.images))
+        schedule.plan.prefills.append(Chunk(placement.slot, placement.computed, count, request.images, request.suspect))
         placement.computed += count
         placement.drafter_read = placement.computed
         if ends_prompt := placement.computed == placement.prefill_end:
@@ -137,13 +148,16 @@ class Scheduler:
         tokens = min(request.limit, len(request.tokens) + sum(placement.queued) + schedule.plan.depth)
         while not self.cache.grow(placement.table, tokens):
             newest = next(reversed(self.running))
-            self.remove(newest)
-            self.add(newest)
-            self.waiting.move_to_end(newest, last=False)
+            self._requeue(newest)
             schedule.preemptions += 1
             if newest is request:
                 return False
         return True
+
+    def _requeue(self, request: Request) -> None:
+        self.remove(request)
+        self.add(request)
+        self.waiting.move_to_end(request, last=False)
 
     def _admit(self, schedule: Schedule) -> tuple[Request, Placement] | None:
         """The oldest waiting request, if there is room for its prompt and its first decode step."""

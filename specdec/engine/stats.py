@@ -19,6 +19,7 @@ class Counters:
     drafted_per_position: list[int] = field(default_factory=list)
     accepted_per_position: list[int] = field(default_factory=list)
     preemptions: int = 0
+    non_finite_rechecks: int = 0
     prefix_cache_hit_tokens: int = 0
 
     def count_draft(self, drafted: int, accepted: int) -> None:

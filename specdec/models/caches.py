@@ -21,6 +21,7 @@ class CacheSpec:
 class LayerCache(Protocol):
     cache_spec: CacheSpec
     states: Sequence[Tensor]  # after `allocate`, each indexed by slot; all zeros is the start of a sequence
+    pages: Sequence[Tensor]  # after `allocate`, each indexed by block
 
     def allocate(self, blocks: int, block_size: int, slots: int) -> None: ...
 
@@ -47,6 +48,11 @@ class Caches:
     @property
     def states(self) -> list[Tensor]:
         return [state for layer in self._layers for state in layer.states]
+
+    def wipe(self, blocks: Tensor) -> None:
+        """Fill these blocks with zeros."""
+        for pages in (pages for layer in self._layers for pages in layer.pages):
+            pages[blocks] = pages.new_zeros(())
 
     def reset(self, slot: int) -> None:
         """Start a new sequence in `slot`. The paged cache needs nothing, since it is written before it is read."""

@@ -1,5 +1,9 @@
 """All that passes between the host and the graphs, or from one graph to another."""
 
+import math
+from dataclasses import dataclass
+from itertools import takewhile
+
 import torch
 from torch import Tensor
 
@@ -18,19 +22,45 @@ class Buffers:
         self.chunk_lengths = registry.buffer("chunk_lengths", (most,), long, pad=1)
         self.drafts = registry.buffer("drafts", (most, drafts), long)
         self.draft_lengths = registry.buffer("draft_lengths", (most,), long)
-        # One buffer, so that one copy brings it to the host. `pack_results` gives its columns.
-        self.results = registry.buffer("results", (most, 3 + drafts), long, output=True)
+        # One buffer, so that one copy brings it to the host. `Results` names its columns.
+        self.results = registry.buffer("results", (most, Results.columns(1 + drafts)), long, output=True)
         self.logits = registry.buffer("logits", (most, 1 + drafts, vocabulary), settings.dtype, output=True)
 
 
-def pack_results(committed: Tensor, drafted: Tensor, sampled: Tensor) -> Tensor:
-    """A row for each request: how many tokens it committed, how many were drafted for it, then the sampled ones."""
-    return torch.cat([committed[:, None], drafted[:, None], sampled], 1)
+@dataclass(frozen=True)
+class Results:
+    """Rows of `Buffers.results`, on the device or on the host, from a pass that sampled `width` tokens a request.
 
+    A row holds how many tokens the request committed, how many were drafted for it, the sampled tokens, and then, as
+    float32, the sum of each one's logits. That sum is finite only if they all are, and takes one kernel to find.
+    """
 
-def sampled_tokens(results: Tensor) -> Tensor:
-    return results[:, 2:]
+    rows: Tensor
+    width: int
 
+    @staticmethod
+    def columns(width: int) -> int:
+        return 2 + width + -(-width // 2)
 
-def unpack_results(results: Tensor) -> list[SlotResult]:
-    return [SlotResult(sampled[:committed], drafted) for committed, drafted, *sampled in results.tolist()]
+    @property
+    def sampled(self) -> Tensor:
+        return self.rows[:, 2 : 2 + self.width]
+
+    @property
+    def logit_sums(self) -> Tensor:
+        first = 2 * (2 + self.width)
+        return self.rows.view(torch.float32)[:, first : first + self.width]
+
+    def write(self, committed: Tensor, drafted: Tensor, sampled: Tensor, logits: Tensor) -> None:
+        self.rows[:, : 2 + self.width] = torch.cat([committed[:, None], drafted[:, None], sampled], 1)
+        self.logit_sums.copy_(logits.sum(-1, dtype=torch.float32))
+
+    def read(self) -> list[SlotResult]:
+        """On the host. A request's tokens end before the first whose logits were not finite."""
+        results = [SlotResult(rest[:committed], drafted) for committed, drafted, *rest in self.rows.tolist()]
+        if not math.isfinite(self.logit_sums.sum()):
+            for result, sums in zip(results, self.logit_sums.tolist(), strict=True):
+                finite = len(list(takewhile(math.isfinite, sums)))
+                result.non_finite = finite < len(result.tokens)
+                del result.tokens[finite:]
+        return results

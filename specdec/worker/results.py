@@ -8,7 +8,7 @@ from torch import Tensor
 
 import hal
 from specdec.engine.plan import SlotResult, StepResult, TokenScores
-from specdec.worker.buffers import Buffers, sampled_tokens, unpack_results
+from specdec.worker.buffers import Buffers, Results
 
 
 @dataclass(frozen=True)
@@ -36,14 +36,14 @@ class PassResults:
         self, backend: hal.Backend, buffers: Buffers, slots: Sequence[int], width: int, logprobs: Mapping[int, int]
     ) -> None:
         self._backend, self._slots = backend, slots
-        self._results = self._to_host(buffers.results.view(len(slots)))
+        self._results = Results(self._to_host(buffers.results.view(len(slots))), width)
         asked = {row: slot for row, slot in enumerate(slots) if slot in logprobs} if logprobs else {}
         alternatives = {slot: logprobs[slot] for slot in asked.values()}
         self._scores = self._score(buffers, list(asked), width, alternatives) if asked else None
 
     def read(self) -> dict[int, SlotResult]:
         """Only once the device has done the pass."""
-        results = dict(zip(self._slots, unpack_results(self._results), strict=True))
+        results = dict(zip(self._slots, self._results.read(), strict=True))
         if self._scores:
             self._scores.add_to(results)
         return results
@@ -54,7 +54,7 @@ class PassResults:
         logits = buffers.logits.tensor[rows, :width]
         logprobs = logits.to(torch.promote_types(logits.dtype, torch.float32)).log_softmax(-1)
         likeliest = logprobs.topk(min(max(alternatives.values()), logits.shape[-1])).indices
-        tokens = torch.cat([sampled_tokens(buffers.results.tensor[rows])[:, :width, None], likeliest], -1)
+        tokens = torch.cat([Results(buffers.results.tensor[rows], width).sampled[..., None], likeliest], -1)
         values = logprobs.gather(-1, tokens)
         ranks = (logprobs > values[..., :1]).sum(-1) + 1
         return _Scores(alternatives, *map(self._to_host, (tokens, values, ranks)))

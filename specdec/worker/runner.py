@@ -36,6 +36,8 @@ class Runner:
         """Queue everything, and wait for nothing."""
         with torch.inference_mode(False):
             captures, depth, passes = self._registry.captures, 0, []
+            if plan.wiped_blocks:
+                self.step.wipe(hal.Backend.upload(self._backend, plan.wiped_blocks))
             for admission in plan.admissions:
                 self.step.admit(admission)
             self.step.slots.map_blocks(plan.new_blocks)
@@ -68,8 +70,9 @@ class Runner:
 
     def _prefill(self, plan: StepPlan) -> Iterator[PassResults]:
         buckets, budget = self._settings.prefill_buckets, self._settings.token_budget
-        passes = packing.bucketed(plan.prefills, buckets) if buckets else packing.grouped(plan.prefills, budget)
-        for chunks, width in passes:
+        shared = [chunk for chunk in plan.prefills if not chunk.alone]
+        passes = packing.bucketed(shared, buckets) if buckets else packing.grouped(shared, budget)
+        for chunks, width in (*passes, *(([chunk], chunk.count) for chunk in plan.prefills if chunk.alone)):
             self._write_chunks(chunks)
             if self.step.images:
                 self.step.images.write(chunks, width)

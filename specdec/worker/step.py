@@ -11,7 +11,7 @@ from specdec.engine.plan import Admission
 from specdec.models.protocol import Model
 from specdec.state.batch import RunningBatch
 from specdec.state.slots import Slots
-from specdec.worker.buffers import Buffers, pack_results
+from specdec.worker.buffers import Buffers, Results
 from specdec.worker.image_feed import ImageFeed
 
 
@@ -36,6 +36,10 @@ class Step:
         self.model.caches.reset(admission.slot)
         self.drafter.admit(admission.slot)
 
+    def wipe(self, blocks: Tensor) -> None:
+        for caches in (self.model.caches, self.drafter.caches):
+            caches.wipe(blocks)
+
     def draft(self, requests: int, width: int) -> None:
         draft = self.drafter.propose(self._running(requests), width - 1)
         self.buffers.drafts.view(requests)[:, : width - 1] = self.model.group.agreed(draft.tokens)
@@ -49,9 +53,10 @@ class Step:
             batch = replace(batch, kept=torch.ones_like(running.slots))
         tokens = torch.cat([self.slots.read(running.slots, running.starts[:, None]), drafts], 1)
         hidden, features = self.model(tokens, batch, self.drafter.taps)
-        sampled = self._sample(hidden, running, drafts)
+        logits, sampled = self._sample(hidden, running, drafts)
         drafted = self.buffers.draft_lengths.view(requests) if width > 1 else torch.zeros_like(running.slots)
-        committed = self._commit(running, sampled, accept(drafts, drafted, sampled) + 1, drafted)
+        committed = self.slots.commit(running.slots, sampled, accept(drafts, drafted, sampled) + 1)
+        Results(self.buffers.results.view(requests), width).write(committed, drafted, sampled, logits)
         batch.keep(committed)
         if width > 1:
             self.drafter.observe(batch, features, committed, prompt=False)
@@ -70,26 +75,21 @@ class Step:
         if self.images:
             batch = replace(batch, images=self.images.rows(requests, width))
         hidden, features = self.model(self.slots.read(running.slots, batch.index), batch, self.drafter.taps)
-        sampled = self._sample(batch.pick(hidden, counts - 1), running, counts.new_empty(requests, 0))
+        logits, sampled = self._sample(batch.pick(hidden, counts - 1), running, counts.new_empty(requests, 0))
         ends_prompt = running.starts + counts == self.slots.lengths[running.slots]
-        self._commit(running, sampled, ends_prompt.long(), torch.zeros_like(counts))
+        committed = self.slots.commit(running.slots, sampled, ends_prompt.long())
+        Results(self.buffers.results.view(requests), 1).write(committed, torch.zeros_like(counts), sampled, logits)
         self.drafter.observe(batch, features, counts, prompt=True)
 
     def _running(self, requests: int, starts: Tensor | None = None) -> RunningBatch:
         mirror = self.buffers.mirror.view(requests) if self._mirrored else None
         return self.slots.running(self.buffers.slots.view(requests), mirror, starts)
 
-    def _sample(self, hidden: Tensor, running: RunningBatch, drafts: Tensor) -> Tensor:
+    def _sample(self, hidden: Tensor, running: RunningBatch, drafts: Tensor) -> tuple[Tensor, Tensor]:
         requests, width = len(drafts), drafts.shape[1] + 1
         logits = self.model.logits(hidden).view(requests, width, -1)
         self.buffers.logits.view(requests)[:, :width] = logits
-        return self.model.group.agreed(self._ops.sample(logits, self.slots.sampling, running.slots, drafts))
-
-    def _commit(self, running: RunningBatch, sampled: Tensor, counts: Tensor, drafted: Tensor) -> Tensor:
-        committed = self.slots.commit(running.slots, sampled, counts)
-        results = pack_results(committed, drafted, sampled)
-        self.buffers.results.view(len(results))[:, : results.shape[1]] = results
-        return committed
+        return logits, self.model.group.agreed(self._ops.sample(logits, self.slots.sampling, running.slots, drafts))
 
 
 def accept(drafts: Tensor, drafted: Tensor, sampled: Tensor) -> Tensor:

@@ -39,6 +39,7 @@ class Worker:
         }
         return WorkerSpec(
             backend=self.backend.name,
+            dtype=spelt(settings.dtype),
             overlap=capabilities.overlap,
             max_model_len=settings.max_model_len,
             max_num_seqs=settings.max_num_seqs,
@@ -58,7 +59,6 @@ class Worker:
         settings, step, registry = self.settings, self.runner.step, self.registry
         return {
             **asdict(self.runner.counters),
-            "dtype": spelt(settings.dtype),
             "tensor_parallel_size": self.peers.group.size,
             "step_bytes": (step.model.reads() + step.drafter.reads(settings.max_depth)).in_bytes(
                 settings.dtype.itemsize

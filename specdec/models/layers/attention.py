@@ -52,6 +52,7 @@ class Attention(Mixer):
         self.cache = context.ops.new_cache(
             (blocks, block_size, self._kv_heads, arch.head_size), context.dtype, context.device
         )
+        self.pages = self.cache.keys, self.cache.values
 
     def __call__(self, x: Tensor, rotary: Tensor, batch: ForwardBatch, residual: Tensor) -> Tensor:
         attended = self._attend(x, rotary, batch)

@@ -83,6 +83,7 @@ class LatentAttention(Mixer):
     def allocate(self, blocks: int, block_size: int, slots: int) -> None:
         context = self._context
         self.cache = context.ops.new_latent_cache((blocks, block_size, self._channels), context.dtype, context.device)
+        self.pages = [self.cache]
 
     def __call__(self, x: Tensor, rotary: Tensor, batch: ForwardBatch, residual: Tensor) -> Tensor:
         ops, sizes = self._context.ops, self._sizes

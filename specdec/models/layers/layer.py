@@ -20,6 +20,7 @@ class Mixer(ABC):
     reads: Reads
     cache_spec: CacheSpec
     states: Sequence[Tensor] = ()
+    pages: Sequence[Tensor] = ()
 
     @abstractmethod
     def allocate(self, blocks: int, block_size: int, slots: int) -> None: ...

@@ -102,6 +102,16 @@ def test_a_replay_that_does_nothing_fails_instead_of_hanging():
     assert "committed no token" in complaint
 
 
+def test_a_nan_that_the_engine_recovers_from_is_caught():
+    class Ops(hal.Ops):
+        def attention(self, queries, cache, batch, *rest):
+            attended = super().attention(queries, cache, batch, *rest)
+            return attended * torch.nan if len(queries) == 3 else attended
+
+    (complaint,) = failures(type("Broken", (hal.Backend,), {"ops": Ops()}), "plain/reference", CASES).values()
+    assert "NaN" in complaint
+
+
 def test_ops_that_are_wrong_alike_in_every_pass_are_caught_by_the_reference():
     class Ops(hal.Ops):
         def attention(self, queries, cache, batch, scale, window=None):
