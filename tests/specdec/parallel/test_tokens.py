@@ -14,13 +14,12 @@ from specdec import LLM
 from tests.support import mtp
 from tests.support.parallel import PARAMS, PROMPTS, TIGHT, running, summary, workers
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = """
 import json, sys
 from specdec import LLM
 from tests.support.parallel import PARAMS, PROMPTS, TIGHT, summary
-
-pytestmark = pytest.mark.slow
-
 model, drafter = json.loads(sys.argv[1])
 llm = LLM(model, speculative_config=drafter, tensor_parallel_size=2, **TIGHT)
 print(json.dumps(summary(llm.generate(PROMPTS, PARAMS))))

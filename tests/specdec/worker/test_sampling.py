@@ -73,7 +73,12 @@ def test_speculated_tokens_follow_the_targets_joint_distribution(make_llm, tmp_p
     target, draft = (make_model(tmp_path / str(seed), seed=seed, vocab_size=8) for seed in (0, 1))
     if accepts_everything:
         sample = step.Step._sample
-        monkeypatch.setattr(step.Step, "_sample", lambda *a: torch.cat([a[3], sample(*a)[:, -1:]], 1))
+
+        def agreeing(self, hidden, running, drafts):
+            logits, sampled = sample(self, hidden, running, drafts)
+            return logits, torch.cat([drafts, sampled[:, -1:]], 1)
+
+        monkeypatch.setattr(step.Step, "_sample", agreeing)
     drafts = {"model": draft, "num_speculative_tokens": 2}
     llm = make_llm(target, False, speculative_config=drafts, max_num_seqs=256, graph_config={"capture_sizes": [768]})
     outputs = llm.generate({"prompt_token_ids": [3]}, SamplingParams(n=4096, seed=0, max_tokens=3, temperature=1.5))
