@@ -54,6 +54,13 @@ def _location(name: str, value: Any) -> str:
     return checks.text(name, os.fspath(value) if isinstance(value, os.PathLike) else value)
 
 
+def _revision(name: str, value: Any) -> str:
+    """YAML reads a tag such as 1.10, or a short hash of digits, as a number and loses its spelling."""
+    if not isinstance(value, str) or not value.isprintable() or not 0 < len(value) < 256 or ".." in value:
+        raise checks.refuse(name, "a branch, a tag or a commit hash, in quotes if it looks like a number", value)
+    return value
+
+
 def _backend(name: str, value: Any) -> str | hal.Backend:
     return value if isinstance(value, hal.Backend) else checks.text(name, value)
 
@@ -111,12 +118,22 @@ class _Options:
 class SpeculativeConfig(_Options):
     method: str | None = _option(None, _method)
     model: str | None = _option(None, _location)
+    revision: str | None = _option(None, _revision)
     num_speculative_tokens: int | str = _option("auto", _draft_tokens)
     prompt_lookup_min: int | None = _option(None, _between(1, 32))
     prompt_lookup_max: int | None = _option(None, _between(1, 32))
     rope_theta: float | None = _option(None, partial(checks.number, low=1, high=MAX_ROPE_THETA))
     norm_output: bool | None = _option(None, checks.flag)
     feature_layers: tuple[int, ...] | None = _option(None, _layers)
+
+    def __post_init__(self) -> None:
+        if self.revision and not self.checkpoint:
+            raise SpecdecError("speculative_config.revision goes with a drafter's `model` on the hub.")
+
+    @property
+    def checkpoint(self) -> str | None:
+        """`model`, unless that is vLLM's other way to name the n-gram method."""
+        return None if self.model in ("ngram", "[ngram]") and self.method in (None, "ngram") else self.model
 
 
 @dataclass(frozen=True)
@@ -131,6 +148,7 @@ class EngineConfig(_Options):
     """As the user gave it: a None is settled at load, from the model and the backend."""
 
     model: str = _option("", _location)
+    revision: str | None = _option(None, _revision)
     backend: str | hal.Backend = _option("auto", _backend)
     backend_options: dict[str, Any] | None = _option(None, _keywords)
     dtype: str = _option("auto", _dtype)

@@ -7,6 +7,9 @@ import torch
 
 import hal
 from hal_cpu.backend import CpuBackend
+from hal_cpu.forking import guard_forks
+
+guard_forks()  # whatever the backend, since every load runs some ops on the host
 
 
 @hal.hookimpl

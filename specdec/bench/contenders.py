@@ -6,7 +6,9 @@ from pathlib import PurePath
 from typing import Any
 
 from specdec.config import SpeculativeConfig
+from specdec.drafters.choice import Choice
 from specdec.drafters.registry import select_drafter
+from specdec.models.checkpoint.files import is_folder
 from specdec.models.source import ModelSource
 
 _K = "num_speculative_tokens"
@@ -22,6 +24,9 @@ def contenders(
     found: list[tuple[str, dict[str, Any]]] = []
     for number, config in enumerate(configs, 1):
         parsed = _parse(config)
+        if parsed.checkpoint and not is_folder(parsed.checkpoint):  # each depth loads it again
+            config = config | {"revision": Choice(parsed, target).checkpoint.commit}
+            parsed = _parse(config)
         spec = select_drafter(replace(parsed, num_speculative_tokens="auto"), target)
         if spec.method is None:
             continue

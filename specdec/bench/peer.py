@@ -27,7 +27,8 @@ class Peer:
             with device:
                 model = models.from_config(transformers.AutoConfig.from_pretrained(folder), dtype=dtype)
         else:
-            model = models.from_pretrained(folder, dtype=dtype, use_safetensors=True).to(device)
+            _ = source.checkpoint.weight_files  # downloads them, if no engine has yet
+            model = models.from_pretrained(folder, dtype=dtype).to(device)
         model.generation_config = transformers.GenerationConfig()  # the checkpoint's would fill in what is left unset
         self._model, self._device, self._eos = model.eval(), device, source.eos_token_ids
 

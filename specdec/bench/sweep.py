@@ -61,7 +61,7 @@ class Sweep:
         with self._backend() as backend:
             bandwidth = read_bandwidth(backend)
             log.info("The device reads %.1f GB/s.", bandwidth / 1e9)
-            options = self.options | {"backend": backend.name}
+            options = self.options | {"backend": backend.name, "revision": self.preflight.source.checkpoint.commit}
         cells, plain = self._engine_cells(PLAIN, options)
         for name, config in self.drafters:
             cells += self._engine_cells(name, options | {"speculative_config": config})[0]

@@ -36,7 +36,7 @@ def chat(
     preflight = Preflight(engine)
     params = preflight.sampling_params({"max_tokens": None} | sampling)
     preflight.encode({"messages": [*opening, {"role": "user", "content": "?"}]})
-    with LLM(**engine) as llm:
+    with LLM(**preflight.options) as llm:
         complete = _converse(llm, params, opening)
     if not (complete or sys.stdin.isatty()):
         raise typer.Exit(terminal.MISTAKE)

@@ -27,8 +27,8 @@ Outcome = RequestOutput | str  # or why the line could not run
 
 class Completion:
     def __init__(self, engine: Options, sampling: Options, chat: bool, as_json: bool) -> None:
-        self._engine, self._chat, self._as_json = engine, chat, as_json
         self._preflight = Preflight(engine)
+        self._engine, self._chat, self._as_json = self._preflight.options, chat, as_json
         self._params = self._preflight.sampling_params({"max_tokens": None} | sampling)
 
     def of_prompt(self, text: str, images: list[str]) -> None:

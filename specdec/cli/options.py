@@ -23,6 +23,7 @@ class _Flag(NamedTuple):
 
 ENGINE_FLAGS = {
     "model": _Flag(str, "NAME", "A folder or a hub name."),
+    "revision": _Flag(str, "REV", "A branch, tag or commit of a model on the hub."),
     "config": _Flag(str, "FILE", "A YAML file of these options. Flags override it."),
     "backend": _Flag(str, "NAME", "auto, cpu, cuda, ascend, or a plugin's name."),
     "backend_options": _Flag(str, "JSON", "That backend's options."),

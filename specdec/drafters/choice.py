@@ -18,14 +18,16 @@ class Choice:
     @property
     def other_model(self) -> str | None:
         """The drafter's `model`, unless that is the target itself."""
-        return None if self.config.model == self.target.checkpoint.name else self.config.model
+        target = self.target.checkpoint
+        same = self.config.model == target.name and self.config.revision in (None, target.revision, target.commit)
+        return None if same else self.config.model
 
     @cached_property
     def checkpoint(self) -> Checkpoint:
         """The drafter's own."""
         if not self.config.model:
             raise SpecdecError("speculative_config needs a drafter's `model`, or `method: ngram`.")
-        return Checkpoint(self.config.model)
+        return Checkpoint(self.config.model, self.config.revision) if self.other_model else self.target.checkpoint
 
     @cached_property
     def head(self) -> HeadSource:

@@ -8,9 +8,9 @@ from specdec.drafters.chain import Chain, Head
 from specdec.drafters.choice import Choice
 from specdec.errors import SpecdecError
 from specdec.models.checkpoint.files import Checkpoint
-from specdec.models.checkpoint.tensors import stored_tensors
 from specdec.models.families.mtp import MtpLayout
 from specdec.models.layers.vocabulary import Embedding, OutputHead
+from specdec.models.names import standard_name
 from specdec.models.protocol import Model
 from specdec.models.reads import Reads
 from specdec.models.source import ModelSource
@@ -59,7 +59,7 @@ class Mtp(Head):
 
 def has_head(source: ModelSource) -> bool:
     layout = source.family.mtp
-    return layout is not None and (source.dummy or any(map(layout.holds, stored_tensors(source.checkpoint))))
+    return layout is not None and (source.dummy or bool(source.tensors(layout.holds)))
 
 
 def drafter_spec(choice: Choice) -> DrafterSpec:
@@ -70,7 +70,10 @@ def drafter_spec(choice: Choice) -> DrafterSpec:
             f"speculative_config: method is mtp, but the architecture of {target.checkpoint.name} has no MTP head. "
             "Use `method: ngram`, or give a drafter's `model`."
         )
-    source = ModelSource(Checkpoint(model, layout.holds), target.dummy) if model else target
+    source = target
+    if model:
+        checkpoint = Checkpoint(model, choice.config.revision, lambda name: layout.holds(standard_name(name)))
+        source = ModelSource(checkpoint, target.dummy)
     if not has_head(source):
         raise SpecdecError(
             f"speculative_config: method is mtp, but {source.checkpoint.name} has no MTP head: it lacks the tensors "

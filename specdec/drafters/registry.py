@@ -30,7 +30,7 @@ METHODS = {
 def select_drafter(config: SpeculativeConfig | None, target: ModelSource) -> DrafterSpec:
     if config is None or (config == SpeculativeConfig() and not mtp.has_head(target)):
         return DrafterSpec()
-    if config.model in ("ngram", "[ngram]") and config.method in (None, "ngram"):  # as vLLM also spells it
+    if config.model and not config.checkpoint:
         config = replace(config, method="ngram", model=None)
     choice = Choice(config, target)
     name = _method(choice)

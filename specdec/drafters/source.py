@@ -1,11 +1,7 @@
 """A drafter's checkpoint: which kind it is, and its tensors. No code in it is ever run."""
 
-import zipfile
 from collections.abc import Mapping
 from functools import cached_property
-from pathlib import Path
-
-import torch
 
 from specdec.errors import SpecdecError
 from specdec.models.architecture import Architecture
@@ -14,16 +10,7 @@ from specdec.models.checkpoint.tensors import Stored, stored_tensors
 from specdec.models.context import BuildContext
 from specdec.models.weights import Weights
 
-_PICKLE = "pytorch_model.bin"
 _DEEPEST_HEAD = 8  # a deeper model is known from its config, so it can be refused before its weights download
-_SPELLINGS = {
-    torch.float64: "F64",
-    torch.float32: "F32",
-    torch.bfloat16: "BF16",
-    torch.float16: "F16",
-    torch.int64: "I64",
-    torch.int32: "I32",
-}
 _ARCHITECTURES = {
     "LlamaForCausalLMEagle3": "eagle3",
     "Eagle3LlamaForCausalLM": "eagle3",
@@ -62,11 +49,7 @@ class HeadSource:
     @cached_property
     def tensors(self) -> Mapping[str, Stored] | None:
         """None where the weights are random."""
-        if self._dummy:
-            return None
-        if not self._checkpoint.weight_files and (pickles := self._checkpoint.find(_PICKLE)):
-            return _pickled_tensors(pickles[0])
-        return stored_tensors(self._checkpoint)
+        return None if self._dummy else stored_tensors(self._checkpoint)
 
     def weights(self, context: BuildContext, arch: Architecture) -> Weights:
         return Weights(self.name, self.tensors, context, arch.init_std)
@@ -87,20 +70,3 @@ def _method_of(tensors: Mapping[str, Stored]) -> str | None:
     if queries and norm and queries.shape[1:] == tuple(2 * size for size in norm.shape):
         return "eagle3"
     return "eagle" if "fc.weight" in tensors or (queries and "norm.weight" not in tensors) else None
-
-
-def _pickled_tensors(path: Path) -> dict[str, Stored]:
-    try:
-        # Only the zip format can be mapped; files from before torch 1.6 are read whole.
-        loaded = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-    except Exception as error:  # torch's own message advises turning the safeguard off
-        raise SpecdecError(
-            f"{path} is damaged, or holds objects other than tensors, which are never loaded "
-            f"({type(error).__name__}). Download it again, or use a safetensors copy."
-        ) from error
-    if not isinstance(loaded, dict) or not all(isinstance(n, str) and torch.is_tensor(t) for n, t in loaded.items()):
-        raise SpecdecError(f"{path} is not a mapping from names to tensors. Save the head's state_dict alone.")
-    return {
-        name: Stored(tuple(tensor.shape), _SPELLINGS.get(tensor.dtype, str(tensor.dtype)), tensor.detach().contiguous)
-        for name, tensor in loaded.items()
-    }

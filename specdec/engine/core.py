@@ -44,6 +44,7 @@ class Engine:
         self._lock, self._busy, self._closed = threading.RLock(), False, False
         self._warned_of_nan = False
         self._unwanted: list[Request] = []
+        self._refusal = "This LLM is closed."
         self._start_afresh()
 
     def add(self, requests: Iterable[Request]) -> None:
@@ -102,6 +103,16 @@ class Engine:
                 self._drop_all()
                 self._closed = True
                 self.executor.close()
+
+    def is_between_calls(self) -> bool:
+        """Whether no thread is inside it. It never waits."""
+        if free := self._lock.acquire(blocking=False):
+            self._lock.release()
+        return free and not self._busy
+
+    def abandon(self, reason: str) -> None:
+        """Refuse every call from now on, without closing the executor or waiting for whoever holds the lock."""
+        self._lock, self._closed, self._refusal = threading.RLock(), True, reason
 
     def _depth(self) -> int:
         scheduler = self.scheduler
@@ -173,7 +184,7 @@ class Engine:
 
     def _check_open(self) -> None:
         if self._closed:
-            raise SpecdecError("This LLM is closed.")
+            raise SpecdecError(self._refusal)
 
     @contextmanager
     def _transaction(self) -> Iterator[None]:

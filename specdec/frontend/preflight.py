@@ -14,6 +14,7 @@ class Preflight:
         """`options` are `LLM`'s."""
         self.config = EngineConfig.parse("config", options)
         self.source = ModelSource.open(self.config)
+        self.options = {**options, "revision": self.source.checkpoint.commit}  # for an `LLM` of the same files
         self._inputs = InputProcessor(self.source, self.config.max_model_len or self.source.arch.max_positions)
 
     def encode(self, prompt: Prompt) -> list[int]:

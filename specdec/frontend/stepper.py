@@ -36,6 +36,12 @@ class Stepper:
         """The engine's, and the lengths of its queues."""
         return await asyncio.wrap_future(self._thread.submit(self._stats))
 
+    def after_fork(self) -> None:
+        """In a child, the thread is gone, and so are the event loops that its feeds were for."""
+        self._thread, self._stepping = ThreadPoolExecutor(1, "specdec-engine"), False
+        for feed in list(self._feeds):
+            self._abort(feed)
+
     def _stats(self) -> dict[str, Any]:
         scheduler = self._engine.scheduler
         return self._engine.stats() | {"running": len(scheduler.running), "waiting": len(scheduler.waiting)}

@@ -1,7 +1,7 @@
 """The sizes and traits that all decoders have."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
@@ -10,8 +10,10 @@ from specdec.common import checks
 from specdec.config import MAX_ROPE_THETA
 from specdec.errors import SpecdecError
 
-ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+ROPE_TYPES = ("default", "linear", "llama3", "yarn", "dynamic", "longrope", "proportional")
 MAX_LAYERS = 1024
+
+Sliding = Literal["none", "all", "by_type"]  # which layers a config's `sliding_window` is for
 
 _SIZES = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "vocab_size")
 
@@ -44,16 +46,23 @@ class Architecture:
         return len(self.windows)
 
     @classmethod
-    def read(cls, config: Any, all_sliding: bool = False, **traits: Any) -> "Architecture":
-        """From a transformers config. `traits` are the fields that each family spells in its own way."""
+    def read(
+        cls, config: Any, sliding: Sliding = "none", partial_rotary: bool = False, **traits: Any
+    ) -> "Architecture":
+        """From a transformers config. `traits` are the fields that each family spells in its own way.
+
+        A config keeps keys that its family never reads, so the family says whether windows and partial RoPE apply.
+        """
         hidden, intermediate, heads, kv_heads, vocabulary = (
             checks.integer(key, getattr(config, key), 1, 2**24) for key in _SIZES
         )
         head_size = checks.integer("head_dim", getattr(config, "head_dim", None) or hidden // heads, 2, 1024)
         if heads % kv_heads or head_size % 2:
             raise SpecdecError(f"{heads} heads of size {head_size} over {kv_heads} KV heads make no attention layer.")
-        checks.choice("hidden_act", config.hidden_act, ["silu"])
-        frequencies, rotary_scale = _frequencies(config, head_size)
+        checks.choice("hidden_act", config.hidden_act, ["silu", "swish"])  # two names of one function
+        if getattr(config, "is_causal", True) is False:
+            raise SpecdecError("is_causal is false, and only causal attention is supported.")
+        frequencies, rotary_scale = _frequencies(config, head_size, partial_rotary)
         if not frequencies.isfinite().all():
             raise checks.refuse("RoPE's factors", "positive numbers", _rope(config))
         return cls(
@@ -64,7 +73,7 @@ class Architecture:
             head_size=head_size,
             vocabulary=vocabulary,
             eps=checks.number("rms_norm_eps", config.rms_norm_eps, 0, 1),
-            windows=_windows(config, all_sliding),
+            windows=_windows(config, sliding),
             tied=config.tie_word_embeddings,
             max_positions=_max_positions(config),
             dtype=config.dtype if config.dtype in (torch.bfloat16, torch.float16) else torch.float32,
@@ -75,33 +84,37 @@ class Architecture:
         )
 
 
-def _windows(config: Any, all_sliding: bool) -> tuple[int | None, ...]:
-    window = getattr(config, "sliding_window", None)
+def _windows(config: Any, sliding: Sliding) -> tuple[int | None, ...]:
+    window = None if sliding == "none" else config.sliding_window
     if window is not None:
         checks.integer("sliding_window", window, 1, 2**31 - 1)
-    if kinds := getattr(config, "layer_types", None):
+    if sliding == "by_type" and (kinds := getattr(config, "layer_types", None)):
         return tuple(window if kind == "sliding_attention" else None for kind in kinds)
-    return (window if all_sliding else None,) * config.num_hidden_layers
+    return (window,) * config.num_hidden_layers
 
 
 def _rope(config: Any) -> dict[str, Any]:
     return getattr(config, "rope_parameters", None) or {}
 
 
-def _frequencies(config: Any, head_size: int) -> tuple[torch.Tensor, float]:
+def _frequencies(config: Any, head_size: int, partial_rotary: bool) -> tuple[torch.Tensor, float]:
     if not (rope := _rope(config)):
         return torch.empty(0), 1.0
     kind = checks.choice("RoPE type", rope.get("rope_type", "default"), ROPE_TYPES)
     theta = checks.number("rope_theta", rope.get("rope_theta"), 1, MAX_ROPE_THETA)
-    rotary_size = int(head_size * checks.number("partial_rotary_factor", rope.get("partial_rotary_factor", 1), 0, 1))
+    share = checks.number("partial_rotary_factor", rope.get("partial_rotary_factor", 1), 0, 1)
+    rotary_size = int(head_size * share) if partial_rotary else head_size
     if kind != "default":
         return ROPE_INIT_FUNCTIONS[kind](config)
     return 1 / theta ** (torch.arange(0, rotary_size, 2, dtype=torch.float32) / rotary_size), 1.0
 
 
 def _max_positions(config: Any) -> int:
-    """YaRN is often switched on by adding its factor alone, leaving the stated length as it was."""
+    """Dynamic RoPE changes its frequencies only past the stated length, and LongRoPE past the original one."""
     rope, stated = _rope(config), checks.integer("max_position_embeddings", config.max_position_embeddings, 2, 2**31)
-    if rope.get("rope_type") != "yarn":
-        return stated
-    return max(stated, int(rope.get("original_max_position_embeddings", stated) * (rope.get("factor") or 1)))
+    kind, original = rope.get("rope_type"), rope.get("original_max_position_embeddings", stated)
+    if kind == "yarn":  # often switched on by adding its factor alone, leaving the stated length as it was
+        return max(stated, int(original * (rope.get("factor") or 1)))
+    if kind == "longrope" and rope["long_factor"] != rope["short_factor"]:
+        return checks.integer("original_max_position_embeddings", min(stated, original), 2, 2**31)
+    return stated

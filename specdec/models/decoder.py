@@ -10,11 +10,10 @@ from specdec.models.caches import Caches
 from specdec.models.layers.layer import Layer
 from specdec.models.layers.rotary import Rotary
 from specdec.models.layers.vocabulary import Embedding, OutputHead
+from specdec.models.names import EMBEDDING, HEAD
 from specdec.models.reads import Reads
 from specdec.models.weights import Weights
 from specdec.state.batch import ForwardBatch
-
-_NESTED = "model.language_model"  # a vision model's trunk, and often that of a text model cut from one
 
 
 @dataclass(frozen=True)
@@ -29,13 +28,13 @@ class Decoder:
     """A `Model` made of `Layer`s."""
 
     def __init__(self, weights: Weights, arch: Architecture, trunk: Trunk) -> None:
-        context, prefix = weights.context, _NESTED if weights.has(f"{_NESTED}.embed_tokens.weight") else "model"
+        context = weights.context
         self.arch, self._ops, self.group, self._wide = arch, context.ops, context.group, context.wide
-        self.embedding = Embedding(weights, f"{prefix}.embed_tokens", arch.vocabulary, arch.hidden)
-        self.layers = [trunk.layer(weights, f"{prefix}.layers.{at}", arch, at) for at in range(arch.num_layers)]
-        self.norm = weights.norm(f"{prefix}.{trunk.norm}", arch.hidden, arch.eps)
-        tied = arch.tied and not weights.has("lm_head.weight")
-        self.head = OutputHead(weights, self.embedding if tied else "lm_head", arch.vocabulary, arch.hidden)
+        self.embedding = Embedding(weights, EMBEDDING, arch.vocabulary, arch.hidden)
+        self.layers = [trunk.layer(weights, f"model.layers.{at}", arch, at) for at in range(arch.num_layers)]
+        self.norm = weights.norm(f"model.{trunk.norm}", arch.hidden, arch.eps)
+        tied = arch.tied and not weights.has(f"{HEAD}.weight")  # if both are stored they may differ, and both count
+        self.head = OutputHead(weights, self.embedding if tied else HEAD, arch.vocabulary, arch.hidden)
         self.rotary = Rotary(context, arch)
         self.caches = Caches(layer.mixer for layer in self.layers)
 

@@ -1,20 +1,24 @@
 """A decoder's checkpoint, understood but not loaded."""
 
+import logging
 from collections.abc import Callable
 from functools import cached_property
 
 from specdec.config import EngineConfig
 from specdec.errors import SpecdecError
+from specdec.models import names
 from specdec.models.checkpoint import fp8
 from specdec.models.checkpoint.files import Checkpoint
-from specdec.models.checkpoint.tensors import stored_tensors
+from specdec.models.checkpoint.tensors import Stored, stored_tensors
 from specdec.models.checkpoint.tokenizer import Tokenizer
 from specdec.models.context import BuildContext
 from specdec.models.families import read_family
 from specdec.models.protocol import Model
 from specdec.models.vision.preprocessing import Preprocessor
-from specdec.models.vision.tower import PREFIXES, Tower
+from specdec.models.vision.tower import Tower
 from specdec.models.weights import Weights
+
+log = logging.getLogger(__name__)
 
 
 class ModelSource:
@@ -28,7 +32,7 @@ class ModelSource:
     @classmethod
     def open(cls, config: EngineConfig) -> "ModelSource":
         """The target that `config` names."""
-        return cls(Checkpoint(config.model), config.load_format == "dummy")
+        return cls(Checkpoint(config.model, config.revision), config.load_format == "dummy")
 
     @cached_property
     def tokenizer(self) -> Tokenizer | None:
@@ -45,18 +49,31 @@ class ModelSource:
         ends = {*self.checkpoint.eos_token_ids, self.tokenizer.eos_token_id if self.tokenizer else None}
         return frozenset(token for token in ends if token is not None and 0 <= token < self.arch.vocabulary)
 
+    def tensors(self, wanted: Callable[[str], bool] = lambda name: True) -> dict[str, Stored]:
+        """Those of the checkpoint, by their standard names. With dummy weights there are none."""
+        if self.dummy:
+            return {}
+        tensors = names.standardised(self.checkpoint.name, stored_tensors(self.checkpoint), self.arch.tied)
+        return {name: tensor for name, tensor in tensors.items() if wanted(name)}
+
     def weights(self, context: BuildContext, wanted: Callable[[str], bool] = lambda name: True) -> Weights:
-        stored = None if self.dummy else {n: t for n, t in stored_tensors(self.checkpoint).items() if wanted(n)}
-        if stored and self.fp8_block:
-            stored = fp8.expanded(self.checkpoint.name, stored, self.fp8_block)
-        return Weights(self.checkpoint.name, stored, context, self.arch.init_std, self.arch.norm_offset)
+        return self._weights(context, self.tensors(wanted))
 
     def build(self, context: BuildContext) -> Model:
-        """A text model that was cut from a vision model may still hold the tower's tensors."""
-        mtp = self.family.mtp
-        others = (*PREFIXES, *((mtp.prefix, *mtp.spare) if mtp else ()))
-        return self.family.build(self.weights(context, lambda name: not name.startswith(others)))
+        others = (mtp.prefix, *mtp.spare) if (mtp := self.family.mtp) else ()
+        return self.family.build(self._weights(context, names.of_decoder(self.tensors(), others)))
 
     def build_tower(self, context: BuildContext) -> Tower | None:
-        vision = self.family.vision
-        return Tower(self.weights(context, lambda name: name.startswith(PREFIXES)), vision) if vision else None
+        """A vision model that was saved without its tower is a text model from here on."""
+        if (vision := self.family.vision) is None:
+            return None
+        if (tensors := self.tensors(lambda name: name.startswith(names.TOWER))) or self.dummy:
+            return Tower(self._weights(context, tensors), vision)
+        log.warning("%s holds no vision tower, so it takes no images.", self.checkpoint.name)
+        self.family.vision = None
+        return None
+
+    def _weights(self, context: BuildContext, tensors: dict[str, Stored]) -> Weights:
+        name, arch = self.checkpoint.name, self.arch
+        stored = fp8.expanded(name, tensors, self.fp8_block) if self.fp8_block else tensors
+        return Weights(name, None if self.dummy else stored, context, arch.init_std, arch.norm_offset)

@@ -5,6 +5,7 @@ tensor and counts their bytes without reading any.
 """
 
 import math
+import re
 import zlib
 from collections.abc import Mapping, Sequence
 
@@ -18,6 +19,12 @@ from specdec.models.context import BuildContext
 from specdec.models.sharding import Share, Size
 
 _DUMMY_PERIOD = 262_139  # a prime, so that no two rows of a real-sized matrix repeat
+# Saved beside the weights by older versions and by trainers. Each follows from the config, or scales activations or
+# a cache that we do not quantize.
+_BUFFERS = re.compile(
+    r"(^|\.)((rotary_emb|rotary_pos_emb)\.\w*(inv_freq|cos|sin)\w*|position_ids|causal_mask|masked_bias"
+    r"|(self_)?attn\.bias|_extra_state|input_scale|(k|v|kv)_scale)$"
+)
 
 
 class Weights:
@@ -34,7 +41,7 @@ class Weights:
         self.context = context
         self._name = name
         self._stored = stored
-        self._unused = {key for key in stored or () if not key.endswith("rotary_emb.inv_freq")}
+        self._unused = {key for key in stored or () if not _BUFFERS.search(key)}
         self._dummy_std = dummy_std
         self._norm_offset = 0 if stored is None or context.device.type == "meta" else norm_offset
 
@@ -91,7 +98,9 @@ class Weights:
 
     def finish(self, ignoring: Sequence[str] = ()) -> None:
         """A tensor that nothing took means that the model is not the one its config describes."""
-        if unused := sorted(self._unused.difference(ignoring)):
+        stored = self._stored or {}
+        left = {name: stored[name] for name in self._unused.difference(ignoring)}
+        if unused := sorted(each.alias or name for name, each in left.items() if not _is_zero_bias(name, each)):
             more = f" and {len(unused) - 3} more" if len(unused) > 3 else ""
             raise SpecdecError(
                 f"{self._name} holds tensors that its config does not call for: {', '.join(unused[:3])}{more}."
@@ -101,10 +110,14 @@ class Weights:
         if not self._stored or name not in self._stored:
             raise SpecdecError(f"{self._name} is missing the tensor {name}.")
         stored = self._stored[name]
+        title = f"{stored.alias or name} in {self._name}"
         if floats and not stored.is_float:
-            raise SpecdecError(f"{name} in {self._name} is {stored.dtype}: quantized weights are not supported.")
+            raise SpecdecError(
+                f"{title} is {stored.dtype}: quantized weights are not supported, but for FP8 in blocks that the "
+                "config declares."
+            )
         if stored.shape != shape:
-            raise SpecdecError(f"{name} in {self._name} has shape {stored.shape}, but its config calls for {shape}.")
+            raise SpecdecError(f"{title} has shape {stored.shape}, but its config calls for {shape}.")
         self._unused.discard(name)
         return stored
 
@@ -115,6 +128,10 @@ class Weights:
         )
         values = noise * self._dummy_std + ("norm" in name)
         return values.to(self.context.device, dtype).repeat(-(-count // len(values)))[:count].view(shape)
+
+
+def _is_zero_bias(name: str, stored: Stored) -> bool:
+    return name.endswith(".bias") and stored.is_float and len(stored.shape) == 1 and not stored.read().any()
 
 
 def joined(parts: list[Tensor]) -> Tensor:

@@ -93,6 +93,13 @@ class Ranks(Peers):
         with self._talking():
             return messages.decode(messages.receive(self._control))
 
+    def from_leader(self, find: Callable[[], object]) -> Any:
+        """What `find` gives on rank 0, which alone calls it."""
+        if self._info.rank:
+            return self.receive()
+        self.send(found := find())
+        return found
+
     @contextmanager
     def together(self) -> Iterator[None]:
         """An error in here is either this rank's own, which the others are told, or the sign of another's."""

@@ -8,6 +8,7 @@ from specdec.parallel.launcher import Launcher, Torchrun, under_torchrun
 from specdec.parallel.ranks import Ranks
 from specdec.parallel.subprocesses import Subprocesses
 from specdec.worker.loading import load
+from specdec.worker.revisions import at_commits, commits, pinned
 from specdec.worker.worker import LocalExecutor
 
 
@@ -26,6 +27,7 @@ def start(config: EngineConfig) -> LocalExecutor:
 
 def lead(config: EngineConfig) -> ParallelExecutor:
     """As rank 0, starting the others on this machine once all checks have passed."""
+    config = pinned(config)
     return _join(config, Subprocesses(config))
 
 
@@ -40,6 +42,8 @@ def _join(config: EngineConfig, launcher: Launcher) -> ParallelExecutor:
         with ranks.together():
             if not isinstance(launcher, Subprocesses):
                 ranks.meet()  # They are running already, and should hear of a refusal that only this one makes.
+            if isinstance(launcher, Torchrun):
+                config = at_commits(config, ranks.from_leader(lambda: commits(config)))
             return ParallelExecutor(load(config, peers=ranks), ranks)
     except BaseException:
         ranks.close()

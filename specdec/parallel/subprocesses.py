@@ -15,6 +15,7 @@ from pathlib import Path
 from torch import distributed
 
 from specdec.config import EngineConfig
+from specdec.errors import SpecdecError
 from specdec.parallel.launcher import Launcher, RankInfo
 
 _STORE, _CONFIG = "store", "config.json"
@@ -35,8 +36,14 @@ class Subprocesses(Launcher):
     def open(self) -> None:
         from torch.distributed.elastic.multiprocessing.subprocess_handler import get_subprocess_handler
 
-        self._folder = Path(tempfile.mkdtemp(prefix="specdec-"))
-        (self._folder / _CONFIG).write_text(json.dumps(asdict(self._config), default=list))
+        try:
+            self._folder = Path(tempfile.mkdtemp(prefix="specdec-"))
+            (self._folder / _CONFIG).write_text(json.dumps(asdict(self._config), default=list))
+        except OSError as error:
+            raise SpecdecError(
+                f"The ranks meet in a temporary folder, which cannot be written ({error.strerror}). "
+                "Make room, or set TMPDIR."
+            ) from error
         self.store = _store(self._folder)
         environment = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
         for rank in range(1, self.info.size):

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
 
 import hal
 from specdec.common import checks
@@ -30,6 +29,7 @@ from specdec.train.questions import Questions
 from specdec.train.shards import Shards
 from specdec.train.student import TargetTables
 from specdec.worker.memory import is_out_of_memory
+from specdec.worker.revisions import pinned
 
 log = logging.getLogger(__name__)
 
@@ -62,6 +62,7 @@ def train(job: Job, started: float | None = None) -> dict[str, Any]:
         raise SpecdecError("Training takes no speculative_config: the target answers on its own.")
     if config.tensor_parallel_size > 1:
         raise SpecdecError("Training runs on one device. Leave tensor_parallel_size out.")
+    config = pinned(config)  # the engine that answers opens the model again
     source = ModelSource.open(config)
     context = checks.integer("max_model_len", config.max_model_len or _context(source), _LEAST_CONTEXT, 2**24)
     job = replace(job, max_tokens=min(job.max_tokens, context // 2))
@@ -143,11 +144,8 @@ def _fingerprint(source: ModelSource) -> str:
     """Of each tensor's first row, so that it tells fine-tunes apart and survives a move or a new sharding."""
     if source.dummy:
         return hashlib.sha256(json.dumps(source.checkpoint.config, sort_keys=True).encode()).hexdigest()
-    stored_tensors(source.checkpoint)  # refuses missing and damaged files
     rows = {}
-    for path in source.checkpoint.weight_files:
-        with safe_open(path, "pt") as file:
-            for name in file.keys():  # noqa: SIM118 (the handle is not iterable)
-                part = file.get_slice(name)
-                rows[name] = (part[:1] if part.get_shape() else part[...]).double().numpy().tobytes()
+    for name, tensor in stored_tensors(source.checkpoint).items():
+        row = tensor.part((slice(0, 1),)) if tensor.shape and all(tensor.shape) else tensor.read()
+        rows[name] = row.double().numpy().tobytes()
     return hashlib.sha256(b"".join(name.encode() + rows[name] for name in sorted(rows))).hexdigest()

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from specdec.models.context import BuildContext
+from specdec.models.names import EMBEDDING, HEAD
 from specdec.models.source import ModelSource
 from specdec.train.head import HeadShape
 
@@ -20,10 +21,9 @@ class TargetTables:
     @classmethod
     def read(cls, source: ModelSource, context: BuildContext) -> "TargetTables":
         weights, size = source.weights(context), (source.arch.vocabulary, source.arch.hidden)
-        nested = "model.language_model.embed_tokens.weight"
-        embedding = weights.take(nested if weights.has(nested) else "model.embed_tokens.weight", *size)
-        tied = source.arch.tied and not weights.has("lm_head.weight")
-        return cls(embedding, embedding if tied else weights.take("lm_head.weight", *size))
+        embedding = weights.take(f"{EMBEDDING}.weight", *size)
+        tied = source.arch.tied and not weights.has(f"{HEAD}.weight")
+        return cls(embedding, embedding if tied else weights.take(f"{HEAD}.weight", *size))
 
 
 @dataclass(frozen=True)

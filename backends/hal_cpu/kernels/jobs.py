@@ -4,6 +4,7 @@ Numba's `parallel` would start a second pool, whose idle threads spin on the cor
 """
 
 import ctypes
+import os
 import sys
 import threading
 from collections.abc import Callable, Sequence
@@ -171,12 +172,15 @@ def _fork() -> Callable[[int, int, int, int], None]:
     return fork
 
 
-_helpers = ThreadPoolExecutor(thread_name_prefix="hal_cpu")
+@cache
+def _helpers(process: int) -> ThreadPoolExecutor:
+    """A forked child needs its own."""
+    return ThreadPoolExecutor(thread_name_prefix="hal_cpu")
 
 
 def _fork_in_python(function: int, address: int, threads: int, flags: int) -> None:
     drive = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(function)
-    others = [_helpers.submit(drive, address) for _ in range(threads - 1)]
+    others = [_helpers(os.getpid()).submit(drive, address) for _ in range(threads - 1)]
     try:
         drive(address)
     finally:

@@ -12,7 +12,7 @@ from specdec.config import MAX_DRAFT_TOKENS, MAX_ROPE_THETA, MAX_TAPS, Speculati
 from specdec.drafters.source import HeadSource
 from specdec.errors import SpecdecError
 from specdec.models.architecture import MAX_LAYERS, Architecture
-from specdec.models.families import read_family
+from specdec.models.families import check_unquantized, read_config
 from specdec.models.layers.rotary import rotary_axes
 
 log = logging.getLogger(__name__)
@@ -112,12 +112,18 @@ def _arch(source: HeadSource, target: Architecture, options: SpeculativeConfig) 
         qk_norm = any(name.endswith(".q_norm.weight") for name in source.tensors)
     config = _layer_config(source.name, given, options.rope_theta)
     section, interleaved = (config["rope_parameters"].pop(f"mrope_{key}", None) for key in ("section", "interleaved"))
-    arch = read_family(source.name, config).arch
+    check_unquantized(source.name, config, "an unquantized head")
+    arch = read_config(source.name, config, _read_layers)
     if section is not None:
         arch = replace(arch, rotary_axes=rotary_axes(arch, section, bool(interleaved)))
     if arch.vocabulary != target.vocabulary:
         raise _other_model(source, "vocabulary", "vocab_size", arch.vocabulary, target.vocabulary)
     return replace(arch, qk_norm=qk_norm, mlp_bias=bool(given.get("mlp_bias")))
+
+
+def _read_layers(config: Any) -> Architecture:
+    bias = config.attention_bias
+    return Architecture.read(config, "by_type", partial_rotary=True, qkv_bias=bias, output_bias=bias)
 
 
 def _layer_config(name: str, given: dict[str, Any], rope_theta: float | None) -> dict[str, Any]:

@@ -2,41 +2,41 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
-
-import huggingface_hub
-from huggingface_hub.utils import tqdm
 
 from specdec.common import checks
 from specdec.common.textfiles import read_json_object
 from specdec.errors import SpecdecError
+from specdec.models.checkpoint.hub import Snapshot
 
 log = logging.getLogger(__name__)
 
-_SMALL_FILES = ["*.json", "*.jinja", "*.model", "merges.txt"]
-_INDEX = "model.safetensors.index.json"
-
-
-class _NoBar(tqdm):
-    def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, **options | {"disable": True})
+_FORMATS = ("model.safetensors", "pytorch_model.bin")  # in transformers' order of preference
+_INDEX = ".index.json"  # after a format's name: the list of its shards
+_ADAPTER = "adapter_config.json"
 
 
 class Checkpoint:
-    """A model's folder. From the hub, weights are downloaded only once they are asked for."""
+    """A model's folder. From the hub it is one commit, whose weights are downloaded only once they are asked for."""
 
-    def __init__(self, name: str, wanted: Callable[[str], bool] = lambda tensor: True) -> None:
+    def __init__(
+        self, name: str, revision: str | None = None, wanted: Callable[[str], bool] = lambda tensor: True
+    ) -> None:
         """Shards that hold no `wanted` tensor need not be there, and are not downloaded."""
-        self.name, self._wanted = name, wanted
-        path = Path(name).expanduser()
-        try:
-            self._on_hub = not path.exists()
-        except (OSError, ValueError) as error:
-            raise SpecdecError(f"Cannot open the model {name!r:.200}: {error.__class__.__name__}.") from error
-        self.folder = self._download(_SMALL_FILES, quiet=True) if self._on_hub else path
+        self.name, self.revision, self._wanted = name, revision, wanted
+        self._snapshot = None if is_folder(name) else Snapshot(name, revision)
+        self.folder = self._snapshot.folder if self._snapshot else Path(name).expanduser()
+        self.commit = self._snapshot.commit if self._snapshot else None
+        if revision and not self._snapshot:
+            log.warning("%s is a folder, so the revision %.100r does not apply to it.", name, revision)
         if not (self.folder / "config.json").is_file():
+            if (self.folder / _ADAPTER).is_file():
+                raise SpecdecError(f"{name} is a PEFT adapter, not a whole model. Merge it into its base model first.")
+            if self._snapshot:
+                raise self._lacking("has no config.json")
             raise SpecdecError(f"{name} is not a model: it is no folder with a config.json in it.")
         self.config = read_json_object(self.folder / "config.json")
 
@@ -54,40 +54,69 @@ class Checkpoint:
         name = f"An eos_token_id of {self.name}"
         return frozenset(checks.integer(name, token, -1, 2**31 - 1) for token in listed if token is not None)
 
-    def find(self, *names: str) -> list[Path]:
-        """Those of these files that the checkpoint has."""
-        cached = all((self.folder / name).is_file() for name in names)
-        folder = self._download(list(names), quiet=cached) if self._on_hub else self.folder
-        return [folder / name for name in names if (folder / name).is_file()]
-
     @cached_property
     def weight_files(self) -> list[Path]:
-        """The safetensors files, if there are any."""
-        if not (self.folder / _INDEX).is_file():
-            return self.find("model.safetensors")
-        where = read_json_object(self.folder / _INDEX).get("weight_map")
-        if not isinstance(where, dict) or not all(isinstance(n, str) and Path(n).name == n for n in where.values()):
-            raise SpecdecError(f"{self.folder / _INDEX} must map each tensor to a file in the same folder.")
-        shards = sorted({shard for tensor, shard in where.items() if self._wanted(tensor)} or set(where.values()))
-        found = self.find(*shards)
-        if not found and (whole := self.find("model.safetensors")):  # a fine-tune, with its base model's index
-            return whole
-        if missing := sorted(set(shards) - {path.name for path in found}):
-            raise SpecdecError(f"{self.name} lacks the weight file {missing[0]}. Download the model again.")
-        return found
+        """The files that transformers would read. Where several hold a tensor, the last one's counts."""
+        if (self.folder / _ADAPTER).is_file():
+            log.warning("The PEFT adapter in %s is not applied. Unless it is merged already, merge it.", self.name)
+        named = self.config.get("transformers_weights")
+        if named is not None and not _is_inside(named):
+            raise checks.refuse(f"transformers_weights of {self.name}", "a file in the model's folder", named)
+        for whole in [named.removesuffix(_INDEX)] if named else _FORMATS:
+            index = self.folder / (whole + _INDEX)
+            if named != whole + _INDEX and (found := self._find(whole)):
+                return self._companions(whole, index) + found
+            if index.is_file():
+                shards = self._shards(index)
+                found = self._find(*shards)
+                if missing := [shard for shard in shards if self.folder / shard not in found]:
+                    raise self._lacking(f"lacks the weight file {missing[0]}")
+                return found
+        raise self._lacking(f"has no weights: there is no {named or ', no '.join(_FORMATS)}, nor an index of shards")
 
-    def _download(self, patterns: list[str], quiet: bool) -> Path:
-        if self.name.startswith((".", "/", "~")) or self.name.count("/") > 1:
-            raise SpecdecError(f"The model folder {self.name} does not exist.")
-        bar = _NoBar if quiet else None
-        try:
-            return Path(huggingface_hub.snapshot_download(self.name, allow_patterns=patterns, tqdm_class=bar))
-        except Exception as error:  # the hub client lets its transport's own errors through
-            cause = next((line for line in str(error).splitlines() if line.strip()), type(error).__name__)
-            # Offline, a copy that another program cached may lack only files that nothing here reads.
-            if cached := getattr(error, "snapshot_path", None):
-                log.warning("Using the cached files of %s. %s", self.name, cause)
-                return Path(cached)
-            raise SpecdecError(
-                f"{self.name} is not a folder, and could not be fetched from the Hugging Face hub: {cause}"
-            ) from error
+    def _companions(self, whole: str, index: Path) -> list[Path]:
+        """An index beside the whole file is stale, unless it lists that file with others, such as an MTP head's."""
+        with suppress(SpecdecError):
+            if whole in self._weight_map(index).values():
+                return self._find(*(shard for shard in self._shards(index) if shard != whole))
+        return []
+
+    def _shards(self, index: Path) -> list[str]:
+        where = self._weight_map(index)
+        return sorted({shard for tensor, shard in where.items() if self._wanted(tensor)} or set(where.values()))
+
+    def _weight_map(self, index: Path) -> dict[str, str]:
+        where = read_json_object(index).get("weight_map")
+        if not isinstance(where, dict) or not all(map(_is_inside, where.values())):
+            raise SpecdecError(f"{index} must map each tensor to a file in the model's folder.")
+        return where
+
+    def _find(self, *names: str) -> list[Path]:
+        """Those of these files that the checkpoint has."""
+        if self._snapshot:
+            self._snapshot.fetch(names)
+        return [self.folder / name for name in names if (self.folder / name).is_file()]
+
+    def _lacking(self, lack: str) -> SpecdecError:
+        if not self._snapshot:
+            return SpecdecError(f"{self.name} {lack}. Download the model again.")
+        if refusal := self._snapshot.refusal():
+            return SpecdecError(f"The cached copy of {self.name} {lack}. The hub could not supply more: {refusal}")
+        return SpecdecError(f"{self.name}, at commit {self.commit}, {lack}.")
+
+
+def is_folder(name: str) -> bool:
+    """Whether `name` is a path on this machine, and not a hub repository."""
+    try:
+        exists = Path(name).expanduser().exists()
+    except (OSError, ValueError, RuntimeError) as error:
+        raise SpecdecError(f"Cannot open the model {name!r:.200}: {error.__class__.__name__}.") from error
+    if not exists and (name.startswith((".", "/", "~")) or name.count("/") > 1):
+        raise SpecdecError(f"The model folder {name} does not exist.")
+    return exists
+
+
+def _is_inside(name: object) -> bool:
+    return (
+        isinstance(name, str) and 0 < len(name) < 256 and not PurePath(name).anchor and ".." not in PurePath(name).parts
+    )

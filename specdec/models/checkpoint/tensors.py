@@ -1,10 +1,12 @@
 """The tensors in a checkpoint's files, listed from the headers and read on demand."""
 
+import zipfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -12,6 +14,15 @@ from specdec.errors import SpecdecError
 from specdec.models.checkpoint.files import Checkpoint
 
 _FLOATS = ("F64", "F32", "BF16", "F16")
+_SPELLINGS = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.bfloat16: "BF16",
+    torch.float16: "F16",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.int64: "I64",
+    torch.int32: "I32",
+}
 
 Index = tuple[slice, ...]  # one for each dimension
 
@@ -24,6 +35,7 @@ class Stored:
     dtype: str  # as safetensors spells it
     read: Callable[[], Tensor]
     read_part: Callable[[Index], Tensor] | None = None  # where that costs less than reading it all
+    alias: str | None = None  # its name in the file, where it goes by another
 
     @property
     def is_float(self) -> bool:
@@ -34,19 +46,43 @@ class Stored:
 
 
 def stored_tensors(checkpoint: Checkpoint) -> dict[str, Stored]:
-    """The contents of a checkpoint's safetensors files, from their headers alone."""
-    if not checkpoint.weight_files:
-        raise SpecdecError(f"{checkpoint.name} has no weights: there is no model.safetensors, nor an index of shards.")
+    """The contents of a checkpoint's weight files, under the names that they have there."""
     tensors = {}
     for path in checkpoint.weight_files:
-        try:
-            with safe_open(path, "pt") as file:
-                for name in file.keys():  # noqa: SIM118 (the handle is not iterable)
-                    header = file.get_slice(name)
-                    read = partial(_read, path, name)
-                    tensors[name] = Stored(tuple(header.get_shape()), header.get_dtype(), read, read)
-        except (SafetensorError, OSError) as error:
-            raise SpecdecError(f"{path} is truncated or damaged ({error}). Download it again.") from error
+        tensors |= _safetensors(path) if path.suffix == ".safetensors" else _pickled(path)
+    return tensors
+
+
+def _safetensors(path: Path) -> dict[str, Stored]:
+    tensors = {}
+    try:
+        with safe_open(path, "pt") as file:
+            for name in file.keys():  # noqa: SIM118 (the handle is not iterable)
+                header = file.get_slice(name)
+                read = partial(_read, path, name)
+                tensors[name] = Stored(tuple(header.get_shape()), header.get_dtype(), read, read)
+    except (SafetensorError, OSError) as error:
+        raise SpecdecError(f"{path} is truncated or damaged ({error}). Download it again.") from error
+    return tensors
+
+
+def _pickled(path: Path) -> dict[str, Stored]:
+    """No code in the file is run."""
+    try:
+        # Only the zip format can be mapped; files from before torch 1.6 are read whole.
+        loaded = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except Exception as error:  # torch's own message advises turning the safeguard off
+        raise SpecdecError(
+            f"{path} is damaged, or holds objects other than tensors, which are never loaded "
+            f"({type(error).__name__}). Download it again, or use a safetensors copy."
+        ) from error
+    tensors = {
+        name: Stored(tuple(tensor.shape), _SPELLINGS.get(tensor.dtype, str(tensor.dtype)), tensor.detach().contiguous)
+        for name, tensor in (loaded.items() if isinstance(loaded, dict) else ())
+        if isinstance(name, str) and torch.is_tensor(tensor)
+    }
+    if not tensors:
+        raise SpecdecError(f"{path} is not a mapping from names to tensors. Save the model's state_dict alone.")
     return tensors
 
 

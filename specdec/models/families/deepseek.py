@@ -91,7 +91,9 @@ class DeepseekV3(_Routed):
 class Glm4Moe(_Routed):
     def __init__(self, config: Any) -> None:
         super().__init__(config)
-        self.arch = Architecture.read(config, qkv_bias=config.attention_bias, qk_norm=config.use_qk_norm)
+        self.arch = Architecture.read(
+            config, partial_rotary=True, qkv_bias=config.attention_bias, qk_norm=config.use_qk_norm
+        )
 
     def _attention(self, weights: Weights, prefix: str) -> Mixer:
         return Attention(weights, prefix, self.arch, None)

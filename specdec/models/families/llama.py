@@ -1,5 +1,6 @@
 """Llama, and the families that differ from it only in biases, norms and windows: Mistral, Qwen2 and Qwen3."""
 
+from dataclasses import replace
 from typing import Any
 
 from specdec.models.architecture import Architecture
@@ -19,7 +20,7 @@ class Llama(Family):
         bias = kind in ("llama", "qwen3") and config.attention_bias
         self.arch = Architecture.read(
             config,
-            all_sliding=kind == "mistral",
+            sliding="none" if kind == "llama" else "by_type",
             qkv_bias=bias or kind == "qwen2",
             output_bias=bias,
             mlp_bias=kind == "llama" and config.mlp_bias,
@@ -27,6 +28,8 @@ class Llama(Family):
         )
 
     def build(self, weights: Weights) -> Decoder:
-        decoder = Decoder(weights, self.arch, TRUNK)
+        # Qwen converted to Llama's layout has no output bias, though `attention_bias` calls for one.
+        output_bias = self.arch.output_bias and weights.has("model.layers.0.self_attn.o_proj.bias", dummy=True)
+        decoder = Decoder(weights, replace(self.arch, output_bias=output_bias), TRUNK)
         weights.finish()
         return decoder

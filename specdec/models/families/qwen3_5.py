@@ -23,7 +23,9 @@ class Qwen35(Family):
         text = getattr(config, "text_config", config)
         text.dtype = text.dtype or config.dtype
         bias = text.attention_bias
-        arch = Architecture.read(text, qkv_bias=bias, output_bias=bias, qk_norm=True, norm_offset=1.0)
+        arch = Architecture.read(
+            text, partial_rotary=True, qkv_bias=bias, output_bias=bias, qk_norm=True, norm_offset=1.0
+        )
         self.arch = replace(arch, tied=arch.tied or config.tie_word_embeddings)
         self._delta = DeltaShape.read(text)
         self._attends = [checks.choice("layer type", kind, _KINDS) == "full_attention" for kind in text.layer_types]

@@ -17,7 +17,7 @@ class Qwen3Moe(Family):
 
     def __init__(self, config: Any) -> None:
         bias = config.attention_bias
-        self.arch = Architecture.read(config, all_sliding=True, qkv_bias=bias, output_bias=bias, qk_norm=True)
+        self.arch = Architecture.read(config, "all", qkv_bias=bias, output_bias=bias, qk_norm=True)
         self._mixture = Mixture(
             experts=config.num_experts,
             inner=config.moe_intermediate_size,

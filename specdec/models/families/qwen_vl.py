@@ -15,7 +15,7 @@ from specdec.models.weights import Weights
 
 
 class _QwenVl(Family):
-    def _read(self, config: Any, section: list[int], interleaved: bool, **traits: bool) -> None:
+    def _read(self, config: Any, section: list[int], interleaved: bool, **traits: Any) -> None:
         text = config.text_config
         text.tie_word_embeddings = config.tie_word_embeddings or getattr(text, "tie_word_embeddings", False)
         text.dtype = config.dtype or text.dtype
@@ -31,7 +31,7 @@ class _QwenVl(Family):
 
 class Qwen25Vl(_QwenVl):
     def __init__(self, config: Any) -> None:
-        self._read(config, [16, 24, 24], interleaved=False, qkv_bias=True)
+        self._read(config, [16, 24, 24], interleaved=False, sliding="by_type", qkv_bias=True)
         colours = OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
         self.vision = Vision.read(config, self.arch, "Qwen2_5_VisionTransformerPretrainedModel", colours)
 

@@ -10,9 +10,8 @@ from torch import Tensor, nn
 from specdec.common import checks
 from specdec.errors import SpecdecError
 from specdec.models.architecture import MAX_LAYERS, Architecture
+from specdec.models.names import TOWER
 from specdec.models.weights import Weights
-
-PREFIXES = ("visual.", "model.visual.")  # of the tower's tensors
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,10 +53,9 @@ class Tower:
     def __init__(self, weights: Weights, vision: Vision) -> None:
         self._context = context = weights.context
         self.levels = vision.levels
-        prefix = next((each for each in PREFIXES if weights.has(f"{each}patch_embed.proj.weight")), PREFIXES[-1])
         module = _unloaded(vision, context.device.type == "meta")
         empty = module.state_dict()
-        module.load_state_dict({name: weights.take(prefix + name, *empty[name].shape) for name in empty}, assign=True)
+        module.load_state_dict({name: weights.take(TOWER + name, *empty[name].shape) for name in empty}, assign=True)
         weights.finish()
         module.patch_embed = _PatchProduct(module.patch_embed.proj)
         for part in module.modules():  # rotary frequencies, which no checkpoint holds
