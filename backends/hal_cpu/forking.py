@@ -18,6 +18,11 @@ def guard_forks() -> None:
     if not hasattr(os, "register_at_fork"):
         return
     if pause := getattr(ctypes.CDLL(torch._C.__file__), "omp_pause_resource_all", None):
-        os.register_at_fork(before=partial(pause, _SOFT_PAUSE))
+        os.register_at_fork(before=partial(pause, _SOFT_PAUSE), after_in_child=_renew_pool)
     else:  # before OpenMP 5, a child is safe only if it never calls on the pool
         os.register_at_fork(after_in_child=partial(torch.set_num_threads, 1))
+
+
+def _renew_pool() -> None:
+    """`set_num_threads` gives torch a second pool, which crashes a child's exit unless the child calls it too."""
+    torch.set_num_threads(torch.get_num_threads())

@@ -48,37 +48,37 @@ def in_child(label, llm):
     llm.close()
     sys.exit()
 
-llm = load(int(sys.argv[2]))
-say("before generate", lambda: generate(llm))
-say("before astream", lambda: astream(llm))
-llm.stats()  # waits for the last step
-in_child("idle", llm)
-if sys.argv[2] == "1":
-    executor, inside, go = llm._frontend.engine.executor, threading.Event(), threading.Event()
-    submit = executor.submit
-    executor.submit = lambda plan: (inside.set(), go.wait(), submit(plan))[-1]
-    threading.Thread(target=generate, args=[llm], daemon=True).start()
-    inside.wait()
-    in_child("busy", llm)
-    go.set()
-say("after generate", lambda: generate(llm))
-say("after astream", lambda: astream(llm))
+for label, ranks in (("alone", 1), ("sharded", 2)):
+    llm = load(ranks)
+    say(f"{label} before", lambda: generate(llm) + astream(llm))
+    asyncio.run(llm._frontend.stepper.stats())  # waits until that thread has left the engine
+    in_child(label, llm)
+    if ranks == 1:
+        executor, inside, go = llm._frontend.engine.executor, threading.Event(), threading.Event()
+        submit = executor.submit
+        executor.submit = lambda plan: (inside.set(), go.wait(), submit(plan))[-1]
+        threading.Thread(target=generate, args=[llm], daemon=True).start()
+        inside.wait()
+        in_child("busy", llm)
+        go.set()
+    say(f"{label} after", lambda: astream(llm) + generate(llm))
 """
 
 
-@pytest.mark.parametrize(
-    ("ranks", "child", "cause"), [(1, "busy", "another thread was using it"), (2, "idle", "ranks are the parent's")]
-)
-def test_a_forked_child(tmp_path, ranks, child, cause):
+def test_a_forked_child(tmp_path):
     model = models.make_model(tmp_path, hidden_size=256, intermediate_size=512)  # wide enough to use both threads
-    with running(sys.executable, "-c", SCRIPT, model, ranks, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as parent:
+    with running(sys.executable, "-c", SCRIPT, model, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as parent:
         out, err = parent.communicate(timeout=300)
         assert parent.returncode == 0, err
     assert "Traceback" not in err
     said = dict(map(json.loads, out.splitlines()))
-    assert {said.pop(f"{each} exit") for each in {"idle", child}} == {0}, err
-    for call in ("generate", "astream"):
-        assert cause in said.pop(f"{child} {call}")
-    tokens = said["after astream"]
+    tokens = said["alone generate"]
     models.assert_greedy(models.oracle(model), list(range(40)), tokens)
-    assert list(said.values()) == [tokens] * (8 if ranks == 1 else 5)
+    assert said["alone astream"] == tokens
+    for call in ("generate", "astream"):
+        assert "another thread was using it" in said[f"busy {call}"]
+        assert "ranks are the parent's" in said[f"sharded {call}"]
+    for child in ("alone", "busy", "sharded"):
+        assert (said[f"{child} new"], said[f"{child} exit"]) == (tokens, 0)
+    for parent in ("alone", "sharded"):
+        assert said[f"{parent} before"] == said[f"{parent} after"] == 2 * tokens
