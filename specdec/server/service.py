@@ -31,7 +31,7 @@ _EVENT_HEADERS = [
 
 
 @dataclass(frozen=True)
-class Order:
+class PreparedRequest:
     """A request that has passed every check."""
 
     stream: Stream
@@ -79,22 +79,22 @@ class Service:
         self.check_room()
         self._preparing += 1
         try:
-            return _Reply(self, await asyncio.to_thread(self._order, raw, body_type, answer_type, time.monotonic()))
+            return _Reply(self, await asyncio.to_thread(self._prepared, raw, body_type, answer_type, time.monotonic()))
         finally:
             self._preparing -= 1
 
-    async def fulfil(self, order: Order, scope: Scope, receive: Receive, send: Send) -> None:
-        self.check_room(order.stream.unfinished)
-        with Feed(self.stepper, order.stream) as feed:
+    async def respond(self, request: PreparedRequest, scope: Scope, receive: Receive, send: Send) -> None:
+        self.check_room(request.stream.unfinished)
+        with Feed(self.stepper, request.stream) as feed:
             self._feeds.add(feed)
             watcher = asyncio.create_task(self._drop_on_disconnect(feed, receive))
             try:
-                batches = self._timed(feed, order.arrived)
-                if order.streamed:
-                    await _send_events(order.answer, batches, send)
+                batches = self._timed(feed, request.arrived)
+                if request.streamed:
+                    await _send_events(request.answer, batches, send)
                 else:
                     deltas = [delta async for batch in batches for delta in batch]
-                    response = await asyncio.to_thread(lambda: json_response(order.answer.whole(deltas)))
+                    response = await asyncio.to_thread(lambda: json_response(request.answer.whole(deltas)))
                     await response(scope, receive, send)
             except ApiError:
                 if not watcher.done():
@@ -103,7 +103,9 @@ class Service:
                 watcher.cancel()
                 self._feeds.remove(feed)
 
-    def _order(self, raw: bytes, body_type: type[Body], answer_type: type[Answer], arrived: float) -> Order:
+    def _prepared(
+        self, raw: bytes, body_type: type[Body], answer_type: type[Answer], arrived: float
+    ) -> PreparedRequest:
         """Runs off the event loop: it parses, decodes images, renders the template and tokenizes."""
         body = body_type.parse(raw)
         self.check_model(body.model)
@@ -113,7 +115,9 @@ class Service:
         except SpecdecError as error:
             raise ApiError(400, str(error)) from None
         include_usage = bool(body.stream_options and body.stream_options.include_usage)
-        return Order(stream, answer_type(self.options.model_name, params, include_usage), bool(body.stream), arrived)
+        return PreparedRequest(
+            stream, answer_type(self.options.model_name, params, include_usage), bool(body.stream), arrived
+        )
 
     async def _timed(self, feed: Feed, arrived: float) -> AsyncIterator[list[Delta]]:
         first = True
@@ -142,12 +146,12 @@ class Service:
 class _Reply(Response):
     """Nothing runs until this is sent, so a request is in the engine only while its connection is watched."""
 
-    def __init__(self, service: Service, order: Order) -> None:
+    def __init__(self, service: Service, request: PreparedRequest) -> None:
         super().__init__()
-        self._service, self._order = service, order
+        self._service, self._prepared = service, request
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self._service.fulfil(self._order, scope, receive, send)
+        await self._service.respond(self._prepared, scope, receive, send)
 
 
 async def _send_events(answer: Answer, batches: AsyncIterator[list[Delta]], send: Send) -> None:

@@ -35,9 +35,9 @@ def freeze():
     Path("tokens.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
     Path("surface").mkdir(exist_ok=True)
-    with LLM.from_config("config.yaml") as llm, serving(llm) as site:
+    with LLM.from_config("config.yaml") as llm, serving(llm) as server:
         facts = {"exports": surface.exports(), "flags": surface.flags(), "config-keys": surface.config_keys()}
-        for name, lines in (facts | {"server": surface.server(site)}).items():
+        for name, lines in (facts | {"server": surface.server(server)}).items():
             _write_lines(Path("surface", name), lines)
         _write_lines(Path("surface/counters"), surface.counters(llm))
 

@@ -51,11 +51,11 @@ def counters(llm):
     return _paths("stats", llm.stats())
 
 
-def server(site):
+def server(live):
     """Routes, the fields of their requests and answers, and metrics."""
     from prometheus_client.parser import text_string_to_metric_families
 
-    schema = site.send("/openapi.json")[1]
+    schema = live.send("/openapi.json")[1]
     for path, methods in schema["paths"].items():
         yield from (f"{method.upper()} {path}" for method in methods)
     for path, name, body in (
@@ -63,10 +63,10 @@ def server(site):
         ("/v1/chat/completions", "ChatBody", {"messages": [{"role": "user", "content": "abc"}], "logprobs": True}),
     ):
         yield from (f"{path} takes {field}" for field in schema["components"]["schemas"][name]["properties"])
-        yield from _paths(f"{path} gives ", site.send(path, body | {"max_tokens": 6, "temperature": 0})[1])
-    yield from _paths("/v1/models gives ", site.send("/v1/models")[1])
-    yield from _paths("an error gives ", site.send("/v1/models/other")[1])
-    for family in text_string_to_metric_families(site.send("/metrics")[1]):
+        yield from _paths(f"{path} gives ", live.send(path, body | {"max_tokens": 6, "temperature": 0})[1])
+    yield from _paths("/v1/models gives ", live.send("/v1/models")[1])
+    yield from _paths("an error gives ", live.send("/v1/models/other")[1])
+    for family in text_string_to_metric_families(live.send("/metrics")[1]):
         for sample in family.samples:
             yield f"{family.type} {sample.name}({', '.join(sample.labels)})"
 

@@ -34,8 +34,8 @@ def test_routes_metrics_and_counters(folder, monkeypatch):
     from tests.support.server import serving
 
     monkeypatch.chdir(folder)
-    with LLM.from_config("config.yaml") as llm, serving(llm) as site:
-        assert_kept(folder, "server", surface.server(site))
+    with LLM.from_config("config.yaml") as llm, serving(llm) as server:
+        assert_kept(folder, "server", surface.server(server))
         assert_kept(folder, "counters", surface.counters(llm))
 
 

@@ -35,9 +35,9 @@ def connect(address, key="none"):
 
 
 @dataclass
-class Site:
+class LiveServer:
     llm: LLM
-    server: Server
+    runner: Server
     thread: threading.Thread
     url: str
     port: int
@@ -85,7 +85,7 @@ def serving(llm, send_buffer=None, **options):
         thread.start()
         try:
             with connect(address, options.get("api_key", "none")) as client:
-                yield Site(llm, server, thread, address, port, client)
+                yield LiveServer(llm, server, thread, address, port, client)
         finally:
             server.stop()
             thread.join(PATIENCE)

@@ -6,18 +6,18 @@ from specdec import LLM
 
 
 @pytest.fixture(scope="session")
-def site(tiny, tiny_draft, backend_name):
-    """A shared server, with a drafter. Tests that steer or break the engine use `make_site`."""
+def server(tiny, tiny_draft, backend_name):
+    """A shared server, with a drafter. Tests that steer or break the engine use `make_server`."""
     from tests.support.server import serving
 
     drafter = {"model": str(tiny_draft), "num_speculative_tokens": 3}
     options = {"backend": backend_name, "dtype": "float32", "max_num_seqs": 8, "memory_utilization": 0.5}
-    with LLM(tiny, speculative_config=drafter, **options) as llm, serving(llm, max_body_bytes=2**18) as site:
-        yield site
+    with LLM(tiny, speculative_config=drafter, **options) as llm, serving(llm, max_body_bytes=2**18) as server:
+        yield server
 
 
 @pytest.fixture
-def make_site(make_llm, tiny):
+def make_server(make_llm, tiny):
     from tests.support.server import serving
 
     def make(model=tiny, engine=None, **options):

@@ -53,36 +53,36 @@ def test_the_cases_cover_every_sampling_option():
 
 
 @pytest.mark.parametrize("options", OPTIONS, ids="+".join)
-def test_whole_and_streamed_answers_equal_the_llms(site, options):
+def test_whole_and_streamed_answers_equal_the_llms(server, options):
     params, request = SamplingParams(**BASE | options), {"model": "tiny", "extra_body": BASE | options}
-    expected = samples(site.llm.generate("Once", params))
-    assert expected != samples(site.llm.generate("Once", SamplingParams(**BASE)))
-    complete = site.client.completions.create
+    expected = samples(server.llm.generate("Once", params))
+    assert expected != samples(server.llm.generate("Once", SamplingParams(**BASE)))
+    complete = server.client.completions.create
     assert [(each.text, each.finish_reason) for each in complete(prompt="Once", **request).choices] == expected
     assert gathered(complete(prompt="Once", stream=True, **request), lambda choice: choice.text) == expected
 
-    expected, chat = samples(site.llm.chat(HELLO, params)), site.client.chat.completions.create
+    expected, chat = samples(server.llm.chat(HELLO, params)), server.client.chat.completions.create
     assert [(each.message.content, each.finish_reason) for each in chat(messages=HELLO, **request).choices] == expected
     assert gathered(chat(messages=HELLO, stream=True, **request), lambda choice: choice.delta.content) == expected
 
 
 @pytest.mark.parametrize("prompt", [["ab", "cde"], [[97, 98], [99, 100, 101]], [97, 98]])
-def test_every_form_of_prompt_gives_choices_in_order(site, prompt):
-    outputs = site.llm.generate(["ab"] if prompt == [97, 98] else ["ab", "cde"], SamplingParams(seed=1, n=2))
-    answer = site.client.completions.create(model="tiny", prompt=prompt, seed=1, n=2)
+def test_every_form_of_prompt_gives_choices_in_order(server, prompt):
+    outputs = server.llm.generate(["ab"] if prompt == [97, 98] else ["ab", "cde"], SamplingParams(seed=1, n=2))
+    answer = server.client.completions.create(model="tiny", prompt=prompt, seed=1, n=2)
     assert [(each.index, each.text) for each in answer.choices] == list(enumerate(t for t, _ in samples(outputs)))
     assert answer.usage.prompt_tokens == sum(len(output.prompt_token_ids) for output in outputs)
     assert answer.usage.completion_tokens == 16 * len(answer.choices)
 
 
-def test_usage_counts_accepted_and_rejected_drafts(site):
-    (output,) = site.llm.chat(HELLO, SamplingParams(temperature=0, max_tokens=None))
+def test_usage_counts_accepted_and_rejected_drafts(server):
+    (output,) = server.llm.chat(HELLO, SamplingParams(temperature=0, max_tokens=None))
     request = {"model": "tiny", "messages": HELLO, "temperature": 0}
-    usage = site.client.chat.completions.create(**request).usage
+    usage = server.client.chat.completions.create(**request).usage
     assert (usage.prompt_tokens, usage.total_tokens) == (len(output.prompt_token_ids), 128)
     assert usage.completion_tokens_details.accepted_prediction_tokens == output.accepted_tokens > 0
     assert usage.completion_tokens_details.rejected_prediction_tokens == output.drafted_tokens - output.accepted_tokens
-    *rest, last = site.client.chat.completions.create(**request, stream=True, stream_options={"include_usage": True})
+    *rest, last = server.client.chat.completions.create(**request, stream=True, stream_options={"include_usage": True})
     assert (last.usage, last.choices) == (usage, [])
     assert rest[0].choices[0].delta.role == "assistant"
     assert {(chunk.id, chunk.usage) for chunk in rest} == {(last.id, None)}
@@ -90,9 +90,9 @@ def test_usage_counts_accepted_and_rejected_drafts(site):
 
 @pytest.mark.parametrize("top", [0, 3])
 @pytest.mark.parametrize("stream", [False, True])
-def test_chat_logprobs(site, stream, top):
-    (sample,) = site.llm.chat(HELLO, SamplingParams(seed=2, max_tokens=30, logprobs=top))[0].outputs
-    answer = site.client.chat.completions.create(
+def test_chat_logprobs(server, stream, top):
+    (sample,) = server.llm.chat(HELLO, SamplingParams(seed=2, max_tokens=30, logprobs=top))[0].outputs
+    answer = server.client.chat.completions.create(
         model="tiny", messages=HELLO, seed=2, max_completion_tokens=30, logprobs=True, top_logprobs=top, stream=stream
     )
     choices = [chunk.choices[0] for chunk in (answer if stream else [answer])]
@@ -105,9 +105,9 @@ def test_chat_logprobs(site, stream, top):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_completion_logprobs(site, stream):
-    (sample,) = site.llm.generate("Once", SamplingParams(seed=2, max_tokens=30, logprobs=2))[0].outputs
-    answer = site.client.completions.create(
+def test_completion_logprobs(server, stream):
+    (sample,) = server.llm.generate("Once", SamplingParams(seed=2, max_tokens=30, logprobs=2))[0].outputs
+    answer = server.client.completions.create(
         model="tiny", prompt="Once", seed=2, max_tokens=30, logprobs=2, stream=stream
     )
     parts = [chunk.choices[0].logprobs for chunk in (answer if stream else [answer])]
@@ -118,12 +118,12 @@ def test_completion_logprobs(site, stream):
         assert top == pytest.approx({chr(token): each.logprob for token, each in expected.items()}, abs=1e-4)
 
 
-def test_answers_pass_the_clients_own_types_strictly(site):
+def test_answers_pass_the_clients_own_types_strictly(server):
     types, body = openai.types, {"messages": HELLO, "max_tokens": 5, "logprobs": True, "top_logprobs": 1}
-    types.chat.ChatCompletion.model_validate(site.send(CHAT, body)[1], strict=True)
-    types.Completion.model_validate(site.send(TEXT, {"prompt": "a", "logprobs": 1})[1], strict=True)
-    types.Model.model_validate(site.send("/v1/models")[1]["data"][0], strict=True)
-    _, text = site.send(CHAT, body | {"stream": True, "stream_options": {"include_usage": True}})
+    types.chat.ChatCompletion.model_validate(server.send(CHAT, body)[1], strict=True)
+    types.Completion.model_validate(server.send(TEXT, {"prompt": "a", "logprobs": 1})[1], strict=True)
+    types.Model.model_validate(server.send("/v1/models")[1]["data"][0], strict=True)
+    _, text = server.send(CHAT, body | {"stream": True, "stream_options": {"include_usage": True}})
     *events, done, rest = text.split("\n\n")
     assert (done, rest) == ("data: [DONE]", "")
     assert len(events) >= 3
@@ -131,62 +131,62 @@ def test_answers_pass_the_clients_own_types_strictly(site):
         types.chat.ChatCompletionChunk.model_validate(json.loads(event.removeprefix("data: ")), strict=True)
 
 
-def test_an_answer_can_go_back_as_a_message(site):
-    first = site.client.chat.completions.create(model="tiny", messages=HELLO, max_tokens=4).choices[0].message
+def test_an_answer_can_go_back_as_a_message(server):
+    first = server.client.chat.completions.create(model="tiny", messages=HELLO, max_tokens=4).choices[0].message
     parts = [{"type": "text", "text": "Be brief"}]
     sent = [{"role": "developer", "content": parts}, first.model_dump(), *HELLO]
     meant = [{"role": "system", "content": "Be brief"}, {"role": "assistant", "content": first.content}, *HELLO]
-    answer = site.client.chat.completions.create(model="tiny", messages=sent, **BASE)
-    assert answer.choices[0].message.content == site.llm.chat(meant, SamplingParams(**BASE))[0].outputs[0].text
+    answer = server.client.chat.completions.create(model="tiny", messages=sent, **BASE)
+    assert answer.choices[0].message.content == server.llm.chat(meant, SamplingParams(**BASE))[0].outputs[0].text
 
 
-def test_defaults_are_the_checkpoints(make_site, tiny, tmp_path):
+def test_defaults_are_the_checkpoints(make_server, tiny, tmp_path):
     shutil.copytree(tiny, tmp_path, dirs_exist_ok=True)
     (tmp_path / "generation_config.json").write_text('{"do_sample": false}')
-    site = make_site(tmp_path, model_name="org/name")
-    (card,) = site.client.models.list()
-    assert card == site.client.models.retrieve("org/name")
-    answer = site.client.completions.create(model=card.id, prompt="Once", temperature=None)
-    assert answer.choices[0].text == site.llm.generate("Once", SamplingParams(temperature=0))[0].outputs[0].text
+    server = make_server(tmp_path, model_name="org/name")
+    (card,) = server.client.models.list()
+    assert card == server.client.models.retrieve("org/name")
+    answer = server.client.completions.create(model=card.id, prompt="Once", temperature=None)
+    assert answer.choices[0].text == server.llm.generate("Once", SamplingParams(temperature=0))[0].outputs[0].text
 
 
-def test_concurrent_requests_are_right_under_preemption(make_site):
-    site = make_site(engine={"num_blocks": 12, "block_size": 4, "max_model_len": 40})
+def test_concurrent_requests_are_right_under_preemption(make_server):
+    server = make_server(engine={"num_blocks": 12, "block_size": 4, "max_model_len": 40})
     prompts, params = [f"Prompt {at}" for at in range(16)], SamplingParams(seed=5, max_tokens=24)
-    expected = [samples(site.llm.generate(prompt, params)) for prompt in prompts]
-    steps = ration_steps(site.llm, 0)
+    expected = [samples(server.llm.generate(prompt, params)) for prompt in prompts]
+    steps = ration_steps(server.llm, 0)
 
     def ask(prompt):
-        chunks = site.client.completions.create(model="tiny", prompt=prompt, seed=5, max_tokens=24, stream=True)
+        chunks = server.client.completions.create(model="tiny", prompt=prompt, seed=5, max_tokens=24, stream=True)
         return gathered(chunks, lambda choice: choice.text)
 
     with ThreadPoolExecutor(16) as pool:
         answers = pool.map(ask, prompts)
-        site.until_holding(16)
+        server.until_holding(16)
         steps.release(10**4)
         assert list(answers) == expected
-    assert site.metrics()["preemptions_total"] > 0
-    assert site.metrics()["cache_usage_ratio"] == 0
+    assert server.metrics()["preemptions_total"] > 0
+    assert server.metrics()["cache_usage_ratio"] == 0
 
 
-def test_streams_split_no_character_and_show_no_part_of_a_stop(make_site, tmp_path, monkeypatch):
+def test_streams_split_no_character_and_show_no_part_of_a_stop(make_server, tmp_path, monkeypatch):
     monkeypatch.setattr("specdec.server.service.CHUNK_GAP_SECONDS", 0)
     vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)}
     inner = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], byte_fallback=True))
     inner.decoder = tokenizers.decoders.ByteFallback()
     transformers.PreTrainedTokenizerFast(tokenizer_object=inner).save_pretrained(tmp_path)
-    site = make_site(models.make_model(tmp_path, vocab_size=256))
-    script, deliver = iter("né€\u2028STé!STOP".encode()), engine_of(site.llm)._deliver
-    engine_of(site.llm)._deliver = lambda each, _, depth: deliver(each, SlotResult([next(script)]), depth)
-    chunks = site.client.completions.create(model="tiny", prompt="a", max_tokens=40, stop="STOP", stream=True)
+    server = make_server(models.make_model(tmp_path, vocab_size=256))
+    script, deliver = iter("né€\u2028STé!STOP".encode()), engine_of(server.llm)._deliver
+    engine_of(server.llm)._deliver = lambda each, _, depth: deliver(each, SlotResult([next(script)]), depth)
+    chunks = server.client.completions.create(model="tiny", prompt="a", max_tokens=40, stop="STOP", stream=True)
     assert gathered(chunks, lambda choice: choice.text) == [("né€\u2028STé!", "stop")]
 
 
-def test_metrics_follow_the_engine(site):
-    before = site.metrics()
-    site.client.completions.create(model="tiny", prompt="Once", temperature=0, max_tokens=40)
-    site.send(TEXT, {})
-    after, stats = site.metrics(), site.llm.stats()
+def test_metrics_follow_the_engine(server):
+    before = server.metrics()
+    server.client.completions.create(model="tiny", prompt="Once", temperature=0, max_tokens=40)
+    server.send(TEXT, {})
+    after, stats = server.metrics(), server.llm.stats()
     grown = {name: value - before.get(name, 0) for name, value in after.items()}
     assert grown["generated_tokens_total"] == 40
     assert grown["time_to_first_token_seconds_count"] == grown["responses_total:400"] == 1

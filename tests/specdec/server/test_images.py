@@ -21,13 +21,13 @@ def asking_about(*urls):
     return {"messages": [{"role": "user", "content": [*parts, {"type": "text", "text": "What?"}]}]}
 
 
-def test_a_vision_model_answers_as_the_llm_does(make_site, tmp_path):
-    site, answers = make_site(vision.make_vision(tmp_path, "qwen2_5_vl")), set()
+def test_a_vision_model_answers_as_the_llm_does(make_server, tmp_path):
+    server, answers = make_server(vision.make_vision(tmp_path, "qwen2_5_vl")), set()
     for picture in (vision.picture(2, 3, seed) for seed in range(2)):
         parts = [{"type": "image", "image": picture}, {"type": "text", "text": "What?"}]
-        (output,) = site.llm.chat([{"role": "user", "content": parts}], SamplingParams(temperature=0))
+        (output,) = server.llm.chat([{"role": "user", "content": parts}], SamplingParams(temperature=0))
         request = asking_about(data_url(picture))
-        answer = site.client.chat.completions.create(model="tiny", temperature=0, max_tokens=16, **request)
+        answer = server.client.chat.completions.create(model="tiny", temperature=0, max_tokens=16, **request)
         assert answer.choices[0].message.content == output.outputs[0].text
         assert answer.usage.prompt_tokens == len(output.prompt_token_ids)
         answers.add(answer.choices[0].message.content)
@@ -47,17 +47,17 @@ def test_a_vision_model_answers_as_the_llm_does(make_site, tmp_path):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_an_image_that_cannot_be_used(site, urls, words, monkeypatch):
+def test_an_image_that_cannot_be_used(server, urls, words, monkeypatch):
     for module in ("specdec.frontend.images", "specdec.server.bodies"):
         monkeypatch.setattr(f"{module}.MAX_PIXELS", 100)
-    status, body = site.send(CHAT, asking_about(*urls))
+    status, body = server.send(CHAT, asking_about(*urls))
     assert status == 400
     assert words in body["error"]["message"]
 
 
-def test_no_url_is_fetched_and_no_file_opened(site, tmp_path):
+def test_no_url_is_fetched_and_no_file_opened(server, tmp_path):
     Image.new("RGB", (8, 8)).save(path := tmp_path / "a.png")
-    for url in (f"{site.url}/health", str(path), path.as_uri()):
-        status, body = site.send(CHAT, asking_about(url))
+    for url in (f"{server.url}/health", str(path), path.as_uri()):
+        status, body = server.send(CHAT, asking_about(url))
         assert status == 400
         assert "fetches nothing" in body["error"]["message"]

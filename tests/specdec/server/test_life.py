@@ -24,92 +24,92 @@ def fail(*_):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_disconnect_frees_blocks_without_another_step(make_site, stream, caplog):
-    site = make_site(engine={"max_num_seqs": 2})
-    ration_steps(site.llm, 3)
-    connection = site.open(TEXT, LONG | {"n": 3, "stream": stream})
-    held = until(lambda: (metrics := site.metrics())["cache_usage_ratio"] and metrics)
+def test_a_disconnect_frees_blocks_without_another_step(make_server, stream, caplog):
+    server = make_server(engine={"max_num_seqs": 2})
+    ration_steps(server.llm, 3)
+    connection = server.open(TEXT, LONG | {"n": 3, "stream": stream})
+    held = until(lambda: (metrics := server.metrics())["cache_usage_ratio"] and metrics)
     assert (held["samples_running"], held["samples_waiting"]) == (2, 1)
     connection.close()
-    site.until_holding(0)
-    assert (site.metrics()["cache_usage_ratio"], site.metrics()["disconnects_total"]) == (0, 1)
+    server.until_holding(0)
+    assert (server.metrics()["cache_usage_ratio"], server.metrics()["disconnects_total"]) == (0, 1)
     assert not caplog.records
 
 
-def test_a_client_that_stops_reading_holds_up_nobody_and_loses_nothing(make_site):
-    site = make_site(send_buffer=4096, max_queue=0)
+def test_a_client_that_stops_reading_holds_up_nobody_and_loses_nothing(make_server):
+    server = make_server(send_buffer=4096, max_queue=0)
     body = LONG | {"n": 8, "logprobs": 20, "stream": True}
-    stalled = site.open(TEXT, body, receive_buffer=4096)
-    until(lambda: site.metrics()["generated_tokens_total"] == 800)
-    until(lambda: any(each.flow.write_paused for each in list(site.server.server_state.connections)))
-    assert site.metrics()["cache_usage_ratio"] == 0
-    assert site.send(TEXT, {"prompt": "a"})[0] == 200
+    stalled = server.open(TEXT, body, receive_buffer=4096)
+    until(lambda: server.metrics()["generated_tokens_total"] == 800)
+    until(lambda: any(each.flow.write_paused for each in list(server.runner.server_state.connections)))
+    assert server.metrics()["cache_usage_ratio"] == 0
+    assert server.send(TEXT, {"prompt": "a"})[0] == 200
     _, text = read(stalled)
     assert text.count('"finish_reason":"length"') == 8
     assert text.endswith("data: [DONE]\n\n")
 
 
-def test_a_slow_tokenizer_holds_up_nobody(make_site):
-    site, entered, go = make_site(), threading.Event(), threading.Event()
-    tokenizer = worker_of(site.llm).source.tokenizer
+def test_a_slow_tokenizer_holds_up_nobody(make_server):
+    server, entered, go = make_server(), threading.Event(), threading.Event()
+    tokenizer = worker_of(server.llm).source.tokenizer
     tokenizer.encode = lambda *_: (entered.set(), go.wait(PATIENCE)) and [1]
-    slow = site.open(TEXT, {"prompt": "a"})
+    slow = server.open(TEXT, {"prompt": "a"})
     assert entered.wait(PATIENCE)
-    assert site.send(TEXT, {"prompt": [1]})[0] == 200
+    assert server.send(TEXT, {"prompt": [1]})[0] == 200
     go.set()
     assert read(slow)[0] == 200
 
 
-def test_a_full_queue_answers_429_and_then_recovers(make_site):
-    site = make_site(engine={"max_num_seqs": 2}, max_queue=1)
-    steps = ration_steps(site.llm, 0)
-    held = [site.open(TEXT, {"prompt": "a", "n": 2})]
-    site.until_holding(2)
-    assert site.send(TEXT, {"prompt": "a", "n": 2, "stream": True})[0] == 429
-    held.append(site.open(TEXT, {"prompt": "a"}))
-    site.until_holding(3)
+def test_a_full_queue_answers_429_and_then_recovers(make_server):
+    server = make_server(engine={"max_num_seqs": 2}, max_queue=1)
+    steps = ration_steps(server.llm, 0)
+    held = [server.open(TEXT, {"prompt": "a", "n": 2})]
+    server.until_holding(2)
+    assert server.send(TEXT, {"prompt": "a", "n": 2, "stream": True})[0] == 429
+    held.append(server.open(TEXT, {"prompt": "a"}))
+    server.until_holding(3)
     with pytest.raises(openai.RateLimitError, match="queue is full") as caught:
-        site.client.completions.create(model="tiny", prompt="a")
+        server.client.completions.create(model="tiny", prompt="a")
     assert caught.value.response.headers["retry-after"] == "1"
     steps.release(10**4)
     assert [read(connection)[0] for connection in held] == [200, 200]
-    assert site.send(TEXT, {"prompt": "a", "n": 5})[0] == 200
+    assert server.send(TEXT, {"prompt": "a", "n": 5})[0] == 200
 
 
-def test_stopping_lets_running_requests_finish(make_site):
-    site = make_site(drain_seconds=PATIENCE)
-    expected = site.llm.generate("Once", SamplingParams(max_tokens=100, seed=1))[0].outputs[0].text
-    steps, running = ration_steps(site.llm, 2), site.open(TEXT, LONG)
-    site.until_holding(1)
-    site.server.stop()
-    until(lambda: not site.server.servers[0].is_serving())
+def test_stopping_lets_running_requests_finish(make_server):
+    server = make_server(drain_seconds=PATIENCE)
+    expected = server.llm.generate("Once", SamplingParams(max_tokens=100, seed=1))[0].outputs[0].text
+    steps, running = ration_steps(server.llm, 2), server.open(TEXT, LONG)
+    server.until_holding(1)
+    server.runner.stop()
+    until(lambda: not server.runner.servers[0].is_serving())
     steps.release(10**4)
     assert read(running)[1]["choices"][0]["text"] == expected
 
 
-def test_requests_that_outlast_the_drain_get_an_error(make_site):
-    site = make_site(drain_seconds=0)
-    ration_steps(site.llm, 2)
-    running = site.open(TEXT, LONG)
-    site.until_holding(1)
-    site.server.stop()
+def test_requests_that_outlast_the_drain_get_an_error(make_server):
+    server = make_server(drain_seconds=0)
+    ration_steps(server.llm, 2)
+    running = server.open(TEXT, LONG)
+    server.until_holding(1)
+    server.runner.stop()
     status, body = read(running)
     assert (status, body["error"]["code"]) == (503, "shutting_down")
 
 
-def test_a_failed_engine_fails_every_request_and_ends_the_server(make_site, monkeypatch, caplog):
+def test_a_failed_engine_fails_every_request_and_ends_the_server(make_server, monkeypatch, caplog):
     monkeypatch.setattr("specdec.server.runner.LAST_WORDS_SECONDS", PATIENCE)
-    site = make_site(engine={"max_num_seqs": 1})
-    steps = ration_steps(site.llm, 2)
-    chunks = site.client.completions.create(model="tiny", stream=True, **LONG)
+    server = make_server(engine={"max_num_seqs": 1})
+    steps = ration_steps(server.llm, 2)
+    chunks = server.client.completions.create(model="tiny", stream=True, **LONG)
     next(chunks)
-    waiting = site.open(TEXT, LONG)
-    site.until_holding(2)
-    worker_of(site.llm).runner.submit = fail
+    waiting = server.open(TEXT, LONG)
+    server.until_holding(2)
+    worker_of(server.llm).runner.submit = fail
     steps.release()
     with pytest.raises(openai.APIError, match="engine has failed"):
         list(chunks)
-    for status, body in (read(waiting), site.send("/health"), site.send(TEXT, LONG)):
+    for status, body in (read(waiting), server.send("/health"), server.send(TEXT, LONG)):
         assert (status, body["error"]["code"]) == (503, "engine_failed")
     assert "device lost" in caplog.text
 
@@ -178,6 +178,6 @@ def test_without_the_extra_the_command_says_what_to_install(capsys, monkeypatch,
 
 def test_a_bad_generation_default_stops_the_server_from_starting(make_llm, tiny, tmp_path):
     shutil.copytree(tiny, tmp_path, dirs_exist_ok=True)
-    (tmp_path / "generation_config.json").write_text('{"top_p": 0}')
+    (tmp_path / "generation_config.json").write_text('{"top_p": 2}')
     with pytest.raises(SpecdecError, match=r"generation_config\.json .* top_p"):
         Server(make_llm(tmp_path)._frontend, ServerOptions(model_name="tiny"))

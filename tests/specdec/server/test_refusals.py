@@ -55,8 +55,8 @@ def refused(answer, status):
         (TEXT, {"prompt": "\ud800"}, None, "Invalid JSON"),
     ],
 )
-def test_a_bad_field_is_named(site, path, extra, param, words):
-    error = refused(site.send(path, ({"messages": HELLO} if path == CHAT else {"prompt": "a"}) | extra), 400)
+def test_a_bad_field_is_named(server, path, extra, param, words):
+    error = refused(server.send(path, ({"messages": HELLO} if path == CHAT else {"prompt": "a"}) | extra), 400)
     assert (error.param, error.type) == (param, "invalid_request_error")
     assert words in error.message
 
@@ -67,23 +67,23 @@ def test_every_field_of_the_official_client_has_been_decided_on():
     assert set(text.CompletionCreateParamsBase.__annotations__) <= set(bodies.CompletionBody.model_fields)
 
 
-def test_fields_that_change_nothing_are_taken(site):
+def test_fields_that_change_nothing_are_taken(server):
     body = {"messages": HELLO, "seed": 1, "max_tokens": 4}
     extra = {"tools": [], "tool_choice": "none", "response_format": {"type": "text"}, "user": "u", "audio": None}
-    assert site.send(CHAT, body | extra)[1]["choices"] == site.send(CHAT, body)[1]["choices"]
+    assert server.send(CHAT, body | extra)[1]["choices"] == server.send(CHAT, body)[1]["choices"]
 
 
 @pytest.mark.parametrize(
     "body", [b"", b"{", b"[]", b"null", b'{"prompt": "\xff"}', b'{"n": %s}' % (b"9" * 9999)], ids=len
 )
-def test_a_body_that_is_no_json_object(site, body):
-    refused(site.send(TEXT, body), 400)
+def test_a_body_that_is_no_json_object(server, body):
+    refused(server.send(TEXT, body), 400)
 
 
 @pytest.mark.parametrize(("depth", "status"), [(190, 200), (210, 400), (100_000, 400)])
-def test_nesting_is_limited(site, depth, status):
+def test_nesting_is_limited(server, depth, status):
     body = b'{"messages": [{"role": "user", "content": "a"}], "max_tokens": 1, "metadata": %s}'
-    assert site.send(CHAT, body % (b"[" * depth + b"]" * depth))[0] == status
+    assert server.send(CHAT, body % (b"[" * depth + b"]" * depth))[0] == status
 
 
 @pytest.mark.parametrize(
@@ -99,46 +99,46 @@ def test_json_inside_a_string_is_not_counted():
     assert bodies.CompletionBody.parse(json.dumps({"user": "\\", "prompt": prompt}).encode()).prompt == prompt
 
 
-def test_a_large_body_is_refused_before_it_is_sent(site):
-    assert "262144 bytes" in refused(site.send(TEXT, b"", JSON | {"content-length": str(2**40)}), 413).message
+def test_a_large_body_is_refused_before_it_is_sent(server):
+    assert "262144 bytes" in refused(server.send(TEXT, b"", JSON | {"content-length": str(2**40)}), 413).message
 
 
-def test_a_large_body_of_unstated_length_is_refused(site):
-    refused(site.send(TEXT, iter([b" " * 2**16] * 5)), 413)
+def test_a_large_body_of_unstated_length_is_refused(server):
+    refused(server.send(TEXT, iter([b" " * 2**16] * 5)), 413)
 
 
-def test_a_body_that_never_comes(site, monkeypatch):
+def test_a_body_that_never_comes(server, monkeypatch):
     monkeypatch.setattr("specdec.server.app.BODY_SECONDS", 0.01)
-    refused(read(site.open(TEXT, b"{", JSON | {"content-length": "2"})), 408)
+    refused(read(server.open(TEXT, b"{", JSON | {"content-length": "2"})), 408)
 
 
-def test_other_mistakes_have_the_same_shape(site):
-    refused(site.send("/v1/embeddings", {}), 404)
-    refused(site.send(CHAT), 405)
-    refused(site.send(TEXT, {"prompt": "a"}, {"content-type": "text/plain"}), 415)
+def test_other_mistakes_have_the_same_shape(server):
+    refused(server.send("/v1/embeddings", {}), 404)
+    refused(server.send(CHAT), 405)
+    refused(server.send(TEXT, {"prompt": "a"}, {"content-type": "text/plain"}), 415)
     with pytest.raises(openai.NotFoundError, match="has 'tiny'"):
-        site.client.completions.create(model="other", prompt="a")
+        server.client.completions.create(model="other", prompt="a")
 
 
-def test_templates_render_in_a_sandbox_with_their_variables(make_site, tiny, tmp_path):
+def test_templates_render_in_a_sandbox_with_their_variables(make_server, tiny, tmp_path):
     shutil.copytree(tiny, tmp_path, dirs_exist_ok=True)
     (tmp_path / "chat_template.jinja").write_text("{{ messages.__class__.__name__ if escape else word }}")
-    site = make_site(tmp_path)
-    _, answer = site.send(CHAT, {"messages": HELLO, "max_tokens": 1, "chat_template_kwargs": {"word": "abc"}})
+    server = make_server(tmp_path)
+    _, answer = server.send(CHAT, {"messages": HELLO, "max_tokens": 1, "chat_template_kwargs": {"word": "abc"}})
     assert answer["usage"]["prompt_tokens"] == 3
-    error = refused(site.send(CHAT, {"messages": HELLO, "chat_template_kwargs": {"escape": True}}), 400)
+    error = refused(server.send(CHAT, {"messages": HELLO, "chat_template_kwargs": {"escape": True}}), 400)
     assert "unsafe" in error.message
 
 
-def test_everything_but_health_needs_the_key(make_site):
-    site = make_site(api_key="sesame")
-    assert site.client.completions.create(model="tiny", prompt="a").choices
-    assert site.send("/health") == (200, {"status": "ok"})
+def test_everything_but_health_needs_the_key(make_server):
+    server = make_server(api_key="sesame")
+    assert server.client.completions.create(model="tiny", prompt="a").choices
+    assert server.send("/health") == (200, {"status": "ok"})
     for path in ("/v1/models", "/metrics", "/openapi.json", "/health/../metrics", TEXT):
-        assert refused(site.send(path), 401).code == "invalid_api_key"
+        assert refused(server.send(path), 401).code == "invalid_api_key"
     for header in ("sesame", "Basic sesame", "Bearer ", "Bearer sesam", "Bearer sesame2", "Bearer s\xe9same"):
-        refused(site.send("/v1/models", headers={"authorization": header}), 401)
-    with connect(site.url, "wrong") as client, pytest.raises(openai.AuthenticationError):
+        refused(server.send("/v1/models", headers={"authorization": header}), 401)
+    with connect(server.url, "wrong") as client, pytest.raises(openai.AuthenticationError):
         client.models.list()
 
 
@@ -148,10 +148,10 @@ def test_a_key_that_no_client_could_send(key):
         ServerOptions(model_name="tiny", api_key=key)
 
 
-def test_prompts_stay_out_of_the_logs(make_site, caplog):
+def test_prompts_stay_out_of_the_logs(make_server, caplog):
     caplog.set_level(logging.DEBUG)
-    site = make_site()
+    server = make_server()
     for extra in ({}, {"stream": True}, {"n": 0}, {"prompt": "private" * 99}):
-        site.send(TEXT + "?private", {"prompt": "private"} | extra)
+        server.send(TEXT + "?private", {"prompt": "private"} | extra)
     assert "Serving tiny" in caplog.text
     assert "private" not in caplog.text

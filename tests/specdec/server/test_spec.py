@@ -14,8 +14,8 @@ FEW = settings(max_examples=12, suppress_health_check=list(HealthCheck), phases=
 
 
 @pytest.fixture(scope="module")
-def schema(site):
-    return schemathesis.openapi.from_url(f"{site.url}/openapi.json")
+def schema(server):
+    return schemathesis.openapi.from_url(f"{server.url}/openapi.json")
 
 
 def test_the_description_is_valid_openapi(schema):
@@ -29,7 +29,7 @@ def test_the_description_is_valid_openapi(schema):
     + [("GET", "/v1/models/{name}", "positive")],
 )
 @pytest.mark.slow
-def test_no_request_gets_a_500(site, schema, method, path, mode):
+def test_no_request_gets_a_500(server, schema, method, path, mode):
     statuses = Counter()
 
     @FEW
@@ -40,9 +40,9 @@ def test_no_request_gets_a_500(site, schema, method, path, mode):
         statuses[response.status_code] += 1
         # One bad field hides the rest, so each also goes alone in a good request, and so reaches the engine.
         for name, value in case.body.items() if isinstance(case.body, dict) else ():
-            statuses[site.send(path, GOOD[path] | {name: value})[0]] += 1
+            statuses[server.send(path, GOOD[path] | {name: value})[0]] += 1
 
     check()
     assert max(statuses) < 500
     assert statuses[404] if method == "GET" else statuses[200] and statuses[400]
-    assert site.send("/health")[0] == 200
+    assert server.send("/health")[0] == 200
