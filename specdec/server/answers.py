@@ -7,14 +7,12 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import Any, ClassVar
 
-from specdec.outputs import Delta, Logprob, RequestOutput
+from specdec.outputs import Delta, RequestOutput
 from specdec.sampling import SamplingParams
 from specdec.server.errors import to_json
+from specdec.server.logprobs import chat_logprobs, text_logprobs
 
 Json = dict[str, Any]
-Scored = list[tuple[Logprob, list[Logprob]]]  # each token, and its position's candidates from the likeliest down
-
-_LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
 
 def event(content: Json) -> str:
@@ -56,7 +54,7 @@ class Answer(ABC):
     def _content(self, text: str, streamed: bool) -> Json: ...
 
     @abstractmethod
-    def _logprobs(self, index: int, scored: Scored) -> Json: ...
+    def _logprobs(self, index: int, deltas: list[Delta]) -> Json: ...
 
     def _chunk(self, choice: Json) -> str:
         return f"{self._chunk_start}{to_json(choice)}]}}\n\n"
@@ -70,7 +68,7 @@ class Answer(ABC):
         choices = []
         for index, group in sorted(grouped.items()):
             text, reason = "".join([delta.text for delta in group]), group[-1].finish_reason
-            logprobs = None if self._params.logprobs is None else self._logprobs(index, _scored(group))
+            logprobs = None if self._params.logprobs is None else self._logprobs(index, group)
             if text or reason or logprobs:
                 rest = {"index": index, "logprobs": logprobs, "finish_reason": reason}
                 choices.append(self._content(text, streamed) | rest)
@@ -96,18 +94,8 @@ class TextAnswer(Answer):
     def _content(self, text: str, streamed: bool) -> Json:
         return {"text": text}
 
-    def _logprobs(self, index: int, scored: Scored) -> Json:
-        offsets = []
-        for token, _ in scored:
-            offsets.append(self._offsets[index])
-            self._offsets[index] += len(token.decoded_token)
-        return {
-            "tokens": [token.decoded_token for token, _ in scored],
-            "token_logprobs": [_finite(token) for token, _ in scored],
-            # Reversed, so that of tokens spelt alike the likeliest stays.
-            "top_logprobs": [{each.decoded_token: _finite(each) for each in reversed(top)} for _, top in scored],
-            "text_offset": offsets,
-        }
+    def _logprobs(self, index: int, deltas: list[Delta]) -> Json:
+        return text_logprobs(deltas, index, self._offsets)
 
 
 class ChatAnswer(Answer):
@@ -122,24 +110,5 @@ class ChatAnswer(Answer):
             return {"delta": {"content": text}}
         return {"message": {"role": "assistant", "content": text, "refusal": None}}
 
-    def _logprobs(self, index: int, scored: Scored) -> Json:
-        most = self._params.logprobs
-        content = [_entry(token) | {"top_logprobs": list(map(_entry, top[:most]))} for token, top in scored]
-        return {"content": content, "refusal": None}
-
-
-def _scored(deltas: list[Delta]) -> Scored:
-    return [
-        (candidates[token], sorted(candidates.values(), key=lambda each: each.rank))
-        for delta in deltas
-        for token, candidates in zip(delta.token_ids, delta.logprobs or (), strict=True)
-    ]
-
-
-def _entry(token: Logprob) -> Json:
-    text = token.decoded_token  # part of a character decodes to U+FFFD, whose bytes are not the token's
-    return {"token": text, "logprob": _finite(token), "bytes": None if "\ufffd" in text else list(text.encode())}
-
-
-def _finite(token: Logprob) -> float:
-    return token.logprob if token.logprob > _LOWEST_LOGPROB else _LOWEST_LOGPROB
+    def _logprobs(self, index: int, deltas: list[Delta]) -> Json:
+        return chat_logprobs(deltas, self._params.logprobs)
