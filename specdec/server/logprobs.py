@@ -37,7 +37,7 @@ def _scored(deltas: list[Delta]) -> Scored:
     ]
 
 
-def _entry(token: Logprob) -> Json:
+def _entry(token: Logprob) -> dict[str, Any]:
     text = token.decoded_token  # part of a character decodes to U+FFFD, whose bytes are not the token's
     return {"token": text, "logprob": _finite(token), "bytes": None if "\ufffd" in text else list(text.encode())}
 
