@@ -52,3 +52,4 @@ class Delta:
     output: RequestOutput | None  # set once all of this prompt's samples have finished
     logprobs: list[dict[int, Logprob]] | None = None  # one for each of `token_ids`, if they were asked for
     finish_reason: str | None = None  # set in this sample's last delta
+    stop_reason: int | str | None = None  # set with `finish_reason`, as in `CompletionOutput`

@@ -70,4 +70,5 @@ class Completions:
         self._unfinished -= request.finish_reason is not None
         if not self._unfinished:
             output = RequestOutput(self._prompt.text, self._prompt.tokens, [each.output() for each in self.samples])
-        return Delta(self._index, request.sample_index, text, tokens, output, logprobs, request.finish_reason)
+        reasons = request.finish_reason, request.stop_reason
+        return Delta(self._index, request.sample_index, text, tokens, output, logprobs, *reasons)
