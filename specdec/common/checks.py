@@ -7,7 +7,7 @@ import reprlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from specdec.errors import SpecdecError
+from specdec.errors import InputError, SpecdecError
 
 _short = reprlib.Repr()
 _short.maxstring = _short.maxother = 60
@@ -21,22 +21,31 @@ def unknown(what: str, name: object, choices: Iterable[str]) -> SpecdecError:
     return SpecdecError(errors.unknown(what, name, choices))
 
 
-def refuse(name: str, wanted: str, value: object) -> SpecdecError:
-    return SpecdecError(f"{name} must be {wanted}, not {_short.repr(value)}.")
+def refuse(name: str, wanted: str, value: object, code: str = "invalid_value") -> SpecdecError:
+    return InputError(f"{name} must be {wanted}, not {_short.repr(value)}.", code)
 
 
 def integer(name: str, value: Any, low: int, high: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not low <= int(value) <= high:
-        raise refuse(name, f"an integer from {low} to {high}", value)
-    return int(value)
+    whole: Any = int(value) if isinstance(value, numbers.Integral) and not isinstance(value, bool) else math.nan
+    if not low <= whole <= high:
+        raise refuse(name, f"an integer from {low} to {high}", value, _range_code("integer", whole, high))
+    return whole
 
 
 def number(name: str, value: Any, low: float, high: float, *, above: bool = False) -> float:
     """`above` leaves `low` itself out."""
     real: Any = value if isinstance(value, numbers.Real) and not isinstance(value, bool) else math.nan
     if not low <= real <= high or (above and real == low):
-        raise refuse(name, f"a number {f'above {low:g}, up' if above else f'from {low:g}'} to {high:g}", value)
+        wanted = f"a number {f'above {low:g}, up' if above else f'from {low:g}'} to {high:g}"
+        raise refuse(name, wanted, value, _range_code("decimal", real, high))
     return float(real)
+
+
+def _range_code(kind: str, value: float, high: float) -> str:
+    """For a value that is out of range. NaN stands for one that is no number."""
+    if value > high:
+        return f"{kind}_above_max_value"
+    return f"{kind}_below_min_value" if value <= high else "invalid_type"
 
 
 def flag(name: str, value: Any) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 from specdec.common import checks
 from specdec.engine.prompt_image import PromptImage
 from specdec.engine.request import Request
-from specdec.errors import SpecdecError
+from specdec.errors import InputError, SpecdecError
 from specdec.frontend.images import as_rgb, decode_data_url
 from specdec.models.checkpoint.tokenizer import Tokenizer
 from specdec.models.source import ModelSource
@@ -146,9 +146,10 @@ class InputProcessor:
         return Encoded(text, self._tokenizer().encode(text, add_special_tokens) if text else [])
 
     def _too_long(self, size: str) -> SpecdecError:
-        return SpecdecError(
+        return InputError(
             f"The prompt is too long: it has {size}, and max_model_len {self._max_model_len} must also hold one "
-            "output token. Shorten the prompt or raise max_model_len."
+            "output token. Shorten the prompt or raise max_model_len.",
+            "context_length_exceeded",
         )
 
     def _token_ids(self, name: str, tokens: Iterable[Any]) -> list[int]:

@@ -26,7 +26,8 @@ class Stream:
                 encoded = inputs.encode(prompt)
                 requests = inputs.requests(encoded.tokens, options, encoded.images)
             except SpecdecError as error:
-                raise SpecdecError(f"prompts[{index}]: {error}" if len(prompts) > 1 else str(error)) from None
+                error.args = (f"prompts[{index}]: {error}" if len(prompts) > 1 else str(error),)
+                raise
             completions = Completions(index, encoded, [Completion(each, inputs.tokenizer) for each in requests])
             for sample in completions.samples:
                 sample.request.on_update = partial(self._update, completions, sample)

@@ -20,6 +20,7 @@ from specdec.server.errors import ApiError, json_response
 from specdec.server.service import Service
 
 BODY_SECONDS = 60
+BODY_PAUSE_SECONDS = 20
 
 
 def create_app(service: Service) -> ASGIApp:
@@ -104,12 +105,14 @@ async def _read(request: Request, service: Service) -> bytes:
     most, body = service.options.max_body_bytes, bytearray()
     _check_size(int(request.headers.get("content-length", 0)), most)
     try:
-        async with asyncio.timeout(BODY_SECONDS):
+        async with asyncio.timeout(BODY_SECONDS), asyncio.timeout(BODY_PAUSE_SECONDS) as pause:
             async for piece in request.stream():
                 body += piece
                 _check_size(len(body), most)
+                pause.reschedule(asyncio.get_running_loop().time() + BODY_PAUSE_SECONDS)
     except (TimeoutError, ClientDisconnect):
-        raise ApiError(408, f"The whole body did not arrive within {BODY_SECONDS} seconds.") from None
+        limits = f"within {BODY_SECONDS} seconds, with no pause of {BODY_PAUSE_SECONDS}"
+        raise ApiError(408, f"The body stopped after {len(body)} bytes. All of it must arrive {limits}.") from None
     return bytes(body)
 
 
@@ -123,6 +126,7 @@ async def _on_error(request: Request, error: Exception) -> Response:
         return error.response()
     if not isinstance(error, HTTPException):
         return ApiError(500, "The server met an error of its own. Its log has the details.").response()
-    response = ApiError(error.status_code, f"{error.detail}: {request.method} {request.scope['path']}").response()
+    message = f"{error.detail}: {request.method} {request.scope['path']}"
+    response = ApiError(error.status_code, message, code="unknown_url" if error.status_code == 404 else None).response()
     response.headers.update(error.headers or {})
     return response

@@ -1,18 +1,20 @@
 """What clients may send. These models check shapes and sizes; `SamplingParams` checks the values."""
 
+import codecs
 import inspect
 from dataclasses import fields
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 import transformers
 from PIL.Image import Image
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
-from pydantic_core import PydanticCustomError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator, model_validator
 
+from specdec.errors import SpecdecError
 from specdec.frontend.images import MAX_PIXELS, decode_data_url
 from specdec.frontend.inputs import Prompt
 from specdec.sampling import MAX_LOGPROBS, SamplingParams
 from specdec.server.errors import ApiError, to_json
+from specdec.server.validation import by_form, explain, form, refusal
 
 MAX_VALUES = 2**20
 MAX_STRUCTURES = 2**16  # strings, keys, lists and objects
@@ -21,14 +23,16 @@ MAX_STOPS = 16
 MAX_ID_ENTRIES = 1024
 MAX_MESSAGES = 4096
 MAX_PARTS = 256
+MAX_ROLE_LENGTH = 64
 MAX_IMAGES = 16
 MAX_TEMPLATE_VARIABLES = 32
 
 T = TypeVar("T")
 Many = Annotated[list[T], Field(fail_fast=True)]  # or a huge bad list would make an error for each entry
 Prompts = Annotated[list[T], Field(fail_fast=True, min_length=1, max_length=MAX_CHOICES)]
+Text = Annotated[str, form("str")]
 
-_SAMPLING = frozenset(field.name for field in fields(SamplingParams))
+_SAMPLING = [field.name for field in fields(SamplingParams)]
 # Passed as a template variable, one of these would steer the renderer, or replace the template itself.
 _RENDERER_ARGUMENTS = frozenset(inspect.signature(transformers.PreTrainedTokenizerBase.apply_chat_template).parameters)
 
@@ -42,21 +46,38 @@ def _ignored() -> Any:
     return Field(None, description="Has no bearing on the answer, and is ignored.")
 
 
-def _refusal(field: str, message: str) -> PydanticCustomError:
-    return PydanticCustomError("refused", "{message}", {"field": field, "message": message})
+def _prompt_form(value: Any) -> str:
+    """A list goes by its first entry."""
+    if not isinstance(value, list):
+        return type(value).__name__
+    return {str: "texts", list: "id lists"}.get(type(value[0]), "ids") if value else "ids"
+
+
+Stop = Annotated[
+    Text | Annotated[Many[str], Field(max_length=MAX_STOPS), form("list")], by_form("a string or an array of strings")
+]
+CompletionPrompt = Annotated[
+    Text
+    | Annotated[Prompts[str], form("texts")]
+    | Annotated[Many[int], Field(min_length=1), form("ids")]
+    | Annotated[Prompts[Many[int]], form("id lists")],
+    by_form("a string, an array of token ids, or an array of either", _prompt_form),
+]
 
 
 class _Strict(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid")
 
-    @model_validator(mode="after")
-    def _refuse_unsupported(self) -> Self:
-        for name in sorted(self.model_fields_set):
-            extra: Any = type(self).model_fields[name].json_schema_extra
-            if extra and getattr(self, name) not in extra["enum"]:
-                others = "".join(f" or set it to {to_json(value)}" for value in extra["enum"][1:])
-                raise _refusal(name, f"this server does not support it. Leave it out{others}")
-        return self
+    @field_validator("*")
+    @classmethod
+    def _refuse_unsupported(cls, value: Any, info: ValidationInfo) -> Any:
+        field = cls.model_fields.get(info.field_name or "")
+        extra: Any = field and field.json_schema_extra
+        if extra and value not in extra["enum"]:
+            others = "".join(f" or set it to {to_json(each)}" for each in extra["enum"][1:])
+            code = "unsupported_value" if others else "unsupported_parameter"
+            raise refusal(f"this server does not support it. Leave it out{others}", code)
+        return value
 
 
 class StreamOptions(_Strict):
@@ -66,6 +87,8 @@ class StreamOptions(_Strict):
 
 class Body(_Strict):
     """A null stands for the default, which is the checkpoint's where it has one."""
+
+    PROMPT_FIELD: ClassVar[str]
 
     model: str | None = None
     stream: bool | None = None
@@ -78,7 +101,7 @@ class Body(_Strict):
     seed: int | None = None
     max_tokens: int | None = None
     min_tokens: int | None = None
-    stop: Annotated[Many[str], Field(max_length=MAX_STOPS)] | str | None = None
+    stop: Stop | None = None
     stop_token_ids: Many[int] | None = Field(None, max_length=MAX_ID_ENTRIES)
     ignore_eos: bool | None = None
     repetition_penalty: float | None = None
@@ -91,20 +114,22 @@ class Body(_Strict):
     def parse(cls, raw: bytes) -> Self:
         _check_counts(raw)
         try:
-            return cls.model_validate_json(raw)
+            return cls.model_validate_json(raw.removeprefix(codecs.BOM_UTF8))
         except ValidationError as error:
-            raise _explained(error) from None
+            raise explain(error) from None
 
     def prompts(self) -> list[Prompt]:
         raise NotImplementedError
 
     def sampling(self) -> dict[str, Any]:
-        """The `SamplingParams` that the request sets."""
+        """The `SamplingParams` that the request sets, in that class's order."""
         return {name: value for name in _SAMPLING if (value := getattr(self, name)) is not None}
 
 
 class CompletionBody(Body):
-    prompt: str | Prompts[str] | Annotated[Many[int], Field(min_length=1)] | Prompts[Many[int]]
+    PROMPT_FIELD = "prompt"
+
+    prompt: CompletionPrompt
     logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
     best_of: Any = _unsupported(1)
     echo: Any = _unsupported(False)
@@ -114,7 +139,8 @@ class CompletionBody(Body):
         single = isinstance(self.prompt, str) or isinstance(self.prompt[0], int)
         listed: list[Any] = [self.prompt] if single else list(self.prompt)
         if (choices := len(listed) * (self.n or 1)) > MAX_CHOICES:
-            raise ApiError(400, f"These prompts and n make {choices} choices; the limit is {MAX_CHOICES}.", param="n")
+            message = f"These prompts and n make {choices} choices; the limit is {MAX_CHOICES}."
+            raise ApiError(400, message, code="integer_above_max_value", param="n")
         return [each if isinstance(each, str) else {"prompt_token_ids": each} for each in listed]
 
     def sampling(self) -> dict[str, Any]:
@@ -128,7 +154,11 @@ class ImageUrl(_Strict):
     @model_validator(mode="after")
     def _refuse_locations(self) -> Self:
         if not self.url.startswith("data:"):
-            raise _refusal("url", "this server fetches nothing. Send the image itself, as data:image/png;base64,DATA")
+            raise refusal(
+                "this server fetches nothing. Send the image itself, as data:image/png;base64,DATA",
+                "invalid_image_url",
+                "url",
+            )
         return self
 
 
@@ -142,9 +172,7 @@ class _Images:
         image = decode_data_url(url)
         self._pixels += image.width * image.height
         if self._pixels > MAX_PIXELS:
-            raise ApiError(
-                400, f"The images have over {MAX_PIXELS:,} pixels in all. Scale them down.", param="messages"
-            )
+            raise SpecdecError(f"The images have over {MAX_PIXELS:,} pixels in all. Scale them down.")
         return image
 
 
@@ -156,8 +184,10 @@ class Part(_Strict):
 
     @model_validator(mode="after")
     def _match_type(self) -> Self:
-        if getattr(self, self.type) is None or (self.text is not None and self.image_url is not None):
-            raise _refusal(self.type, f"a part of type {self.type} must have this field, and no other content")
+        if getattr(self, self.type) is None:
+            raise refusal(f"a part of type {self.type} must have this field", "missing_required_parameter", self.type)
+        if self.text is not None and self.image_url is not None:
+            raise refusal("a part has either text or an image_url. Send two parts")
         return self
 
     def for_engine(self, images: _Images) -> dict[str, Any]:
@@ -166,14 +196,26 @@ class Part(_Strict):
         return {"type": "image", "image": images.decode(self.image_url.url)}
 
 
+Content = Annotated[
+    Text | Annotated[Many[Part], Field(max_length=MAX_PARTS), form("list")], by_form("a string or an array of parts")
+]
+
+
 class Message(_Strict):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: Annotated[Many[Part], Field(max_length=MAX_PARTS)] | str
+    """A client library sends an answer back with every field that it knows, so any other field may be null."""
+
+    model_config = ConfigDict(extra="allow")
+    __pydantic_extra__: dict[str, None] = Field(init=False)
+
+    role: str = Field(max_length=MAX_ROLE_LENGTH, examples=["system", "developer", "user", "assistant"])
+    content: Content
     name: str | None = None
     annotations: Any = _ignored()
+    parsed: Any = _ignored()  # the openai client's helpers add it
     audio: Any = _unsupported()
     function_call: Any = _unsupported()
     refusal: Any = _unsupported()
+    tool_call_id: Any = _unsupported()
     tool_calls: Any = _unsupported([])
 
     def for_engine(self, images: _Images) -> dict[str, Any]:
@@ -183,8 +225,10 @@ class Message(_Strict):
 
 
 class ChatBody(Body):
+    PROMPT_FIELD = "messages"
+
     messages: Many[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
-    max_completion_tokens: int | None = None
+    max_completion_tokens: int | None = Field(None, ge=1, le=2**63 - 1)
     logprobs: bool | None = None
     top_logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
     chat_template_kwargs: dict[str, Any] | None = Field(None, max_length=MAX_TEMPLATE_VARIABLES)
@@ -212,15 +256,16 @@ class ChatBody(Body):
     @model_validator(mode="after")
     def _check_together(self) -> Self:
         if self.top_logprobs and not self.logprobs:
-            raise _refusal("top_logprobs", "it needs logprobs to be true")
+            raise refusal("it needs logprobs to be true", field="top_logprobs")
         if len({self.max_tokens, self.max_completion_tokens} - {None}) > 1:
-            raise _refusal("max_tokens", "it differs from max_completion_tokens. Give one of them")
+            raise refusal("it differs from max_completion_tokens. Give one of them", field="max_tokens")
         for name, value in (self.chat_template_kwargs or {}).items():
             if name in _RENDERER_ARGUMENTS or isinstance(value, list | dict):
-                raise _refusal("chat_template_kwargs", f"{name!r:.60} is not a template variable with a plain value")
+                message = f"{name!r:.60} is not a template variable with a plain value"
+                raise refusal(message, field="chat_template_kwargs")
         parts = (part for message in self.messages if isinstance(message.content, list) for part in message.content)
         if (images := sum(part.image_url is not None for part in parts)) > MAX_IMAGES:
-            raise _refusal("messages", f"there are {images} images; the limit is {MAX_IMAGES}")
+            raise refusal(f"there are {images} images; the limit is {MAX_IMAGES}", field="messages")
         return self
 
     def prompts(self) -> list[Prompt]:
@@ -241,17 +286,3 @@ def _check_counts(raw: bytes) -> None:
         raise ApiError(400, f"The request body has over {MAX_STRUCTURES:,} strings, lists and objects.")
     if outside.count(b",") >= MAX_VALUES:
         raise ApiError(400, f"The request body has over {MAX_VALUES:,} values.")
-
-
-def _explained(error: ValidationError) -> ApiError:
-    """A union fails once for each of its forms. The form that got furthest is the one that was meant."""
-    problems = error.errors(include_url=False, include_input=False)
-    problem = max(
-        problems, key=lambda each: (each["type"] != "extra_forbidden", len(each["loc"]), each["type"] == "too_long")
-    )
-    path = [str(step)[:60] for step in problem["loc"] if step != "str" and "[" not in str(step)]  # less the forms
-    if problem["type"] == "refused":
-        path.append(problem["ctx"]["field"])
-    cause = "this server does not know this field" if problem["type"] == "extra_forbidden" else problem["msg"]
-    param = ".".join(path) or None
-    return ApiError(400, f"{param or 'The request body'}: {cause}.", param=param)

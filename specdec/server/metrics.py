@@ -31,6 +31,12 @@ class Metrics(Collector):
         self._stats: dict[str, Any] = {}
         self.responses = Counter("specdec_responses", "Responses, by HTTP status.", ["status"], registry=registry)
         self.disconnects = Counter("specdec_disconnects", "Requests whose client left early.", registry=registry)
+        self.dropped = Counter(
+            "specdec_dropped_connections", "Connections that the server cut off.", ["reason"], registry=registry
+        )
+        self.non_finite = Counter(
+            "specdec_non_finite_requests", "Requests that ended on logits that were not finite.", registry=registry
+        )
         self.first_token = Histogram(
             "specdec_time_to_first_token_seconds", "From arrival to first token.", buckets=_SECONDS, registry=registry
         )

@@ -1,8 +1,10 @@
 """The server's life: listening, draining, and ending when the engine fails."""
 
 import asyncio
-import logging
 import socket
+import time
+from functools import partial
+from typing import Any
 
 import uvicorn
 
@@ -10,11 +12,12 @@ from specdec.common import checks
 from specdec.errors import SpecdecError
 from specdec.frontend.frontend import Frontend
 from specdec.server.app import create_app
+from specdec.server.connections import ACCEPT_BATCH, Connection
+from specdec.server.log import log, rate_limited
 from specdec.server.options import ServerOptions
 from specdec.server.service import Service
 
-log = logging.getLogger(__name__)
-
+BACKLOG = 2048  # connections that the kernel holds until they are accepted
 LAST_WORDS_SECONDS = 1  # for errors to reach clients before their connections close
 KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep theirs, so that they are the ones to close
 
@@ -37,8 +40,12 @@ class Server(uvicorn.Server):
 
     def __init__(self, frontend: Frontend, options: ServerOptions) -> None:
         self.service = Service(frontend, options)
+        protocol: Any = partial(Connection, self.service.connections)
         config = uvicorn.Config(
             create_app(self.service),
+            loop="asyncio",
+            http=protocol,
+            backlog=ACCEPT_BATCH,
             lifespan="off",
             ws="none",
             log_config=None,
@@ -46,26 +53,37 @@ class Server(uvicorn.Server):
             proxy_headers=False,
             server_header=False,
             timeout_keep_alive=KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=options.drain_seconds + LAST_WORDS_SECONDS,
         )
         super().__init__(config)
 
     def stop(self) -> None:
         self.should_exit = True
 
+    async def serve(self, sockets: list[socket.socket] | None = None) -> None:
+        with rate_limited():
+            await super().serve(sockets)
+
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         self._loop = asyncio.get_running_loop()
         self.service.stepper.on_failure = self._on_failure
         await super().startup(sockets)
         for listener in sockets or ():
+            listener.listen(BACKLOG)  # asyncio has one number for both the kernel's queue and its own batch
+            log.info("Taking at most %d connections.", self.service.connections.limit)
             log.info("Serving %s at %s/v1", self.service.options.model_name, url(listener))
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """Every request ends by itself, as if its client had left. uvicorn would cancel each, with a traceback."""
         seconds = self.service.options.drain_seconds
         if not self.service.failure:
             log.info("Stopping. Running requests have %d seconds to finish.", seconds)
-        self._loop.call_later(seconds, self.service.halt)
-        await super().shutdown(sockets)
+        deadline, drained = time.monotonic() + seconds, asyncio.create_task(super().shutdown(sockets))
+        while time.monotonic() < deadline and not (drained.done() or self.force_exit or self.service.failure):
+            await asyncio.wait([drained], timeout=0.1)
+        self.service.halt()
+        await asyncio.wait([drained], timeout=LAST_WORDS_SECONDS)
+        self.service.connections.drop_all()
+        await asyncio.wait([drained, *self.server_state.tasks])
         self.service.stepper.on_failure = lambda error: None
 
     def _on_failure(self, error: BaseException) -> None:
@@ -77,7 +95,6 @@ class Server(uvicorn.Server):
 
     def _wind_up(self) -> None:
         self.service.halt()
-        self.config.timeout_graceful_shutdown = LAST_WORDS_SECONDS
         self._loop.call_later(LAST_WORDS_SECONDS, self.stop)
 
 
