@@ -1,13 +1,18 @@
-"""What the server's benchmarks share: a light HTTP client, and a tokenizer for made-up models."""
+"""What the server's benchmarks share: a light HTTP client, the server's process, and made-up models."""
 
 import asyncio
 import json
+import re
 import string
+import subprocess
+import sys
+import threading
 from collections.abc import AsyncIterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-LETTERS = string.ascii_lowercase
+LETTERS, VOCABULARY = string.ascii_lowercase, 256
+TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
 
 
 class Connection:
@@ -30,6 +35,19 @@ class Connection:
     async def read(self) -> bytes:
         return await self._reader.readexactly(int(self._headers["content-length"]))
 
+    async def skip(self) -> int:
+        """Reads a whole answer or a stream without keeping it, and returns its size."""
+        if "content-length" in self._headers:
+            total = int(self._headers["content-length"])
+            for at in range(0, total, 2**16):
+                await self._reader.readexactly(min(2**16, total - at))
+            return total
+        total = 0
+        while size := int(await self._reader.readline(), 16):
+            total += len(await self._reader.readexactly(size + 2)) - 2
+        await self._reader.readline()
+        return total
+
     async def events(self) -> AsyncIterator[dict[str, Any]]:
         pending = b""
         while size := int(await self._reader.readline(), 16):
@@ -43,6 +61,58 @@ class Connection:
         if self._writer:
             self._writer.close()
         self._writer = None
+
+
+class ServerProcess:
+    """`specdec serve` on a free port of loopback, which may open only `descriptors` files if that is given."""
+
+    def __init__(self, model: str, *flags: str, descriptors: int | None = None) -> None:
+        command = [sys.executable, "-m", "specdec", "serve", "--model", model, "--port=0", *flags]
+        limit = ["sh", "-c", f'ulimit -n {descriptors} && exec "$@"', "sh"] if descriptors else []
+        self._process = subprocess.Popen([*limit, *command], stderr=subprocess.PIPE, text=True)
+        self._reader = threading.Thread(target=self._read_log, daemon=True)
+        self.pid = self._process.pid
+        self.log: list[str] = []  # its lines since it began to serve
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._process.kill()
+
+    def port(self) -> int:
+        """Waits until it serves, and passes its log on. Call it once."""
+        for line in self._process.stderr:
+            sys.stderr.write(line)
+            if found := re.search(r":(\d+)/v1$", line):
+                self._reader.start()
+                return int(found[1])
+        raise SystemExit("The server did not start.")
+
+    def stop(self) -> int:
+        """Sends SIGTERM, and returns the exit status."""
+        self._process.terminate()
+        status = self._process.wait(60)
+        self._reader.join()
+        return status
+
+    def _read_log(self) -> None:
+        for line in self._process.stderr:
+            sys.stderr.write(line)
+            self.log.append(line)
+
+
+def make_model(folder: Path, context: int) -> None:
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2, "num_hidden_layers": 2}
+    config = transformers.LlamaConfig(
+        vocab_size=VOCABULARY, max_position_embeddings=context, initializer_range=0.2, **sizes
+    )
+    transformers.LlamaForCausalLM(config).save_pretrained(folder)
+    add_tokenizer(folder, VOCABULARY)
 
 
 def add_tokenizer(folder: Path, size: int) -> None:

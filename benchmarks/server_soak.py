@@ -3,7 +3,8 @@
     python benchmarks/server_soak.py [--requests 10000] [--concurrency 64]
 
 A tenth of the requests are malformed and a tenth hang up in mid-stream. The server speculates; the right answers
-come from a plain `LLM` with a roomy cache. Prints JSON, and exits 1 if a check fails.
+come from a plain `LLM` with a roomy cache. Then a second server meets the accidents of `server_accidents.py`.
+Prints JSON, and exits 1 if a check fails.
 """
 
 import argparse
@@ -11,11 +12,8 @@ import asyncio
 import json
 import random
 import re
-import shutil
-import subprocess
 import sys
 import tempfile
-import threading
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -23,14 +21,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import psutil
-import torch
-import transformers
-from server_kit import LETTERS, Connection, add_tokenizer
+import server_accidents
+from server_kit import CHAT, LETTERS, TEXT, VOCABULARY, Connection, ServerProcess, make_model
 
 from specdec import LLM, SamplingParams
 
-VOCABULARY, DISTINCT, MOST_GROWTH_MIB = 256, 1000, 8
-TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
+DISTINCT, MOST_GROWTH_MIB = 1000, 8
 # float64, so that no near-tie lets two batchings pick different tokens.
 FLAGS = ["--backend=cpu", "--dtype=float64", "--max-num-seqs=32", "--block-size=4", "--num-blocks=128"]
 DRAFTER = '--speculative-config={"method": "ngram", "num_speculative_tokens": 2}'
@@ -38,7 +34,7 @@ MALFORMED = [
     b'{"prompt": "a"',
     b'{"prompt": "\xff"}',
     b'{"prompt": ""}',
-    b'{"prompt": [256]}',
+    b'{"prompt": [%d]}' % VOCABULARY,
     b'{"prompt": "a", "n": 1000}',
     b'{"prompt": "a", "top_p": NaN}',
     b'{"prompt": "a", "echo": true, "stream": true}',
@@ -52,16 +48,6 @@ class Case(NamedTuple):
     body: dict[str, Any]
     texts: list[str]
     tokens: int
-
-
-def make_model(folder: Path) -> None:
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2, "num_hidden_layers": 2}
-    config = transformers.LlamaConfig(
-        vocab_size=VOCABULARY, max_position_embeddings=128, initializer_range=0.2, **sizes
-    )
-    transformers.LlamaForCausalLM(config).save_pretrained(folder)
-    add_tokenizer(folder, VOCABULARY)
 
 
 def make_cases(folder: Path, count: int) -> list[Case]:
@@ -173,30 +159,16 @@ def main() -> int:
     if arguments.requests < 10 or arguments.concurrency < 1:
         parser.error("it takes at least 10 requests and one client")
     with tempfile.TemporaryDirectory() as folder:
-        make_model(Path(folder))
-        command = [sys.executable, "-m", "specdec", "serve", "--model", folder, "--port=0", *FLAGS, DRAFTER]
-        server = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
-        try:
+        make_model(Path(folder), 128)
+        with ServerProcess(folder, *FLAGS, DRAFTER) as server:
             cases = make_cases(Path(folder), min(DISTINCT, arguments.requests))
-            soak, start = Soak(port_of(server), server.pid, cases, arguments.requests), time.perf_counter()
+            soak, start = Soak(server.port(), server.pid, cases, arguments.requests), time.perf_counter()
             metrics = asyncio.run(asyncio.wait_for(soak.run(arguments.concurrency), arguments.timeout))
-            seconds = time.perf_counter() - start
-            server.terminate()
-            result = report(soak, metrics, seconds, server.wait(60))
-        finally:
-            server.kill()
+            result = report(soak, metrics, time.perf_counter() - start, server.stop())
+    result["accidents"], checks = server_accidents.run(arguments.timeout)
+    result["checks"] |= checks
     print(json.dumps(result))
     return 0 if all(result["checks"].values()) else 1
-
-
-def port_of(server: subprocess.Popen) -> int:
-    """Waits until it serves, and passes its log on."""
-    for line in server.stderr:
-        sys.stderr.write(line)
-        if found := re.search(r":(\d+)/v1$", line):
-            threading.Thread(target=shutil.copyfileobj, args=(server.stderr, sys.stderr), daemon=True).start()
-            return int(found[1])
-    raise SystemExit("The server did not start.")
 
 
 if __name__ == "__main__":

@@ -3,8 +3,6 @@
 import logging
 import math
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 log = logging.getLogger("specdec.server")
 
@@ -32,14 +30,7 @@ class _RateLimit(logging.Filter):
         return True
 
 
-@contextmanager
-def rate_limited() -> Iterator[None]:
+def limit_repeats() -> None:
     """Covers the libraries too, which log each malformed request and each failure to accept a connection."""
-    limit, loggers = _RateLimit(), [log, logging.getLogger("uvicorn.error"), logging.getLogger("asyncio")]
-    for logger in loggers:
-        logger.addFilter(limit)
-    try:
-        yield
-    finally:
-        for logger in loggers:
-            logger.removeFilter(limit)
+    for logger in (log, logging.getLogger("uvicorn.error"), logging.getLogger("asyncio")):
+        logger.filters = [each for each in logger.filters if not isinstance(each, _RateLimit)] + [_RateLimit()]

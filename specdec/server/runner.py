@@ -13,7 +13,7 @@ from specdec.errors import SpecdecError
 from specdec.frontend.frontend import Frontend
 from specdec.server.app import create_app
 from specdec.server.connections import ACCEPT_BATCH, Connection
-from specdec.server.log import log, rate_limited
+from specdec.server.log import limit_repeats, log
 from specdec.server.options import ServerOptions
 from specdec.server.service import Service
 
@@ -59,11 +59,8 @@ class Server(uvicorn.Server):
     def stop(self) -> None:
         self.should_exit = True
 
-    async def serve(self, sockets: list[socket.socket] | None = None) -> None:
-        with rate_limited():
-            await super().serve(sockets)
-
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        limit_repeats()
         self._loop = asyncio.get_running_loop()
         self.service.stepper.on_failure = self._on_failure
         await super().startup(sockets)

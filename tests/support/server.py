@@ -17,7 +17,7 @@ import openai  # noqa: E402
 from prometheus_client.parser import text_string_to_metric_families  # noqa: E402
 
 from specdec import LLM  # noqa: E402
-from specdec.server import bodies  # noqa: E402, F401
+from specdec.server import answers, bodies, connections  # noqa: E402, F401
 from specdec.server.options import ServerOptions  # noqa: E402
 from specdec.server.runner import Server, listen, url  # noqa: E402
 from tests.support.engine import engine_of  # noqa: E402
@@ -71,7 +71,11 @@ def read(connection):
     response = connection.getresponse()
     text = response.read().decode()
     connection.close()
-    return response.status, json.loads(text) if response.getheader("content-type") == "application/json" else text
+    return response.status, strict_json(text) if response.getheader("content-type") == "application/json" else text
+
+
+def strict_json(text):
+    return json.loads(text, parse_constant=lambda name: pytest.fail(f"JSON has no {name}"))
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """The official client gets what `LLM` gives, in the shapes that its own types describe."""
 
+import asyncio
 import json
 import shutil
 from collections import defaultdict
@@ -14,7 +15,7 @@ from specdec import SamplingParams
 from specdec.engine.plan import SlotResult
 from tests.support import models
 from tests.support.engine import engine_of
-from tests.support.server import CHAT, HELLO, TEXT, openai, ration_steps
+from tests.support.server import CHAT, HELLO, TEXT, answers, openai, ration_steps
 
 BASE = {"seed": 3, "max_tokens": 20}
 OPTIONS = [
@@ -138,6 +139,50 @@ def test_an_answer_can_go_back_as_a_message(server):
     meant = [{"role": "system", "content": "Be brief"}, {"role": "assistant", "content": first.content}, *HELLO]
     answer = server.client.chat.completions.create(model="tiny", messages=sent, **BASE)
     assert answer.choices[0].message.content == server.llm.chat(meant, SamplingParams(**BASE))[0].outputs[0].text
+
+
+def test_what_the_clients_helpers_return_can_go_back_too(server):
+    chat, request = server.client.chat.completions, {"model": "tiny", "messages": HELLO, "seed": 1, "max_tokens": 40}
+    request["stop"] = chat.create(**request).choices[0].message.content[4:]  # the helpers refuse an answer cut short
+    with chat.stream(**request) as stream:
+        streamed = stream.get_final_completion().choices[0].message
+    parsed = chat.parse(**request).choices[0].message
+    plain = {"role": "assistant", "content": streamed.content}
+    forms = [plain, streamed, parsed, streamed.model_dump(), parsed.to_dict(), plain | {"reasoning_content": None}]
+    replies = [chat.create(model="tiny", messages=[*HELLO, each, *HELLO], **BASE).choices for each in forms]
+    assert replies == [replies[0]] * len(forms)
+
+
+@pytest.mark.parametrize("role", ["User", "human"])
+def test_a_role_means_what_it_does_to_the_llm(server, role):
+    messages = [{"role": role, "content": "Hello"}]
+    answer = server.client.chat.completions.create(model="tiny", messages=messages, **BASE)
+    assert answer.choices[0].message.content == server.llm.chat(messages, SamplingParams(**BASE))[0].outputs[0].text
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_large_answer_is_formatted_and_written_in_slices(server, stream, monkeypatch):
+    """With a turn of the event loop between any two, even if all of the answer has come at once."""
+    body = {"messages": HELLO, "n": 4, "logprobs": True, "top_logprobs": 20, "stream": stream} | BASE
+    expected = server.llm.chat(HELLO, SamplingParams(n=4, logprobs=20, **BASE))[0].outputs
+    turns, news = [0], answers.Answer._news
+
+    def counted(self, deltas):
+        turns[-1] += len(deltas)
+        asyncio.get_running_loop().call_soon(turns.append, 0)
+        return news(self, deltas)
+
+    monkeypatch.setattr(answers.Answer, "_news", counted)
+    monkeypatch.setattr("specdec.server.service.CHUNK_GAP_SECONDS", 3600)
+    monkeypatch.setattr("specdec.server.service.SLICE_ENTRIES", 21 * 5)
+    monkeypatch.setattr("specdec.server.sending.WRITE_BYTES", 1000)
+    _, answer = server.send(CHAT, body)
+    assert max(turns) == 5 < sum(turns)
+    parts = [json.loads(each.removeprefix("data: ")) for each in answer.split("\n\n")[:-2]] if stream else [answer]
+    choices = [choice for part in parts for choice in part["choices"] if choice["logprobs"]]
+    for sample in expected:
+        entries = [entry for each in choices if each["index"] == sample.index for entry in each["logprobs"]["content"]]
+        assert [(each["token"], len(each["top_logprobs"])) for each in entries] == [(each, 20) for each in sample.text]
 
 
 def test_defaults_are_the_checkpoints(make_server, tiny, tmp_path):

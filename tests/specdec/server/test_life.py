@@ -1,11 +1,15 @@
 """Slow and vanished clients, a full queue, draining, and the engine's death."""
 
+import logging
 import re
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import threading
+from contextlib import ExitStack
+from http.client import IncompleteRead
 
 import pytest
 
@@ -97,6 +101,24 @@ def test_requests_that_outlast_the_drain_get_an_error(make_server):
     assert (status, body["error"]["code"]) == (503, "shutting_down")
 
 
+@pytest.mark.parametrize("forced", [False, True], ids=["drained", "second-ctrl-c"])
+def test_stopping_drops_clients_that_do_not_read_with_one_message(make_server, forced, monkeypatch, caplog):
+    monkeypatch.setattr("specdec.server.runner.LAST_WORDS_SECONDS", 0.05)
+    monkeypatch.setattr("specdec.server.connections.UNREAD_SECONDS", 3600)
+    server = make_server(send_buffer=4096, drain_seconds=3600 * forced)
+    body = LONG | {"n": 8, "max_tokens": 40, "logprobs": 20}
+    stalled = [server.open(TEXT, body | {"stream": stream}, receive_buffer=4096) for stream in (False, True)]
+    until(lambda: sum(each.flow.write_paused for each in list(server.runner.server_state.connections)) == 2)
+    server.runner.force_exit = forced
+    server.runner.stop()
+    server.thread.join(PATIENCE)
+    (record,) = (each for each in caplog.records if each.levelno > logging.INFO)
+    assert "the server is stopping" in record.message and not record.exc_info
+    for connection in stalled:
+        with pytest.raises((IncompleteRead, ConnectionError)):
+            read(connection)
+
+
 def test_a_failed_engine_fails_every_request_and_ends_the_server(make_server, monkeypatch, caplog):
     monkeypatch.setattr("specdec.server.runner.LAST_WORDS_SECONDS", PATIENCE)
     server = make_server(engine={"max_num_seqs": 1})
@@ -153,6 +175,19 @@ def test_sigterm_drains_and_exits_0(command, tmp_path):
     go.touch()
     assert sum(len(chunk.choices[0].text) for chunk in chunks) == 100
     assert process.wait(PATIENCE) == 0
+
+
+@pytest.mark.slow
+def test_more_silent_connections_than_descriptors(command):
+    process, client = command("import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (64, 200))")
+    with ExitStack() as stack:
+        for _ in range(300):
+            stack.enter_context(socket.create_connection(("127.0.0.1", client.base_url.port)))
+        assert client.completions.create(model="tiny", **LONG).usage.completion_tokens == 100
+    process.send_signal(signal.SIGTERM)
+    assert process.wait(PATIENCE) == 0
+    dropped, stopping = process.stderr.read().splitlines()
+    assert "its limit of" in dropped and "Stopping" in stopping
 
 
 @pytest.mark.slow

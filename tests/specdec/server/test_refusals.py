@@ -2,7 +2,9 @@
 
 import json
 import logging
+import re
 import shutil
+from itertools import product
 
 import pytest
 
@@ -10,6 +12,11 @@ from specdec import SpecdecError
 from tests.support.server import CHAT, HELLO, JSON, TEXT, ServerOptions, bodies, connect, openai, read
 
 TOOL = {"type": "function", "function": {"name": "f"}}
+MISSING, VARIABLES = "missing_required_parameter", "chat_template_kwargs"
+
+
+def with_message(**fields):
+    return {"messages": [HELLO[0] | fields]}
 
 
 def with_parts(*parts):
@@ -23,42 +30,92 @@ def refused(answer, status):
 
 
 @pytest.mark.parametrize(
-    ("path", "extra", "param", "words"),
+    ("path", "extra", "param", "code", "words"),
     [
-        (CHAT, {"tools": [TOOL]}, "tools", "does not support"),
-        (CHAT, {"tool_choice": "required"}, "tool_choice", "does not support"),
-        (CHAT, {"response_format": {"type": "json_object"}}, "response_format", "does not support"),
-        (CHAT, {"reasoning_effort": "low"}, "reasoning_effort", "does not support"),
-        (CHAT, {"messages": [HELLO[0] | {"tool_calls": [TOOL]}]}, "messages.0.tool_calls", "does not support"),
-        (CHAT, {"guided_regex": "a*"}, "guided_regex", "does not know"),
-        (CHAT, {"messages": [{"role": "tool", "content": "x"}]}, "messages.0.role", "'user'"),
-        (CHAT, {"messages": []}, "messages", "at least 1"),
-        (CHAT, {"top_logprobs": 2}, "top_logprobs", "needs logprobs"),
-        (CHAT, {"max_tokens": 2, "max_completion_tokens": 3}, "max_tokens", "differs"),
-        (CHAT, {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "chat_template_kwargs", "not a template var"),
-        (CHAT, {"chat_template_kwargs": {"custom_tools": [TOOL]}}, "chat_template_kwargs", "plain value"),
-        (CHAT, with_parts({"type": "text"}), "messages.0.content.0.text", "must have"),
-        (CHAT, with_parts({"type": "image", "image": "a.png"}), "messages.0.content.0.type", "'image_url'"),
-        (TEXT, {"echo": True}, "echo", "does not support"),
-        (TEXT, {"suffix": "x"}, "suffix", "does not support"),
-        (TEXT, {"best_of": 2}, "best_of", "does not support"),
-        (TEXT, {"n": 129}, "n", "128"),
-        (TEXT, {"n": 65, "prompt": ["a", "b"]}, "n", "130 choices"),
-        (TEXT, {"stop": ["x"] * 17}, "stop", "at most 16"),
-        (TEXT, {"stop": "x" * 1025}, None, "1024 characters"),
-        (TEXT, {"max_tokens": "5"}, "max_tokens", "integer"),
-        (TEXT, {"temperature": float("nan")}, None, "temperature"),
-        (TEXT, {"logit_bias": {"128": 1}}, None, "vocabulary"),
-        (TEXT, {"prompt": [128]}, None, "vocabulary"),
-        (TEXT, {"prompt": ""}, None, "empty"),
-        (TEXT, {"prompt": "x" * 128, "stream": True}, None, "too long"),
-        (TEXT, {"prompt": "\ud800"}, None, "Invalid JSON"),
+        (CHAT, {"tools": [TOOL]}, "tools", "unsupported_value", "does not support"),
+        (CHAT, {"tool_choice": "required"}, "tool_choice", "unsupported_value", "does not support"),
+        (CHAT, {"response_format": {"type": "json_object"}}, "response_format", "unsupported_value", "not support"),
+        (CHAT, {"reasoning_effort": "low"}, "reasoning_effort", "unsupported_parameter", "does not support"),
+        (CHAT, {"guided_regex": "a*"}, "guided_regex", "unknown_parameter", "does not know"),
+        (CHAT, {"messages": []}, "messages", "empty_array", "at least 1"),
+        (CHAT, {"messages": "Hi"}, "messages", "invalid_type", "expected an array, but got a string"),
+        (CHAT, {"messages": ["Hi"]}, "messages[0]", "invalid_type", "expected an object, but got a string"),
+        (CHAT, {"messages": [*HELLO, {"role": "user"}]}, "messages[1].content", MISSING, "required"),
+        (CHAT, with_message(content=None), "messages[0].content", "invalid_type", "or an array of parts, but got null"),
+        (CHAT, with_message(content=None, tool_calls=[TOOL]), "messages[0].tool_calls", "unsupported_value", "support"),
+        (CHAT, with_message(role="tool", tool_call_id="a"), "messages[0].tool_call_id", "unsupported_parameter", "not"),
+        (CHAT, with_message(role=1), "messages[0].role", "invalid_type", "expected a string, but got an integer"),
+        (CHAT, with_message(role="a" * 65), "messages[0].role", "string_above_max_length", "64"),
+        (CHAT, with_message(weight=1), "messages[0].weight", "unknown_parameter", "does not know"),
+        (CHAT, with_message(content="x" * 128), "messages", "context_length_exceeded", "too long"),
+        (CHAT, with_parts("Hi"), "messages[0].content[0]", "invalid_type", "expected an object"),
+        (CHAT, with_parts({"type": "text"}), "messages[0].content[0].text", MISSING, "must have"),
+        (CHAT, with_parts({"type": "file", "file": {}}), "messages[0].content[0].type", "invalid_value", "not 'file'"),
+        (CHAT, {"top_logprobs": 2}, "top_logprobs", "invalid_value", "needs logprobs"),
+        (CHAT, {"max_tokens": 2, "max_completion_tokens": 3}, "max_tokens", "invalid_value", "differs"),
+        (CHAT, {"max_completion_tokens": 0}, "max_completion_tokens", "integer_below_min_value", "1, not 0"),
+        (CHAT, {"max_completion_tokens": 2, "min_tokens": 3}, "min_tokens", "invalid_value", "is over"),
+        (CHAT, {VARIABLES: {"chat_template": "{{ 1 }}"}}, VARIABLES, "invalid_value", "not a template variable"),
+        (CHAT, {VARIABLES: {"custom_tools": [TOOL]}}, VARIABLES, "invalid_value", "plain value"),
+        (TEXT, {"echo": True}, "echo", "unsupported_value", "does not support"),
+        (TEXT, {"suffix": "x"}, "suffix", "unsupported_value", "does not support"),
+        (TEXT, {"best_of": 2}, "best_of", "unsupported_value", "does not support"),
+        (TEXT, {"n": 129}, "n", "integer_above_max_value", "128, not 129"),
+        (TEXT, {"n": 65, "prompt": ["a", "b"]}, "n", "integer_above_max_value", "130 choices"),
+        (TEXT, {"stop": ["x"] * 17}, "stop", "array_above_max_length", "at most 16"),
+        (TEXT, {"stop": "x" * 1025}, "stop", "invalid_value", "1024 characters"),
+        (TEXT, {"stop": 1}, "stop", "invalid_type", "a string or an array of strings, but got an integer"),
+        (TEXT, {"stop": ["x", None]}, "stop[1]", "invalid_type", "expected a string, but got null"),
+        (TEXT, {"stop_token_ids": [128]}, "stop_token_ids", "integer_above_max_value", "vocabulary"),
+        (TEXT, {"max_tokens": "5"}, "max_tokens", "invalid_type", "expected an integer, but got a string"),
+        (TEXT, {"max_tokens": -1}, "max_tokens", "integer_below_min_value", "not -1"),
+        (TEXT, {"temperature": float("nan")}, "temperature", "invalid_type", "not nan"),
+        (TEXT, {"temperature": -1}, "temperature", "decimal_below_min_value", "from 0"),
+        (TEXT, {"top_p": 1.5, "seed": 1}, "top_p", "decimal_above_max_value", "not 1.5"),
+        (TEXT, {"logit_bias": {"128": 1}}, "logit_bias", "integer_above_max_value", "vocabulary"),
+        (TEXT, {"logit_bias": dict.fromkeys(range(1025), 1)}, "logit_bias", "object_above_max_properties", "1025"),
+        (TEXT, {"stream_options": {"usage": True}}, "stream_options.usage", "unknown_parameter", "does not know"),
+        (TEXT, {"prompt": None}, "prompt", "invalid_type", "or an array of either, but got null"),
+        (TEXT, {"prompt": []}, "prompt", "empty_array", "at least 1"),
+        (TEXT, {"prompt": ["a"] * 129}, "prompt", "array_above_max_length", "129 entries, and may have at most 128"),
+        (TEXT, {"prompt": [[1]] * 129}, "prompt", "array_above_max_length", "129 entries"),
+        (TEXT, {"prompt": ["a", 1]}, "prompt[1]", "invalid_type", "expected a string"),
+        (TEXT, {"prompt": [1, "a"]}, "prompt[1]", "invalid_type", "expected an integer"),
+        (TEXT, {"prompt": [[1], [2, 0.5]]}, "prompt[1][1]", "invalid_type", "but got a decimal number"),
+        (TEXT, {"prompt": [128]}, "prompt", "integer_above_max_value", "vocabulary"),
+        (TEXT, {"prompt": ""}, "prompt", "invalid_value", "empty"),
+        (TEXT, {"prompt": "x" * 128, "stream": True}, "prompt", "context_length_exceeded", "too long"),
+        (TEXT, {"prompt": "x" * 200_000}, "prompt", "context_length_exceeded", "too long"),
+        (TEXT, {"prompt": [[1], [1] * 128]}, "prompt", "context_length_exceeded", "prompts[1]: The prompt is too long"),
+        (TEXT, {"prompt": "\ud800"}, None, "invalid_json", "Invalid JSON"),
     ],
 )
-def test_a_bad_field_is_named(server, path, extra, param, words):
+def test_a_bad_field_is_named(server, path, extra, param, code, words):
     error = refused(server.send(path, ({"messages": HELLO} if path == CHAT else {"prompt": "a"}) | extra), 400)
-    assert (error.param, error.type) == (param, "invalid_request_error")
+    assert (error.param, error.code, error.type) == (param, code, "invalid_request_error")
     assert words in error.message
+
+
+@pytest.mark.parametrize("model", [bodies.ChatBody, bodies.CompletionBody])
+def test_a_value_of_any_type_in_any_field_is_taken_or_named(model):
+    good = {"messages": HELLO} if model is bodies.ChatBody else {"prompt": "a"}
+    plain = [None, True, -1, 10**400, 0.5, "a", [], {}]
+    for name, value in product(model.model_fields, [*plain, *([each] for each in plain), {"a": 1}]):
+        try:
+            model.parse(json.dumps(good | {name: value}).encode())
+        except bodies.ApiError as error:
+            assert re.fullmatch(rf"{name}(\[0\])?(\.a|\.role)?", error.param)
+            assert error.code and str(error).startswith(f"{error.param}: ")
+
+
+def test_the_body_itself_is_named(server):
+    error = refused(server.send(CHAT, {"prompt": "a"}), 400)
+    assert (error.param, error.code) == ("messages", MISSING)
+    assert refused(server.send(CHAT, b"[]"), 400).message == "The request body: expected an object, but got an array."
+
+
+def test_a_body_may_start_with_a_byte_order_mark(server):
+    assert server.send(TEXT, '{"prompt": "a"}'.encode("utf-8-sig"))[0] == 200
 
 
 def test_every_field_of_the_official_client_has_been_decided_on():
@@ -107,17 +164,20 @@ def test_a_large_body_of_unstated_length_is_refused(server):
     refused(server.send(TEXT, iter([b" " * 2**16] * 5)), 413)
 
 
-def test_a_body_that_never_comes(server, monkeypatch):
-    monkeypatch.setattr("specdec.server.app.BODY_SECONDS", 0.01)
+@pytest.mark.parametrize("limit", ["BODY_SECONDS", "BODY_PAUSE_SECONDS"])
+def test_a_body_that_never_comes(server, monkeypatch, limit):
+    for name in ("BODY_SECONDS", "BODY_PAUSE_SECONDS"):
+        monkeypatch.setattr(f"specdec.server.app.{name}", 0.01 if name == limit else 3600)
     refused(read(server.open(TEXT, b"{", JSON | {"content-length": "2"})), 408)
 
 
 def test_other_mistakes_have_the_same_shape(server):
-    refused(server.send("/v1/embeddings", {}), 404)
+    assert refused(server.send("/v1/embeddings", {}), 404).code == "unknown_url"
     refused(server.send(CHAT), 405)
     refused(server.send(TEXT, {"prompt": "a"}, {"content-type": "text/plain"}), 415)
-    with pytest.raises(openai.NotFoundError, match="has 'tiny'"):
+    with pytest.raises(openai.NotFoundError, match="has 'tiny'") as caught:
         server.client.completions.create(model="other", prompt="a")
+    assert (caught.value.code, caught.value.param) == ("model_not_found", "model")
 
 
 def test_templates_render_in_a_sandbox_with_their_variables(make_server, tiny, tmp_path):
