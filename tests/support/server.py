@@ -17,7 +17,7 @@ import openai  # noqa: E402
 from prometheus_client.parser import text_string_to_metric_families  # noqa: E402
 
 from specdec import LLM  # noqa: E402
-from specdec.server import bodies  # noqa: E402, F401
+from specdec.server import answers, bodies, connections  # noqa: E402, F401
 from specdec.server.options import ServerOptions  # noqa: E402
 from specdec.server.runner import Server, listen, url  # noqa: E402
 from tests.support.engine import engine_of  # noqa: E402
@@ -35,9 +35,9 @@ def connect(address, key="none"):
 
 
 @dataclass
-class Site:
+class LiveServer:
     llm: LLM
-    server: Server
+    runner: Server
     thread: threading.Thread
     url: str
     port: int
@@ -71,7 +71,11 @@ def read(connection):
     response = connection.getresponse()
     text = response.read().decode()
     connection.close()
-    return response.status, json.loads(text) if response.getheader("content-type") == "application/json" else text
+    return response.status, strict_json(text) if response.getheader("content-type") == "application/json" else text
+
+
+def strict_json(text):
+    return json.loads(text, parse_constant=lambda name: pytest.fail(f"JSON has no {name}"))
 
 
 @contextmanager
@@ -85,7 +89,7 @@ def serving(llm, send_buffer=None, **options):
         thread.start()
         try:
             with connect(address, options.get("api_key", "none")) as client:
-                yield Site(llm, server, thread, address, port, client)
+                yield LiveServer(llm, server, thread, address, port, client)
         finally:
             server.stop()
             thread.join(PATIENCE)
