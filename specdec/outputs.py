@@ -1,6 +1,6 @@
 """What `LLM` gives back."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -9,7 +9,9 @@ class Logprob:
 
     logprob: float
     rank: int  # 1 is the likeliest
-    decoded_token: str
+    decoded_token: str  # the characters of the output that it completes, or a special token's name
+    token_bytes: tuple[int, ...] = field(default=(), compare=False)  # exact, even for part of a character
+    text_offset: int = field(default=0, compare=False)  # characters of the output before it
 
 
 @dataclass

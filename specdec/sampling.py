@@ -22,7 +22,7 @@ class SamplingParams:
     n: int = 1
     temperature: float = 1.0  # 0 is greedy
     top_k: int = 0  # 0 or -1 is off
-    top_p: float = 1.0
+    top_p: float = 1.0  # 0 keeps only the likeliest token
     min_p: float = 0.0
     seed: int | None = None
     max_tokens: int | None = 16  # None runs to the end of the context
@@ -46,7 +46,7 @@ class SamplingParams:
         self.n = checks.integer("n", self.n, 1, MAX_SAMPLES)
         self.temperature = checks.number("temperature", self.temperature, 0, 1e6)
         self.top_k = checks.integer("top_k", self.top_k, -1, _INT_MAX)
-        self.top_p = checks.number("top_p", self.top_p, 0, 1, above=True)
+        self.top_p = checks.number("top_p", self.top_p, 0, 1)
         self.min_p = checks.number("min_p", self.min_p, 0, 1)
         if self.seed is not None:
             self.seed = checks.integer("seed", self.seed, -(2**63), 2**64 - 1)

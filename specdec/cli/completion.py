@@ -2,10 +2,11 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import asdict
 from itertools import chain, islice
+from typing import Any
 
 from specdec.cli import terminal
 from specdec.cli.options import Options
@@ -63,13 +64,13 @@ class Completion:
     def _outcomes(self, llm: LLM, part: list[PromptLine], tally: Tally) -> Iterator[Outcome]:
         """In order, each as soon as those before it are known."""
         checked = [self._checked(llm, entry) for entry in part]
-        prompts = [{"prompt_token_ids": tokens} for tokens in checked if not isinstance(tokens, str)]
+        prompts = [each for each in checked if not isinstance(each, str)]
         finished: dict[int, RequestOutput] = {}
         index = 0
         with closing(llm.stream(prompts, self._params)) as deltas:
-            for tokens in checked:
-                if isinstance(tokens, str):
-                    yield tokens
+            for each in checked:
+                if isinstance(each, str):
+                    yield each
                     continue
                 while index not in finished:
                     tally.count(delta := next(deltas))
@@ -78,13 +79,16 @@ class Completion:
                 yield finished.pop(index)
                 index += 1
 
-    def _checked(self, llm: LLM, entry: PromptLine) -> list[int] | str:
+    def _checked(self, llm: LLM, entry: PromptLine) -> Mapping[str, Any] | str:
+        """The prompt, or why it cannot run."""
         if entry.prompt is None:
             return str(entry.error)
         try:
-            return llm.encode(self._wrapped(entry.prompt))
+            tokens = llm.encode(prompt := self._wrapped(entry.prompt))
         except SpecdecError as error:
             return str(error)
+        # Token ids alone would lose a conversation's images, and have its answer decoded as a continuation.
+        return {"prompt_token_ids": tokens} if isinstance(prompt, str) else prompt
 
     def _wrapped(self, prompt: Prompt) -> Prompt:
         return as_chat(prompt) if self._chat and isinstance(prompt, str) else prompt

@@ -1,8 +1,8 @@
 """From the engine's requests to what users read: deltas as they grow, and outputs at the end."""
 
-from specdec.engine.plan import TokenScores
 from specdec.engine.request import Request
 from specdec.frontend.inputs import Encoded
+from specdec.frontend.logprobs import LogprobSpeller
 from specdec.frontend.text import TextStream
 from specdec.models.checkpoint.tokenizer import Tokenizer
 from specdec.outputs import CompletionOutput, Delta, Logprob, RequestOutput
@@ -11,21 +11,21 @@ from specdec.outputs import CompletionOutput, Delta, Logprob, RequestOutput
 class Completion:
     """One sample of a prompt, and how much of it has been handed out."""
 
-    def __init__(self, request: Request, tokenizer: Tokenizer | None) -> None:
-        self.request, self._tokenizer = request, tokenizer
-        self._text = TextStream(tokenizer.decode, request.tokens, request.params.stop or ()) if tokenizer else None
+    def __init__(self, request: Request, tokenizer: Tokenizer | None, chat: bool) -> None:
+        self.request, context = request, () if chat else request.tokens
+        self._text = TextStream(tokenizer, context, request.params.stop or ()) if tokenizer else None
         request.detokenizer = self._text
         self._logprobs: list[dict[int, Logprob]] | None = None if request.params.logprobs is None else []
-        self._sent_tokens, self._sent_characters = request.prompt_length, 0
+        self._speller = LogprobSpeller(None if self._logprobs is None else tokenizer, context)
+        self._sent_tokens = request.prompt_length
 
     def news(self) -> tuple[str, list[int], list[dict[int, Logprob]] | None]:
         """The text, the tokens and their logprobs since the last call."""
-        text = self._text.text[self._sent_characters : self._text.settled()] if self._text else ""
+        text = self._text.take() if self._text else ""
         tokens, logprobs = self.request.tokens[self._sent_tokens :], None
         self._sent_tokens += len(tokens)
-        self._sent_characters += len(text)
         if self._logprobs is not None:
-            logprobs = [self._spelt(scores) for scores in self.request.scores]
+            logprobs = self._speller.spell(self.request.scores, cut_off=self.request.finish_reason == "length")
             self.request.scores.clear()
             self._logprobs += logprobs
         return text, tokens, logprobs
@@ -48,13 +48,6 @@ class Completion:
             accepted_tokens=request.accepted,
             decode_steps=request.decode_steps,
         )
-
-    def _spelt(self, scores: TokenScores) -> dict[int, Logprob]:
-        ranks = [scores.rank, *range(1, len(scores.tokens))]
-        return {
-            token: Logprob(value, rank, self._tokenizer.spell(token) if self._tokenizer else "")
-            for token, value, rank in zip(scores.tokens, scores.logprobs, ranks, strict=True)
-        }
 
 
 class Completions:

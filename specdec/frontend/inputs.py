@@ -8,20 +8,15 @@ from specdec.common import checks
 from specdec.engine.prompt_image import PromptImage
 from specdec.engine.request import Request
 from specdec.errors import SpecdecError
-from specdec.frontend.images import as_rgb, decode_data_url
+from specdec.frontend.conversations import MAX_IMAGES, Template, read_messages
+from specdec.frontend.images import as_rgb
 from specdec.models.checkpoint.tokenizer import Tokenizer
 from specdec.models.source import ModelSource
 from specdec.sampling import SamplingParams
 
 Prompt = str | Mapping[str, Any]
 
-MAX_MESSAGES = 100_000
-MAX_IMAGES = 1024
-# Longer text is refused without being tokenized. Real text has 3 to 5 characters a token.
-MAX_CHARACTERS_PER_TOKEN = 128
-
 _FORMS = ("prompt", "prompt_token_ids", "messages")
-_CONTENT = "a string or a list of text, image and image_url parts"
 _DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
@@ -30,6 +25,7 @@ class Encoded:
     text: str | None
     tokens: list[int]
     images: tuple[PromptImage, ...] = ()
+    chat: bool = False  # the output is then a text of its own, and not the prompt's continuation
 
 
 class InputProcessor:
@@ -63,7 +59,7 @@ class InputProcessor:
         if sum(form in given for form in _FORMS) != 1:
             raise SpecdecError(f"A prompt has exactly one of: {', '.join(_FORMS)}.")
         pictures = _pictures(given.get("multi_modal_data"))
-        messages = _messages(given["messages"], pictures) if "messages" in given else []
+        messages = read_messages(given["messages"], pictures) if "messages" in given else []
         if pictures:
             _ = self._source.preprocessor  # a text model refuses here, before its template does
         if "prompt_token_ids" in given:
@@ -72,14 +68,15 @@ class InputProcessor:
             encoded = Encoded(None, checks.sequence("prompt_token_ids", ids, 2**24))
         elif "messages" in given:
             variables = checks.mapping("chat_template_kwargs", given.get("chat_template_kwargs") or {})
-            encoded = self._tokenize(self._tokenizer().render(messages, variables), False)
+            encoded = self._tokenize(Template(self._tokenizer(), variables).render(messages), False)
         else:
             encoded = self._tokenize(given["prompt"], True)
         if not encoded.tokens:
             raise SpecdecError("The prompt is empty.")
         if len(encoded.tokens) >= self._max_model_len:
             raise self._too_long(f"{len(encoded.tokens)} tokens")
-        return self._expanded(encoded.text, self._token_ids("A prompt's token id", encoded.tokens), pictures)
+        encoded = self._expanded(encoded.text, self._token_ids("A prompt's token id", encoded.tokens), pictures)
+        return replace(encoded, chat="messages" in given)
 
     def requests(
         self, tokens: list[int], params: SamplingParams, images: tuple[PromptImage, ...] = ()
@@ -113,7 +110,7 @@ class InputProcessor:
             return Encoded(text, tokens)
         places = [at for at, token in enumerate(tokens) if token == vision.placeholder]
         if len(places) != len(pictures):
-            spelt = f", {self._source.tokenizer.spell(vision.placeholder)}" if self._source.tokenizer else ""
+            spelt = f", {self.tokenizer.spellings[vision.placeholder].text}" if self.tokenizer else ""
             raise SpecdecError(
                 f"The prompt has {len(places)} image placeholder(s) (token {vision.placeholder}{spelt}) but "
                 f"{len(pictures)} image(s). Give one placeholder for each image, or let the chat template write them."
@@ -141,8 +138,8 @@ class InputProcessor:
     def _tokenize(self, text: Any, add_special_tokens: bool) -> Encoded:
         if not isinstance(text, str):
             raise checks.refuse("prompt", "a string", text)
-        if len(text) > MAX_CHARACTERS_PER_TOKEN * self._max_model_len:
-            raise self._too_long(f"{len(text)} characters")
+        if self._tokenizer().surely_exceeds(text, self._max_model_len):
+            raise self._too_long(f"{len(text)} characters, which make over {self._max_model_len} tokens")
         return Encoded(text, self._tokenizer().encode(text, add_special_tokens) if text else [])
 
     def _too_long(self, size: str) -> SpecdecError:
@@ -161,44 +158,3 @@ def _pictures(data: Any) -> list[Any]:
     if given is None:
         return []
     return checks.sequence("multi_modal_data.image", given, MAX_IMAGES) if isinstance(given, list | tuple) else [given]
-
-
-def _messages(given: Any, pictures: list[Any]) -> list[dict[str, Any]]:
-    """Their images move to `pictures`."""
-    apart = len(pictures)
-    messages = [checks.mapping("A message", message) for message in checks.sequence("messages", given, MAX_MESSAGES)]
-    if not messages:
-        raise SpecdecError("The conversation is empty.")
-    for message in messages:
-        checks.text("A message's role", message.get("role"))
-        message["content"] = _content(message.get("content"), pictures)
-    if 0 < apart < len(pictures):
-        raise SpecdecError("Give images either in the messages or as multi_modal_data, not in both.")
-    return messages
-
-
-def _content(content: Any, pictures: list[Any]) -> str | list[dict[str, str]]:
-    """Text alone becomes one string, which every template takes."""
-    if isinstance(content, str):
-        return content
-    if not isinstance(content, list):
-        raise checks.refuse("A message's content", _CONTENT, content)
-    parts = [_part(part, pictures) for part in content]
-    return "\n".join(part["text"] for part in parts) if all("text" in part for part in parts) else parts
-
-
-def _part(part: Any, pictures: list[Any]) -> dict[str, str]:
-    match part:
-        case {"type": "text", "text": str(text)}:
-            return {"type": "text", "text": text}
-        case {"type": "image", "image": picture} | {"type": "image_pil", "image_pil": picture}:
-            pictures.append(picture)
-        case {"type": "image", **others} if not others:  # only the place of one in multi_modal_data
-            pass
-        case {"type": "image_url", "image_url": {"url": url} | (str() as url)}:
-            pictures.append(decode_data_url(url))
-        case _:
-            raise checks.refuse("A message's content", _CONTENT, part)
-    if len(pictures) > MAX_IMAGES:
-        raise SpecdecError(f"The conversation has over {MAX_IMAGES} images.")
-    return {"type": "image"}

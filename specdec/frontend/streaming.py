@@ -27,7 +27,8 @@ class Stream:
                 requests = inputs.requests(encoded.tokens, options, encoded.images)
             except SpecdecError as error:
                 raise SpecdecError(f"prompts[{index}]: {error}" if len(prompts) > 1 else str(error)) from None
-            completions = Completions(index, encoded, [Completion(each, inputs.tokenizer) for each in requests])
+            samples = [Completion(each, inputs.tokenizer, encoded.chat) for each in requests]
+            completions = Completions(index, encoded, samples)
             for sample in completions.samples:
                 sample.request.on_update = partial(self._update, completions, sample)
             self.requests += requests

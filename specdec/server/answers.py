@@ -3,7 +3,7 @@
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any, ClassVar
 
@@ -30,7 +30,6 @@ class Answer(ABC):
         self._params, self._include_usage = params, include_usage
         self._head = {"id": self._PREFIX + secrets.token_hex(12), "created": int(time.time()), "model": model}
         self._outputs: list[RequestOutput] = []
-        self._offsets: Counter[int] = Counter()
         # All of a chunk but its choice is serialized once.
         constant = self._head | {"object": self._CHUNK} | ({"usage": None} if include_usage else {})
         self._chunk_start = f'data: {to_json(constant)[:-1]},"choices":['
@@ -54,7 +53,7 @@ class Answer(ABC):
     def _content(self, text: str, streamed: bool) -> Json: ...
 
     @abstractmethod
-    def _logprobs(self, index: int, deltas: list[Delta]) -> Json: ...
+    def _logprobs(self, deltas: list[Delta]) -> Json: ...
 
     def _chunk(self, choice: Json) -> str:
         return f"{self._chunk_start}{to_json(choice)}]}}\n\n"
@@ -68,7 +67,7 @@ class Answer(ABC):
         choices = []
         for index, group in sorted(grouped.items()):
             text, reason = "".join([delta.text for delta in group]), group[-1].finish_reason
-            logprobs = None if self._params.logprobs is None else self._logprobs(index, group)
+            logprobs = None if self._params.logprobs is None else self._logprobs(group)
             if text or reason or logprobs:
                 rest = {"index": index, "logprobs": logprobs, "finish_reason": reason}
                 choices.append(self._content(text, streamed) | rest)
@@ -94,8 +93,8 @@ class TextAnswer(Answer):
     def _content(self, text: str, streamed: bool) -> Json:
         return {"text": text}
 
-    def _logprobs(self, index: int, deltas: list[Delta]) -> Json:
-        return text_logprobs(deltas, index, self._offsets)
+    def _logprobs(self, deltas: list[Delta]) -> Json:
+        return text_logprobs(deltas)
 
 
 class ChatAnswer(Answer):
@@ -110,5 +109,5 @@ class ChatAnswer(Answer):
             return {"delta": {"content": text}}
         return {"message": {"role": "assistant", "content": text, "refusal": None}}
 
-    def _logprobs(self, index: int, deltas: list[Delta]) -> Json:
+    def _logprobs(self, deltas: list[Delta]) -> Json:
         return chat_logprobs(deltas, self._params.logprobs)

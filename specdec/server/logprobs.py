@@ -1,45 +1,57 @@
 """Logprobs in the shapes of OpenAI's two APIs."""
 
-from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 from specdec.outputs import Delta, Logprob
 
-Scored = list[tuple[Logprob, list[Logprob]]]  # each token, and its position's candidates from the likeliest down
+Candidates = dict[int, Logprob]  # of one position, by token id
 
 _LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
 
-def text_logprobs(deltas: list[Delta], index: int, lengths: Counter[int]) -> dict[str, Any]:
-    scored, offsets = _scored(deltas), []
-    for token, _ in scored:
-        offsets.append(lengths[index])
-        lengths[index] += len(token.decoded_token)
+def text_logprobs(deltas: list[Delta]) -> dict[str, Any]:
+    positions = list(_positions(deltas))
+    chosen = [candidates[token] for token, candidates in positions]
     return {
-        "tokens": [token.decoded_token for token, _ in scored],
-        "token_logprobs": [_finite(token) for token, _ in scored],
-        # Reversed, so that of tokens spelt alike the likeliest stays.
-        "top_logprobs": [{each.decoded_token: _finite(each) for each in reversed(top)} for _, top in scored],
-        "text_offset": offsets,
+        "tokens": [each.decoded_token for each in chosen],
+        "token_logprobs": [_finite(each) for each in chosen],
+        "top_logprobs": [_by_spelling(token, candidates) for token, candidates in positions],
+        "text_offset": [each.text_offset for each in chosen],
     }
 
 
 def chat_logprobs(deltas: list[Delta], most: int | None) -> dict[str, Any]:
-    content = [_entry(token) | {"top_logprobs": list(map(_entry, top[:most]))} for token, top in _scored(deltas)]
+    content = [
+        _entry(candidates[token]) | {"top_logprobs": [_entry(each) for _, each in _ranked(candidates)[:most]]}
+        for token, candidates in _positions(deltas)
+    ]
     return {"content": content, "refusal": None}
 
 
-def _scored(deltas: list[Delta]) -> Scored:
-    return [
-        (candidates[token], sorted(candidates.values(), key=lambda each: each.rank))
-        for delta in deltas
-        for token, candidates in zip(delta.token_ids, delta.logprobs or (), strict=True)
-    ]
+def _positions(deltas: list[Delta]) -> Iterator[tuple[int, Candidates]]:
+    for delta in deltas:
+        yield from zip(delta.token_ids, delta.logprobs or (), strict=True)
 
 
-def _entry(token: Logprob) -> Json:
-    text = token.decoded_token  # part of a character decodes to U+FFFD, whose bytes are not the token's
-    return {"token": text, "logprob": _finite(token), "bytes": None if "\ufffd" in text else list(text.encode())}
+def _ranked(candidates: Candidates) -> list[tuple[int, Logprob]]:
+    return sorted(candidates.items(), key=lambda item: item[1].rank)
+
+
+def _by_spelling(chosen: int, candidates: Candidates) -> dict[str, float]:
+    """One key for each. Of tokens spelt alike, the chosen one keeps the spelling, or else the likeliest."""
+    top = {candidates[chosen].decoded_token: _finite(candidates[chosen])}
+    for token, each in _ranked(candidates):
+        if token != chosen:
+            key = each.decoded_token
+            if not key and each.token_bytes:  # part of a character, written as OpenAI writes it
+                key = "bytes:" + "".join(f"\\x{byte:02x}" for byte in each.token_bytes)
+            top[f"token_id:{token}" if key in top else key] = _finite(each)
+    return top
+
+
+def _entry(token: Logprob) -> dict[str, Any]:
+    return {"token": token.decoded_token, "logprob": _finite(token), "bytes": list(token.token_bytes)}
 
 
 def _finite(token: Logprob) -> float:

@@ -86,7 +86,7 @@ class Answerer:
     def _submit(self, number: int, question: Question) -> None:
         (request,) = self._inputs.requests(question.tokens, question.writing or self._greedy)
         if request.params.stop and (tokenizer := self._inputs.tokenizer):  # no other request's text is read
-            request.detokenizer = TextStream(tokenizer.decode, request.tokens, request.params.stop)
+            request.detokenizer = TextStream(tokenizer, request.tokens, request.params.stop)
         self._jobs[number] = _Job(question, request)
         self._engine.add([request])
 

@@ -145,7 +145,7 @@ def test_a_vocabulary_that_differs_only_in_padding_is_fine(make_llm, tmp_path, t
     [
         {"temperature": -1},
         {"temperature": float("inf")},
-        {"top_p": 0},
+        {"top_p": -0.1},
         {"top_k": 1.5},
         {"min_p": 2},
         {"n": 0},

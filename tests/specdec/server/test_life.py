@@ -178,6 +178,6 @@ def test_without_the_extra_the_command_says_what_to_install(capsys, monkeypatch,
 
 def test_a_bad_generation_default_stops_the_server_from_starting(make_llm, tiny, tmp_path):
     shutil.copytree(tiny, tmp_path, dirs_exist_ok=True)
-    (tmp_path / "generation_config.json").write_text('{"top_p": 0}')
+    (tmp_path / "generation_config.json").write_text('{"top_p": 2}')
     with pytest.raises(SpecdecError, match=r"generation_config\.json .* top_p"):
         Server(make_llm(tmp_path)._frontend, ServerOptions(model_name="tiny"))

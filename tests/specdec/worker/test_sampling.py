@@ -137,3 +137,9 @@ def test_min_tokens_bans_stop_tokens_until_it_is_met(make_llm, tiny):
     params = [greedy(min_tokens=count, stop_token_ids=[5], logit_bias={5: 100}) for count in range(6)]
     outputs = token_ids(llm.generate(random_prompts([4]) * 6, params))
     assert [tokens.index(5) for tokens in outputs] == [len(tokens) - 1 for tokens in outputs] == list(range(6))
+
+
+def test_top_p_of_zero_gives_the_likeliest_token(make_llm, tiny):
+    narrow, plain = SamplingParams(top_p=0, temperature=5, seed=0), SamplingParams(temperature=0)
+    first, second = token_ids(make_llm(tiny).generate(["Once"] * 2, [narrow, plain]))
+    assert first == second
