@@ -28,7 +28,8 @@ class Stream:
             except SpecdecError as error:
                 error.args = (f"prompts[{index}]: {error}" if len(prompts) > 1 else str(error),)
                 raise
-            completions = Completions(index, encoded, [Completion(each, inputs.tokenizer) for each in requests])
+            samples = [Completion(each, inputs.tokenizer, encoded.chat) for each in requests]
+            completions = Completions(index, encoded, samples)
             for sample in completions.samples:
                 sample.request.on_update = partial(self._update, completions, sample)
             self.requests += requests
