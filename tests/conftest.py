@@ -50,6 +50,7 @@ def make_llm(backend_name):
 def _logs_reach_caplog():
     """The command line gives these loggers handlers of its own."""
     yield
+    logging.captureWarnings(False)
     for name in ("hal", "specdec"):
         logger = logging.getLogger(name)
         logger.handlers.clear()

@@ -5,9 +5,11 @@ from importlib import metadata
 from typing import Any
 
 from specdec.bench.sweep import PEER, PLAIN, Cell, Results, Sweep, label
+from specdec.bench.timing import Figures, Range
 
 # A drafter that gains less than this is within the noise, and not worth its memory.
 WORTHWHILE = 1.03
+WIDE_SPREAD = 0.15  # of tokens/s over the timed passes, as a share of their median
 
 Row = dict[str, Any]
 
@@ -15,6 +17,7 @@ Row = dict[str, Any]
 def report(sweep: Sweep, results: Results) -> dict[str, Any]:
     dummy, items = sweep.preflight.source.dummy, sweep.workload.items
     rows = [_row(cell, results, dummy) for cell in results.cells]
+    noise = [f"{row['label']}, {row['concurrency']} at once: {sign}" for row in rows for sign in row["noise"]]
     return {
         "model": sweep.preflight.config.model,
         "backend": results.backend,
@@ -27,7 +30,8 @@ def report(sweep: Sweep, results: Results) -> dict[str, Any]:
         "sampling": {name: value for name, value in vars(items[0].params).items() if name != "seed"},
         "repeats": sweep.repeats,
         "cells": rows,
-        "recommendation": None if dummy else recommend(rows, sweep.options),
+        "noise": noise,
+        "recommendation": None if dummy or noise else recommend(rows, sweep.options),
     }
 
 
@@ -43,7 +47,7 @@ def break_even(cost: float, k: int) -> float | None:
 
 
 def recommend(rows: list[Row], options: dict[str, Any]) -> Row | None:
-    """The contender with the best geometric mean of its speed-ups, or plain decoding if none is worthwhile."""
+    """The contender with the best geometric mean of its speed-ups, or plain decoding if none is clearly faster."""
     gains: dict[str, list[float]] = {}
     ours = [row for row in rows if row["name"] != PEER and row["speedup_over_plain"]]
     for row in ours:
@@ -51,7 +55,8 @@ def recommend(rows: list[Row], options: dict[str, Any]) -> Row | None:
     if PLAIN not in gains:
         return None
     means = {name: statistics.geometric_mean(own) for name, own in gains.items() if len(own) == len(gains[PLAIN])}
-    best = max(means, key=lambda name: means[name] / (1 if name == PLAIN else WORTHWHILE))
+    clear = [name for name in means if means[name] > WORTHWHILE and _slowest_gain(ours, name) > 1]
+    best = max(clear, key=means.__getitem__, default=PLAIN)
     chosen = [row for row in ours if row["label"] == best]
     drafter = chosen[0]["speculative_config"]
     return {
@@ -60,6 +65,35 @@ def recommend(rows: list[Row], options: dict[str, Any]) -> Row | None:
         "loses_at_concurrency": [row["concurrency"] for row in chosen if row["speedup_over_plain"] < 1],
         "config": options | ({"speculative_config": drafter} if drafter else {}),
     }
+
+
+def _slowest_gain(rows: list[Row], name: str) -> float:
+    """The mean speed-up of a contender's slow passes over plain decoding's fast ones."""
+
+    def mean(name: str, end: int) -> float:
+        own = [row for row in rows if row["label"] == name]
+        return statistics.geometric_mean((row.get("speedup_range") or [row["speedup_over_plain"]])[end] for row in own)
+
+    return mean(name, 0) / mean(PLAIN, -1)
+
+
+def _spread(figures: Figures) -> float | None:
+    ends = _scaled(figures.tokens_per_s_range, figures.tokens_per_s)
+    return ends[1] - ends[0] if ends else None
+
+
+def _noise(cell: Cell, plain: Figures, dummy: bool) -> list[str]:
+    """The signs that other work on the machine spoilt this cell's times, or plain decoding's."""
+    own, signs = cell.figures, []
+    if (spread := _spread(own)) and spread > WIDE_SPREAD:
+        signs.append(f"its passes differ by {spread:.0%}")
+    speedup, cost = _ratio(own.tokens_per_s, plain.tokens_per_s), _ratio(own.step_ms, plain.step_ms)
+    # A step with drafts does all that a plain one does, so it cannot be quicker. The speed-up alone proves nothing:
+    # a batch ends with its longest answer, which may gain more tokens a step than the average.
+    if cell.k and speedup and cost and min(speedup / (own.tokens_per_step or 1), 1 / cost) > WORTHWHILE:
+        excess = f"a speed-up of {speedup:.2f}x cannot come from {own.tokens_per_step:.2f} tokens per step"
+        signs.append("its steps were quicker than plain ones, which do less" if dummy else excess)
+    return signs
 
 
 def _row(cell: Cell, results: Results, dummy: bool) -> Row:
@@ -78,14 +112,18 @@ def _row(cell: Cell, results: Results, dummy: bool) -> Row:
         "step_bytes": own.step_bytes,
         "floor_ms": floor_ms,
         "floor_ratio": _ratio(own.step_ms, floor_ms),
+        "floor_ratio_range": _scaled(own.step_ms_range, floor_ms),
         "step_cost_over_plain": cost,
         "break_even_acceptance": break_even(cost, cell.k) if cost and isinstance(cell.k, int) and cell.k else None,
         "steps_per_depth": list(cell.steps_per_depth),
         "tokens_per_s": own.tokens_per_s if known else None,
         "tokens_per_step": own.tokens_per_step if known else None,
         "speedup_over_plain": None if dummy else _ratio(own.tokens_per_s, plain.tokens_per_s),
+        "speedup_range": None if dummy else _scaled(own.tokens_per_s_range, plain.tokens_per_s),
         "speedup_over_transformers": None if dummy or not peer else _ratio(own.tokens_per_s, peer.tokens_per_s),
         "categories": {} if dummy else _categories(own.categories, plain.categories),
+        "spread": _spread(own),
+        "noise": _noise(cell, plain, dummy),
         "note": cell.note,
     }
 
@@ -100,3 +138,7 @@ def _categories(own: dict[str, Row], plain: dict[str, Row]) -> dict[str, Row]:
 
 def _ratio(over: float | None, under: float | None) -> float | None:
     return over / under if over and under else None
+
+
+def _scaled(ends: Range | None, under: float | None) -> list[float] | None:
+    return [end / under for end in ends] if ends and under else None

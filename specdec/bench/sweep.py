@@ -122,6 +122,8 @@ def stream_batch(llm: LLM, batch: Sequence[Item], on_tokens: Callable[[int, int]
     prompts = [item.prompt for item in batch]
     with closing(llm.stream(prompts, [item.params for item in batch])) as deltas:
         for delta in deltas:
+            if delta.finish_reason == "error" and delta.output:
+                raise SpecdecError(f"The benchmark has stopped. {delta.output.outputs[0].stop_reason}")
             on_tokens(delta.prompt_index, len(delta.token_ids))
 
 
@@ -130,7 +132,7 @@ def _with_counters(cell: Cell, before: dict[str, Any], after: dict[str, Any]) ->
     if cell.k == "auto":  # `step_bytes` is for the deepest step, which would flatter the others
         cell = replace(cell, figures=replace(cell.figures, step_bytes=None))
     if after["preemptions"] > before["preemptions"]:
-        figures = replace(cell.figures, step_ms=None, step_bytes=None)
+        figures = replace(cell.figures, step_ms=None, step_ms_range=None, step_bytes=None)
         return replace(cell, figures=figures, note="requests were preempted, so steps are not timed: raise num_blocks")
     if cell.figures.step_ms is None:
         return replace(cell, note="no step held the whole batch: raise max_tokens or num_blocks, or set ignore_eos")

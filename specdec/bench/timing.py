@@ -14,6 +14,7 @@ from specdec.bench.workload import Item, Workload
 
 # Runs a batch, telling the callback each time that the request at an index gains some tokens.
 Generate = Callable[[Sequence[Item], Callable[[int, int], None]], None]
+Range = tuple[float, float]
 
 
 class Arrival(NamedTuple):
@@ -41,6 +42,9 @@ class Figures:
     step_ms: float | None  # of the steps that the whole batch was in
     step_bytes: float | None  # what those steps had to read
     categories: dict[str, dict[str, float]]
+    # How far the timed passes differ. A single pass has no range.
+    tokens_per_s_range: Range | None = None
+    step_ms_range: Range | None = None
 
 
 def measure(
@@ -65,7 +69,9 @@ def measure(
     batches = list(workload.batches(concurrency))
     if warm_up:
         run(batches[0])
-    return Figures(**_median([vars(figures([run(batch) for batch in batches], reads)) for _ in range(repeats)]))
+    passes = [vars(figures([run(batch) for batch in batches], reads)) for _ in range(repeats)]
+    ranges = {f"{key}_range": _range([each[key] for each in passes]) for key in ("tokens_per_s", "step_ms")}
+    return Figures(**_median(passes) | ranges)
 
 
 def split(batch: Sequence[Item], arrivals: Sequence[Sequence[tuple[float, int]]]) -> list[Decoding]:
@@ -126,6 +132,12 @@ def _by_category(requests: Iterable[Decoding]) -> dict[str, dict[str, float]]:
         }
         for name, group in groups.items()
     }
+
+
+def _range(values: Sequence[float | None]) -> Range | None:
+    """Without the lowest and the highest quarter, so that more passes outweigh a stray one as they do in the median."""
+    known = sorted(value for value in values if value is not None)
+    return (known[len(known) // 4], known[-1 - len(known) // 4]) if len(known) > 1 else None
 
 
 def _median(values: Sequence[Any]) -> Any:

@@ -1,5 +1,6 @@
 """The list of commands, and how each of them ends."""
 
+import errno
 from collections.abc import Sequence
 from importlib import metadata
 from typing import Annotated
@@ -15,6 +16,8 @@ from specdec.cli.generate import generate
 from specdec.cli.serve import serve
 from specdec.cli.train import train
 from specdec.errors import SpecdecError
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)  # a full disk, a quota, or a limit on a file's size
 
 app = typer.Typer(
     add_completion=False,
@@ -51,7 +54,7 @@ def _root(
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Returns the exit status: 2 for a user's mistake, 130 after Ctrl-C."""
+    """Returns the exit status: 2 with an error message, such as for a user's mistake, and 130 after Ctrl-C."""
     terminal.prepare()
     try:
         app(arguments, prog_name="specdec")
@@ -60,16 +63,22 @@ def main(arguments: Sequence[str] | None = None) -> int:
             raise
         return end.code or 0
     except Exception as error:
-        if not _is_mistake(error):
+        if (message := _explained(error)) is None:
             raise
-        terminal.error(str(error))
+        terminal.error(message)
         return terminal.MISTAKE
+    finally:
+        terminal.drop_unwritten()
     return 0
 
 
-def _is_mistake(error: Exception) -> bool:
+def _explained(error: Exception) -> str | None:
+    """None for a bug, which keeps its traceback."""
     if isinstance(error, SpecdecError):
-        return True
+        return str(error)
+    if isinstance(error, OSError) and error.errno in _NO_ROOM:
+        failure = f"Cannot write to {error.filename}" if error.filename else "A write failed"
+        return f"{failure}: {error.strerror}."
     from hal import HalError
 
-    return isinstance(error, HalError)
+    return str(error) if isinstance(error, HalError) else None

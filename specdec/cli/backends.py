@@ -1,6 +1,5 @@
 """`specdec backends`."""
 
-import json
 from dataclasses import asdict
 
 from specdec.cli import terminal
@@ -13,7 +12,7 @@ def backends(as_json: AsJson = False) -> None:
 
     found = hal.list_backends()
     if as_json:
-        terminal.result(json.dumps([asdict(each) for each in found], indent=2))
+        terminal.result(terminal.as_json([asdict(each) for each in found], indent=2))
     else:
         rows = [(each.name, "yes" if each.available else "no", each.reason or "", each.note) for each in found]
         terminal.table(("Backend", "Available", "Reason", "Note"), rows)

@@ -1,13 +1,10 @@
 """`specdec bench`."""
 
-import json
-import os
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from specdec.cli import terminal
+from specdec.cli import files, terminal
 from specdec.cli.bench_tables import print_report
 from specdec.cli.options import AsJson, Options, parse_integers, with_engine_flags, with_sampling_flags
 from specdec.common import checks
@@ -53,7 +50,6 @@ def bench(
 ) -> None:
     """Time plain decoding and each drafter, and recommend a config. By default it decodes 128 tokens, greedily."""
     from specdec.bench import contenders, peer, plot, report, sweep, workload
-    from specdec.common import checks
     from specdec.frontend.preflight import Preflight
 
     sizes = [checks.integer("--concurrency", size, 1, 4096) for size in parse_integers("--concurrency", concurrency)]
@@ -71,7 +67,7 @@ def bench(
         raise SpecdecError("A benchmark takes one sample of each prompt. For more requests, use --concurrency.")
     if plot_path is not None:
         plot.check_plottable(plot_path)
-    json_file, plot_file = _writable(output), _writable(plot_path)
+    json_file, plot_file = (None if name is None else files.writable(name) for name in (output, plot_path))
 
     preflight = Preflight(engine)
     defaults = {"temperature": 0, "max_tokens": 128, "ignore_eos": path is None or preflight.source.dummy}
@@ -95,15 +91,13 @@ def bench(
     )
     found = report.report(planned, planned.run())
 
-    text = json.dumps(found, indent=2)
+    text = terminal.as_json(found, indent=2)
     try:
         if json_file:
-            json_file.write_text(text + "\n")
+            files.write(json_file, f"{text}\n".encode())
         if plot_file:
-            plot.plot(found, plot_file)
-    except OSError as error:
-        raise SpecdecError(f"Cannot write the report: {error}.") from error
-    finally:
+            files.write(plot_file, plot.picture(found, plot_file.suffix))
+    finally:  # the measurements are printed even if they cannot be stored
         terminal.result(text) if as_json else print_report(found)
     if prompts.bad_lines:
         raise typer.Exit(terminal.MISTAKE)
@@ -117,12 +111,3 @@ def _drafter_config(given: str) -> Options:
 
 def _depths(given: str) -> list[int | str]:
     return [int(word) if word.isdecimal() and len(word) < 10 else word for word in given.replace(",", " ").split()]
-
-
-def _writable(name: str | None) -> Path | None:
-    if name is None:
-        return None
-    path = Path(os.path.expanduser(name))
-    if os.path.isdir(path) or not os.access(path if os.path.exists(path) else f"{path.parent}/", os.W_OK):
-        raise SpecdecError(f"Cannot write {name}. Name a file in a folder that exists and can be written to.")
-    return path

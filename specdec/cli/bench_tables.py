@@ -9,6 +9,7 @@ from specdec.cli import terminal
 _COLUMNS = {
     "concurrency": ("at\nonce", "{}"),
     "tokens_per_s": ("tokens\n/s", "{:.1f}"),
+    "spread": ("spread", "{:.0%}"),
     "ttft_ms": ("first\nms", "{:.1f}"),
     "step_ms": ("step\nms", "{:.2f}"),
     "tokens_per_step": ("tokens\n/step", "{:.2f}"),
@@ -61,6 +62,12 @@ def _entry(value: float | str | None, form: str) -> str:
 
 
 def _advice(report: dict[str, Any]) -> str:
+    if report["noise"]:
+        signs = "".join(f"  {sign}.\n" for sign in report["noise"])
+        return (
+            f"These timings are noisy, so there is no recommendation:\n{signs}"
+            "Run again when the machine is idle, or with more --repeats."
+        )
     if report["dummy_weights"]:
         return "Random weights give true step times but no acceptance, so there is no speed-up and no recommendation."
     if (best := report["recommendation"]) is None:
@@ -72,6 +79,7 @@ def _advice(report: dict[str, Any]) -> str:
         verdict = f"plain decoding, as no drafter {'is clearly faster' if tried else 'was given (try --drafter ngram)'}"
     losses = ", ".join(map(str, best["loses_at_concurrency"]))
     caveat = f" It loses at a concurrency of {losses}." if losses else ""
+    caveat += " One pass cannot show noise, so check it with more --repeats." * (report["repeats"] == 1)
     return (
         f"Recommended: {verdict}.{caveat} For --config:\n\n{yaml.safe_dump(best['config'], sort_keys=False).rstrip()}"
     )

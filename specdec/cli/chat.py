@@ -1,9 +1,7 @@
 """`specdec chat`."""
 
-import io
 import sys
-from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import closing
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -11,12 +9,20 @@ import typer
 from specdec.cli import terminal
 from specdec.cli.options import Options, with_engine_flags, with_sampling_flags
 from specdec.cli.tally import Tally
+from specdec.cli.turns import read_turns
 from specdec.errors import SpecdecError
 
 if TYPE_CHECKING:
     from specdec import LLM, SamplingParams
 
 Messages = list[dict[str, str]]
+
+_HELP = """\
+/clear   forget the conversation
+/exit    leave, as Ctrl-D does
+/help    show this
+//word   send /word to the model
+Ctrl-C stops an answer, or drops what you have typed. Lines that you paste together are one turn."""
 
 
 @with_sampling_flags
@@ -26,7 +32,7 @@ def chat(
     sampling: Options,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="The system message.")] = None,
 ) -> None:
-    """Talk with a model, a line a turn. Ctrl-C stops an answer, /clear starts afresh, and Ctrl-D or /exit leaves."""
+    """Talk with a model. A line, or a pasted passage, is a turn. /help lists the commands, and Ctrl-D leaves."""
     if sampling.get("n", 1) != 1 or "logprobs" in sampling:
         raise SpecdecError("A chat prints one answer a turn, as text. For --n and --logprobs, use generate --chat.")
     from specdec.frontend.preflight import Preflight
@@ -45,60 +51,54 @@ def chat(
 def _converse(llm: "LLM", params: "SamplingParams", opening: Messages) -> bool:
     """Returns whether every turn was answered."""
     history, complete = opening, True
-    for turn in _turns():
-        if turn == "/clear":
+    _hint("Ctrl-C stops an answer, Ctrl-D leaves, and /help lists the commands.")
+    for text, is_command in read_turns():
+        if not is_command:
+            asked = [*history, {"role": "user", "content": text}]
+            try:
+                if answer := _answer(llm, params, asked):
+                    history = [*asked, {"role": "assistant", "content": answer}]
+            except SpecdecError as error:
+                terminal.error(f"{error} This turn is not kept; /clear starts afresh.")
+                complete = False
+        elif text in ("/exit", "/quit"):
+            break
+        elif text == "/clear":
             history = opening
-            continue
-        asked = [*history, {"role": "user", "content": turn}]
-        try:
-            if answer := _answer(llm, params, asked):
-                history = [*asked, {"role": "assistant", "content": answer}]
-        except SpecdecError as error:
-            terminal.error(f"{error} This turn is not kept; /clear starts afresh.")
+            _hint("The conversation is cleared.")
+        elif text in ("/help", "/?"):
+            terminal.note(_HELP)
+        else:
+            terminal.error(f"{text!r:.80} is not a command; /help lists them. To send it, double the slash.")
             complete = False
     return complete
 
 
 def _answer(llm: "LLM", params: "SamplingParams", messages: Messages) -> str:
     """As much of the answer as was shown."""
-    pieces, tally = [], Tally()
-    try:
-        with closing(llm.stream({"messages": messages}, params)) as deltas:
-            for delta in deltas:
-                tally.count(delta)
-                pieces.append(delta.text)
-                terminal.result(delta.text, end="")
-        ending = str(tally)
-    except KeyboardInterrupt:
-        if not sys.stdin.isatty():
-            raise
-        ending = "Stopped."
-    terminal.result("")
-    terminal.note(ending)
+    pieces, tally, sample = [], Tally(), None
+    with terminal.holding_logs():
+        try:
+            with closing(llm.stream({"messages": messages}, params)) as deltas:
+                for delta in deltas:
+                    tally.count(delta)
+                    pieces.append(delta.text)
+                    terminal.result(delta.text, end="")
+                    sample = delta.output.outputs[0] if delta.output else None
+        except KeyboardInterrupt:
+            if not sys.stdin.isatty():
+                raise
+        terminal.result("")
+    if sample and sample.finish_reason == "error":
+        raise SpecdecError(sample.stop_reason)
+    if sample and sample.finish_reason == "length":
+        full = len(sample.token_ids) != params.max_tokens
+        _hint("The context is full; /clear starts afresh." if full else "The answer was cut off at --max-tokens.")
+    terminal.note(str(tally) if sample else "Stopped.")
     return "".join(pieces)
 
 
-def _turns() -> Iterator[str]:
-    if isinstance(sys.stdin, io.TextIOWrapper):
-        sys.stdin.reconfigure(errors="surrogateescape")  # bad bytes spoil only their own turn
-    for line in _typed() if sys.stdin.isatty() else sys.stdin:
-        turn = line.removeprefix("\ufeff").strip()
-        if turn == "/exit":
-            return
-        if turn:
-            yield turn
-
-
-def _typed() -> Iterator[str]:
-    with suppress(ImportError):
-        import readline  # noqa: F401 (gives `input` editing and history)
-
-    terminal.note("Ctrl-C stops an answer, /clear starts afresh, and Ctrl-D or /exit leaves.")
-    with suppress(EOFError):
-        while True:
-            if sys.stdout.isatty():
-                yield input("> ")
-            else:  # `input` would put its prompt among the results
-                print("> ", end="", file=sys.stderr, flush=True)
-                yield input()
-    terminal.note("")
+def _hint(text: str) -> None:
+    """For a person, and not for a script's log."""
+    if sys.stdin.isatty():
+        terminal.note(text)

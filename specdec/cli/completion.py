@@ -1,6 +1,5 @@
 """Running the prompts of `specdec generate`, and printing their results in order."""
 
-import json
 import os
 from collections.abc import Iterator
 from contextlib import closing
@@ -9,7 +8,7 @@ from itertools import chain, islice
 
 from specdec.cli import terminal
 from specdec.cli.options import Options
-from specdec.cli.tally import Tally
+from specdec.cli.tally import Tally, counted
 from specdec.common.progress import progress
 from specdec.errors import SpecdecError
 from specdec.frontend.images import read_image
@@ -37,27 +36,34 @@ class Completion:
         self._preflight.encode(prompt)
         with LLM(**self._engine) as llm, closing(llm.stream(prompt, self._params)) as deltas:
             tally = Tally()
-            for delta in deltas:
-                tally.count(delta)
-                if streamed:
-                    terminal.result(delta.text, end="\n" if delta.output else "")
-                elif delta.output:
-                    self._print(delta.output)
+            with terminal.holding_logs():
+                for delta in deltas:
+                    tally.count(delta)
+                    if streamed:
+                        terminal.result(delta.text, end="\n" if delta.output else "")
+                    elif delta.output:
+                        self._print(delta.output)
             terminal.note(str(tally))
+        if delta.output and (cause := _failure(delta.output)):
+            raise SpecdecError(cause)
 
     def of_file(self, path: str) -> bool:
         """Returns whether every line ran."""
         lines, total = _opened(path)
-        failed = 0
+        failed, first_failure = 0, None
         with LLM(**self._engine) as llm:
             tally, size = Tally(), max(1, _BATCHES_A_PART * llm.stats()["max_num_seqs"] // self._params.n)
             with progress("Generating", total) as advance:
                 while part := list(islice(lines, size)):
                     for entry, outcome in zip(part, self._outcomes(llm, part, tally), strict=True):
-                        failed += isinstance(outcome, str)
                         self._print_line(path, entry.line, outcome)
+                        cause = None if isinstance(outcome, str) else _failure(outcome)
+                        if cause and not first_failure:  # a damaged model would repeat it for every line
+                            first_failure = cause
+                            terminal.error(f"{path}, line {entry.line}: {cause}")
+                        failed += isinstance(outcome, str) or cause is not None
                         advance(1)
-            terminal.note(str(tally) + (f"; {failed} line{'s' * (failed > 1)} failed" if failed else ""))
+            terminal.note(str(tally) + (f"; {counted(failed, 'line')} failed" if failed else ""))
         return not failed
 
     def _outcomes(self, llm: LLM, part: list[PromptLine], tally: Tally) -> Iterator[Outcome]:
@@ -102,18 +108,24 @@ class Completion:
             return
         terminal.error(f"{path}, line {line}: {outcome}")
         if self._as_json:
-            terminal.result(json.dumps({"line": line, "error": outcome}))
+            terminal.result(terminal.as_json({"line": line, "error": outcome}))
 
     def _print(self, output: RequestOutput, **place: int) -> None:
         several = len(output.outputs) > 1
         if self._as_json:
             samples = [{k: v for k, v in asdict(each).items() if k != "index"} for each in output.outputs]
             record = place | samples[0] | {"prompt_token_ids": output.prompt_token_ids}
-            terminal.result(json.dumps(record | {"outputs": samples} if several else record))
+            terminal.result(terminal.as_json(record | {"outputs": samples} if several else record))
             return
         for sample in output.outputs:
             label = place | {"sample": sample.index + 1} if several else place
-            terminal.result(f"[{', '.join(f'{name} {number}' for name, number in label.items())}]\n{sample.text}")
+            words = [f"{name} {number}" for name, number in label.items()]
+            terminal.result(f"[{', '.join(words)}{', failed' * (sample.finish_reason == 'error')}]\n{sample.text}")
+
+
+def _failure(output: RequestOutput) -> str | None:
+    """The cause, if any of the samples failed."""
+    return next((str(each.stop_reason) for each in output.outputs if each.finish_reason == "error"), None)
 
 
 def _opened(path: str) -> tuple[Iterator[PromptLine], int]:

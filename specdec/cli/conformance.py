@@ -1,6 +1,5 @@
 """`specdec conformance`."""
 
-import json
 import logging
 from typing import Annotated
 
@@ -27,7 +26,7 @@ def conformance(
     logging.getLogger("specdec").setLevel(logging.WARNING)  # Dozens of engines would each say how they were set up.
     report = suite.run(backend, options, selection)
     if as_json:
-        terminal.result(json.dumps(report.as_json(), indent=2))
+        terminal.result(terminal.as_json(report.as_json(), indent=2))
     else:
         terminal.table(*report.table(), numbers_from=1)
         terminal.result("\n".join(["", *report.notes(), report.verdict]))

@@ -6,6 +6,10 @@ from dataclasses import dataclass, field
 from specdec.outputs import Delta
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
 @dataclass
 class Tally:
     """Counts from when it is made, so reading the prompts is part of the time."""
@@ -31,4 +35,4 @@ class Tally:
         per_step = 1 + self._accepted / max(1, self._steps)
         drafts = f", {self._accepted} of {self._drafted} drafts accepted" if self._drafted else ""
         rates = f"{self._tokens / seconds:.1f} tokens/s, {per_step:.2f} tokens per step"
-        return f"{self._tokens} token{'s' * (self._tokens != 1)} in {seconds:.2f} s{first}: {rates}{drafts}"
+        return f"{counted(self._tokens, 'token')} in {seconds:.2f} s{first}: {rates}{drafts}"

@@ -1,6 +1,5 @@
 """`specdec train`."""
 
-import json
 import time
 from pathlib import Path
 from typing import Annotated
@@ -9,6 +8,7 @@ import typer
 
 from specdec.cli import terminal
 from specdec.cli.options import AsJson, Options, with_engine_flags
+from specdec.cli.tally import counted
 
 
 @with_engine_flags
@@ -42,6 +42,9 @@ def train(
     )
     report = run.train(job, started)
     if as_json:
-        terminal.result(json.dumps(report))
+        terminal.result(terminal.as_json(report))
     else:
-        terminal.result(f"Saved a head in {output}: {report['held_out']['tokens_per_step']:.2f} tokens per step.")
+        terminal.result(
+            f"Saved a head in {output}: {report['held_out']['tokens_per_step']:.2f} tokens per step, after "
+            f"{counted(report['training_steps'], 'training step')} on {report['answers']} answers."
+        )

@@ -13,6 +13,7 @@ from specdec.config import EngineConfig
 from specdec.drafters.base import DrafterSpec
 from specdec.engine.core import Engine
 from specdec.engine.request import Placement, Request
+from specdec.errors import SpecdecError
 from specdec.frontend.inputs import InputProcessor
 from specdec.frontend.text import TextStream
 from specdec.sampling import SamplingParams
@@ -22,11 +23,25 @@ from specdec.train.samples import Sample
 from specdec.worker.loading import load
 from specdec.worker.worker import LocalExecutor
 
+_AT_ONCE_IN_A_HURRY = 4
+
 
 @dataclass
 class _Job:
     question: Question
     request: Request
+
+    @property
+    def can_be_cut_short(self) -> bool:
+        """Whether it has begun an answer that would be worth storing as it is."""
+        request, placement = self.request, self.request.placement
+        if self.question.writing or not placement:
+            return False
+        return _can_be_drafted(request) and placement.computed >= len(request.tokens) - 1
+
+
+def _can_be_drafted(request: Request) -> bool:
+    return len(request.tokens) >= max(request.prompt_length, 2) + 2
 
 
 class Answerer:
@@ -44,27 +59,41 @@ class Answerer:
         self._inputs = InputProcessor(worker.source, worker.settings.max_model_len)
         self._greedy = SamplingParams(temperature=0, max_tokens=answer_tokens)
         self._jobs: dict[int, _Job] = {}
+        self._at_once = self._engine.spec.max_num_seqs
+        self._put_off: list[int] = []  # the numbers of questions that are left for a later attempt
         self._previous: list[int] = []
         self.last_asked, self.exhausted = 0, False
 
     @property
     def unanswered(self) -> list[int]:
-        return list(self._jobs)
+        return [*self._jobs, *self._put_off]
+
+    @property
+    def under_way(self) -> int:
+        """How many more answers there would be if it stopped now."""
+        return sum(job.can_be_cut_short for job in self._jobs.values())
+
+    def hurry(self) -> None:
+        """Reach a few answers soon, not many later: put off all but the shortest of the prompts being written."""
+        self._at_once = min(self._at_once, _AT_ONCE_IN_A_HURRY)
+        writing = {number: job.request for number, job in self._jobs.items() if job.question.writing}
+        for number in sorted(writing, key=lambda n: writing[n].limit - len(writing[n].tokens))[self._at_once :]:
+            self._engine.abort([self._jobs.pop(number).request])
+            self._put_off.append(number)
 
     def answers(self, asked: Iterator[tuple[int, Question]], go_on: Callable[[], bool]) -> Iterator[Sample]:
         """Once `go_on` is false, answers under way are given as far as they got."""
         while go_on():
-            for number, question in islice(asked, self._engine.spec.max_num_seqs - len(self._jobs)):
+            for number, question in islice(asked, max(0, self._at_once - len(self._jobs))):
                 self._submit(number, question)
                 self.last_asked = max(self.last_asked, number)
             if not self._jobs:
-                self.exhausted = True
+                self.exhausted = not self._put_off
                 return
             yield from self._step()
         for number, job in list(self._jobs.items()):
-            placement, length = job.request.placement, len(job.request.tokens)
-            if placement and not job.question.writing and placement.computed >= length - 1 > job.request.prompt_length:
-                yield from self._harvest(number, placement)
+            if job.can_be_cut_short:
+                yield from self._harvest(number, job.request.placement)
 
     def close(self) -> None:
         self._engine.close()
@@ -77,6 +106,8 @@ class Answerer:
             question, request = self._jobs[number].question, self._jobs[number].request
             if not request.finish_reason:
                 continue
+            if request.finish_reason == "error":
+                raise SpecdecError(f"The target cannot answer, so training has stopped. {request.stop_reason}")
             if question.writing:
                 written = request.tokens[:-1] if request.tokens[-1] in request.stop_ids else request.tokens
                 self._submit(number, Question(self._questions.shortened(written + question.closing)))
@@ -92,7 +123,7 @@ class Answerer:
 
     def _harvest(self, number: int, placement: Placement | None) -> Iterator[Sample]:
         request = self._jobs.pop(number).request
-        if not placement or len(request.tokens) < max(request.prompt_length, 2) + 2:  # there is nothing to draft
+        if not placement or not _can_be_drafted(request):
             return
         states = functional.pad(self._read_states(placement.table.blocks, len(request.tokens) - 1), (0, 0, 0, 0, 0, 1))
         shared = sum(takewhile(bool, map(operator.eq, self._previous, request.tokens[: request.prompt_length - 1])))

@@ -4,12 +4,13 @@ import logging
 import shutil
 from collections.abc import Callable
 from contextlib import closing
+from functools import partial
 
 from specdec.train.answering import Answerer
 from specdec.train.budget import Budget
 from specdec.train.folder import Folder
 from specdec.train.questions import Questions
-from specdec.train.shards import SHARD_BYTES, Shards
+from specdec.train.shards import LEAST_ANSWERS, SHARD_BYTES, Shards
 from specdec.worker.memory import size_text
 
 log = logging.getLogger(__name__)
@@ -24,11 +25,16 @@ class Collecting:
         self._most_bytes = min(most_bytes, (shutil.disk_usage(folder.path).free + folder.run.shard_bytes) // 2)
         self._other_seconds = folder.run.seconds - folder.run.answering_seconds
         self._logged = self._flushed = folder.run.seconds
+        # Answering gets its share of the whole budget, but never more than that share of what earlier attempts left.
+        self._deadline = min(
+            self._other_seconds + ANSWERING_SHARE * budget.total,
+            folder.run.seconds + ANSWERING_SHARE * (budget.total - folder.run.seconds),
+        )
 
     def collect(self, questions: Questions, load: Callable[[], Answerer]) -> None:
         """The engine is loaded only if there is something for it to do."""
         run = self._run
-        if run.exhausted or not self._wants_more():
+        if run.exhausted or self._budget.left() <= 0 or (self._had_its_share() and run.answers >= LEAST_ANSWERS):
             return
         with closing(load()) as answerer:
             unasked = set(run.unanswered)  # those of an earlier attempt that this one has not come to yet
@@ -38,19 +44,29 @@ class Collecting:
                 run.asked, run.exhausted = max(run.asked, answerer.last_asked), answerer.exhausted
                 self._flush()
 
-            for sample in answerer.answers(questions.remaining(run.asked, run.unanswered), self._wants_more):
+            asked = questions.remaining(run.asked, run.unanswered)
+            for sample in answerer.answers(asked, partial(self._go_on, answerer)):
                 self._shards.add(sample)
                 if self._shards.waiting_bytes >= SHARD_BYTES or run.seconds - self._flushed > _FLUSH_EVERY:
                     flush()
             flush()
         self._log()
 
-    def _wants_more(self) -> bool:
-        if self._budget.spent() >= self._budget.total:
+    def _go_on(self, answerer: Answerer) -> bool:
+        """Past its share, answering takes only as long as it needs for the least that can be trained on."""
+        if self._budget.left() <= 0:
             return False
-        in_time = self._run.seconds - self._other_seconds < ANSWERING_SHARE * self._budget.total
-        has_room = self._run.shard_bytes + self._shards.waiting_bytes < self._most_bytes
-        return (in_time and has_room) or not self._shards.usable
+        if not self._had_its_share():
+            return True
+        if self._run.answers + answerer.under_way >= LEAST_ANSWERS:
+            return False
+        answerer.hurry()
+        return True
+
+    def _had_its_share(self) -> bool:
+        """Of the time or of the disk."""
+        stored = self._run.shard_bytes + self._shards.waiting_bytes
+        return self._run.seconds >= self._deadline or stored >= self._most_bytes
 
     def _flush(self) -> None:
         self._flushed = self._budget.spent()

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from specdec.errors import SpecdecError
 from specdec.train.head import Batch, Chains
 from specdec.train.student import Student, TargetTables
 
@@ -50,8 +51,15 @@ class Distiller:
             group["lr"] = rate * min(self.tally.steps / _WARM_UP_STEPS, 1) * max(1 - done, 0.02)
         losses = self._losses(batch)
         self.optimizer.zero_grad()
-        torch.stack(losses).sum().backward()
-        torch.nn.utils.clip_grad_norm_(self.student.parameters.values(), 1.0)
+        loss = torch.stack(losses).sum()
+        loss.backward()
+        norm = torch.nn.utils.clip_grad_norm_(self.student.parameters.values(), 1.0)
+        if not (loss + norm).isfinite():
+            raise SpecdecError(
+                f"The training loss or its gradient is not finite at step {self.tally.steps}, so this head was not "
+                "saved. The answers and any earlier save are kept. If the same command fails again, check the "
+                "target's weights for NaN, or start afresh with --dtype float32 and another --output."
+            )
         self.optimizer.step()
         return float(losses[0].detach())
 

@@ -16,6 +16,7 @@ from specdec.train.export import export
 from specdec.train.folder import Folder
 from specdec.train.head import Batch, HeadShape
 from specdec.train.initial import initial_student
+from specdec.train.samples import Sample
 from specdec.train.shards import Shards, grouped
 from specdec.train.student import TargetTables
 
@@ -35,30 +36,44 @@ class Fitting:
         self._folder, self._shards, self._budget, self._source, self._tables = folder, shards, budget, source, tables
         most = _MOST_BATCH_CHANNELS // source.arch.hidden
         self._batch_tokens = max(_LEAST_BATCH, min(folder.run.tokens // _STEPS_A_PASS, most, 8192))
-        self._distiller = load_checkpoint(folder, tables) or self._new_distiller()
+        stored = load_checkpoint(folder, tables)
+        self._distiller = stored if stored and stored.tally.steps else self._new_distiller()
         self.tally = self._distiller.tally
-        self._saving_takes = 0.0
+        self._saving_takes = self._step_takes = 0.0
 
     def train(self) -> Acceptance:
         """Returns the held-out acceptance of the head that is saved last."""
         budget, tally = self._budget, self.tally
-        acceptance = self._save()
-        saved_steps, saved_at, step_takes = tally.steps, budget.spent(), 0.0
-        for samples in grouped(self._shards.endless(tally.steps), self._batch_tokens):
+        groups = grouped(self._shards.endless(tally.steps), self._batch_tokens)
+        if not tally.steps:  # an untrained head is never saved
+            self._check_time()
+            self._learn(next(groups), 0)
+        acceptance = self._save()  # early, to know how much time the last save will need
+        saved_steps, saved_at = tally.steps, budget.spent()
+        for samples in groups:
             began = budget.spent()
-            left = budget.total - began - 2 * (self._saving_takes + step_takes)
+            left = budget.total - began - 2 * (self._saving_takes + self._step_takes)
             passes = tally.tokens / self._folder.run.tokens
             if left <= 0 or passes >= MOST_PASSES:
                 break
-            done = max(tally.seconds / (tally.seconds + left), passes / MOST_PASSES)
-            self._distiller.learn(Batch(samples, self._tables.head.device), done)
-            step_takes = budget.spent() - began
-            tally.seconds += step_takes
+            self._learn(samples, max(tally.seconds / (tally.seconds + left), passes / MOST_PASSES))
             if began - saved_at > max(_SAVE_EVERY, _SAVE_RATIO * self._saving_takes):
                 acceptance, saved_steps, saved_at = self._save(), tally.steps, budget.spent()
         return acceptance if saved_steps == tally.steps else self._save()
 
+    def _learn(self, samples: list[Sample], done: float) -> None:
+        began = self._folder.run.seconds
+        self._distiller.learn(Batch(samples, self._tables.head.device), done)
+        self._step_takes = self._budget.spent() - began
+        self.tally.seconds += self._step_takes
+
+    def _check_time(self) -> None:
+        if self._budget.left() <= 0:
+            self._folder.save_run()
+            raise self._budget.too_short()
+
     def _new_distiller(self) -> Distiller:
+        self._check_time()
         target, device = self._source.arch, self._tables.head.device
         shape = replace(HeadShape.for_target(target), taps=tuple(self._folder.run.taps))
         wanted = -(-_INITIAL_TOKENS_PER_CHANNEL * target.hidden // self._batch_tokens)

@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -67,6 +67,10 @@ class Folder:
         except (SafetensorError, OSError) as error:
             raise damaged(self.path / name, error) from error
 
+    def remove_partial_files(self) -> None:
+        for leftover in (self.path / _PARTIAL).iterdir():
+            leftover.unlink()
+
     def _replace(self, name: str, write: Callable[[Path], object]) -> None:
         partial = self.path / _PARTIAL / "file"  # safetensors puts a temporary file of its own beside this one
         try:
@@ -76,8 +80,11 @@ class Folder:
                 os.fsync(file.fileno())
             partial.replace(self.path / name)
         except (SafetensorError, OSError) as error:
+            with suppress(OSError):
+                self.remove_partial_files()
             raise SpecdecError(
-                f"Cannot write {self.path / name}: {error}. Make room, then run the same command to resume."
+                f"Cannot write {self.path / name}: {getattr(error, 'strerror', None) or error}. "
+                "What was saved before is whole. Make room, then run the same command to resume."
             ) from error
 
 
@@ -94,8 +101,7 @@ def open_folder(path: Path, fresh: Run) -> Iterator[Folder]:
         raise SpecdecError(f"Cannot use {path} as the output: {getattr(error, 'strerror', None) or error}.") from error
     with lock:
         folder = Folder(path, _stored_run(path, fresh) or fresh)  # another run may have ended since the first look
-        for leftover in (path / _PARTIAL).iterdir():
-            leftover.unlink()
+        folder.remove_partial_files()
         folder.save_run()
         yield folder
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from specdec.errors import SpecdecError
 from specdec.train.head import Batch, HeadShape
 from specdec.train.student import Student, TargetTables
 
@@ -121,6 +122,11 @@ def _attention(
 
 def _whitening(moments: Tensor) -> tuple[Tensor, Tensor]:
     """W, with the strongest direction first, and its inverse transposed. Solved on the host, which has float64."""
+    if not moments.isfinite().all():
+        raise SpecdecError(
+            "The target's embedding, output rows or stored hidden states are not finite, so no head was trained. "
+            "Check its weights for NaN."
+        )
     variances, axes = (part.flip(-1) for part in torch.linalg.eigh(moments.cpu().double()))
     spread = (variances + _FLOOR * variances[len(variances) // 20 :].mean() + 1e-6 * variances[0]).sqrt()
     return (axes / spread).float().to(moments.device), (axes * spread).float().to(moments.device)

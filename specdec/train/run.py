@@ -27,7 +27,7 @@ from specdec.train.fitting import Fitting
 from specdec.train.folder import CONFIG, WEIGHTS, Folder, Run, open_folder
 from specdec.train.head import HeadShape
 from specdec.train.questions import Questions
-from specdec.train.shards import Shards
+from specdec.train.shards import LEAST_ANSWERS, Shards
 from specdec.train.student import TargetTables
 from specdec.worker.memory import is_out_of_memory
 
@@ -36,6 +36,7 @@ log = logging.getLogger(__name__)
 _CONTEXT, _LEAST_CONTEXT = 1024, 16
 _LEAST_REQUESTS = 48  # answering wants throughput, whatever the device's default
 _MEMORY_UTILIZATION, _RECORDER_SHARE = 0.7, 0.15
+_ENOUGH_HELD_OUT_STEPS = 100  # with fewer, the data is scant and the reported acceptance is mostly chance
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,8 +74,8 @@ def train(job: Job, started: float | None = None) -> dict[str, Any]:
     fresh = Run(config.model, _fingerprint(source), questions.fingerprint, [*HeadShape.for_target(source.arch).taps])
 
     with open_folder(job.output, fresh) as folder:
-        report = folder.run.report
-        if report and report["minutes"] >= job.minutes and all((job.output / x).exists() for x in (CONFIG, WEIGHTS)):
+        report, saved = folder.run.report, all((job.output / name).exists() for name in (CONFIG, WEIGHTS))
+        if report and report["training_steps"] and report["minutes"] >= job.minutes and saved:
             log.info("This run is finished. A larger --minutes continues it.")
             return report
         with progress("Training", 60 * job.minutes) as advance, torch.inference_mode(False):
@@ -104,16 +105,27 @@ def _work(
     Collecting(folder, shards, budget, int(job.max_disk * 2**30)).collect(
         questions, lambda: Answerer(config, tuple(run.taps), questions, job.max_tokens)
     )
-    if not shards.usable:
-        cause = "Give more prompts in --data" if run.exhausted else "Run again with a larger --minutes"
-        raise SpecdecError(f"Training needs at least 2 answers of 2 tokens or more, and has {run.answers}. {cause}.")
+    if run.answers < LEAST_ANSWERS:
+        if not run.exhausted and budget.left() <= 0:
+            folder.save_run()
+            raise budget.too_short()
+        raise SpecdecError(
+            f"Training needs at least {LEAST_ANSWERS} answers of 2 tokens or more, and has {run.answers}. "
+            "Give more prompts in --data, with another --output."
+        )
     gc.collect()  # the engine's cycles hold the target's weights
 
     tables = TargetTables.read(
         source, BuildContext(hal.Ops(), backend.device, source.arch.dtype, 0, lambda count: None)
     )
     fitting = Fitting(folder, shards, budget, source, tables)
+    steps_before = fitting.tally.steps
     acceptance = fitting.train()
+    if fitting.tally.steps == steps_before:
+        log.warning("This attempt added no training step, so the head is that of step %d.", steps_before)
+    if acceptance.steps < _ENOUGH_HELD_OUT_STEPS or fitting.tally.tokens < run.tokens:
+        more = "More prompts in --data" if run.exhausted and fitting.tally.tokens >= run.tokens else "More --minutes"
+        log.warning("The head has had little training, so expect little of it. %s would give a better one.", more)
     run.report = {
         "minutes": job.minutes,
         "seconds": round(budget.spent(), 1),

@@ -11,6 +11,7 @@ from specdec.train.folder import WORK, Folder
 from specdec.train.samples import Sample, pack, unpack
 
 SHARD_BYTES = 32 * 2**20
+LEAST_ANSWERS = 2  # the first is trained on, and the second is held out
 _SHUFFLED_TOGETHER = 8  # shards
 _HELD_OUT_EVERY, _MOST_HELD_OUT = 16, 128
 
@@ -20,11 +21,6 @@ class Shards:
         self._folder, self._run = folder, folder.run
         self._waiting: dict[str, list[Sample]] = {"train": [], "held-out": []}
         self.waiting_bytes = 0
-
-    @property
-    def usable(self) -> bool:
-        """Whether there is a sample of each kind."""
-        return all(self._run.shards[kind] or samples for kind, samples in self._waiting.items())
 
     def add(self, sample: Sample) -> None:
         turn, place = divmod(self._run.answers, _HELD_OUT_EVERY)

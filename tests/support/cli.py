@@ -30,4 +30,4 @@ def run(*arguments, stdin="", stdout=None):
     source = io.StringIO(stdin) if isinstance(stdin, str) else stdin
     with redirect_stdout(out), redirect_stderr(err), mock.patch.object(sys, "stdin", source):
         status = main([json.dumps(each) if isinstance(each, dict) else str(each) for each in arguments])
-    return Run(status, out.getvalue(), err.getvalue())
+    return Run(status, out.getvalue() if isinstance(out, io.StringIO) else "", err.getvalue())

@@ -1,7 +1,9 @@
 import pytest
 
 from specdec.bench.contenders import contenders
-from specdec.bench.report import break_even, recommend
+from specdec.bench.report import _noise, break_even, recommend
+from specdec.bench.sweep import Cell
+from specdec.bench.timing import Figures
 from specdec.frontend.preflight import Preflight
 
 
@@ -39,6 +41,20 @@ def test_the_best_mean_is_recommended_with_its_losses():
 
 def test_a_gain_within_the_noise_is_not_recommended():
     assert recommend(rows(a=(1.02, 1.02)), {"model": "m"})["config"] == {"model": "m"}
+
+
+@pytest.mark.parametrize(("slowest", "label"), [(1.06, "a"), (1.04, "plain")])
+def test_a_drafters_slow_passes_must_beat_plain_decodings_fast_ones(slowest, label):
+    ranges = {"plain": [0.95, 1.05], "a": [slowest, 1.12]}
+    found = [row | {"speedup_range": ranges[row["name"]]} for row in rows(a=(1.1, 1.1))]
+    assert recommend(found, {})["label"] == label
+
+
+@pytest.mark.parametrize(("step_ms", "noisy"), [(11, False), (7, True)])
+def test_a_batch_may_gain_more_than_its_tokens_per_step_if_its_steps_are_no_quicker(step_ms, noisy):
+    """As when only its longest answer repeats itself."""
+    plain, own = Figures(1, 100, 1, 10, None, {}), Figures(1, 200, 1.4, step_ms, None, {})
+    assert bool(_noise(Cell("ngram", {}, 3, 8, own), plain, dummy=False)) == noisy
 
 
 def test_contenders_have_names_of_their_own(tiny):

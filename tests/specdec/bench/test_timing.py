@@ -36,8 +36,11 @@ def test_prefill_and_the_draining_batch_stay_out_of_a_steps_time():
     )
 
 
-def test_figures_are_medians_after_a_warm_up(monkeypatch):
-    clock, paces = SimpleNamespace(now=0), iter([500, 9, 1, 2])
+@pytest.mark.parametrize(
+    ("timed", "ends"), [([2], None), ([9, 1, 2], (1000, 9000)), ([9, 1, 2, 2, 3], (2000, 3000))], ids=["1", "3", "5"]
+)
+def test_figures_are_medians_after_a_warm_up(monkeypatch, timed, ends):
+    clock, paces = SimpleNamespace(now=0), iter([500, *timed])
     monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: clock.now))
 
     def generate(batch, on_tokens):
@@ -46,7 +49,8 @@ def test_figures_are_medians_after_a_warm_up(monkeypatch):
             clock.now += seconds
             on_tokens(0, 1)
 
-    found = timing.measure(generate, Workload([item(1, "a")]), 1, 3, READS, lambda: None)
+    found = timing.measure(generate, Workload([item(1, "a")]), 1, len(timed), READS, lambda: None)
+    assert found.step_ms_range == ends
     assert (found.step_ms, found.ttft_ms, found.categories["a"]["request_tokens_per_s"]) == (2000, 30_000, 0.5)
 
 

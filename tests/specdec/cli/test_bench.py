@@ -1,10 +1,11 @@
 import json
 import sys
+from types import SimpleNamespace
 
 import pytest
 import yaml
 
-from specdec.bench import sweep
+from specdec.bench import sweep, timing
 from specdec.frontend import frontend
 
 QUICK = "--max-tokens", 7, "--repeats", 1
@@ -13,6 +14,27 @@ QUICK = "--max-tokens", 7, "--repeats", 1
 @pytest.fixture(autouse=True)
 def _one_gigabyte_a_second(monkeypatch):
     monkeypatch.setattr(sweep, "read_bandwidth", lambda backend: 1e9)
+
+
+@pytest.fixture(autouse=True)
+def paces(monkeypatch):
+    """A clock on which each delta takes the same time within a batch: the next of these seconds, or else 1."""
+    queued, clock, measure = [], SimpleNamespace(now=0, pace=1), sweep.measure
+
+    def now():
+        clock.now += clock.pace
+        return clock.now
+
+    def paced(generate, *rest):
+        def run(batch, on_tokens):
+            clock.pace = queued.pop(0) if queued else 1
+            generate(batch, on_tokens)
+
+        return measure(run, *rest)
+
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=now))
+    monkeypatch.setattr(sweep, "measure", paced)
+    return queued
 
 
 @pytest.fixture
@@ -47,6 +69,27 @@ def test_a_sweep(on_tiny, tiny, questions, tmp_path, monkeypatch):
         assert label in (tmp_path / "r.svg").read_text()
     assert "\n[b] " in done.out
     assert yaml.safe_load(done.out.split("For --config:")[1]) == report["recommendation"]["config"]
+
+
+@pytest.mark.parametrize(
+    ("plain", "drafter", "noise"),
+    [
+        ([1, 1.1, 1], [1, 1, 1], None),
+        ([1.5] * 3, [1, 1, 1], "k=1, 1 at once: a speed-up of 3.00x cannot come from 2.00 tokens per step"),
+        ([1, 2, 1], [1, 1, 1], "plain, 1 at once: its passes differ by 50%"),
+        ([1, 1, 1], [1.25, 1, 1], "k=1, 1 at once: its passes differ by 20%"),
+    ],
+)
+def test_noise_is_named_and_nothing_is_recommended(on_tiny, tiny, paces, tmp_path, plain, drafter, noise):
+    paces += [9, *plain, 9, *drafter]  # each warms up first
+    files = "--output", tmp_path / "r.json", "--plot", tmp_path / "r.svg"
+    done = on_tiny("bench", "--drafter", tiny, "--k", 1, "--prompt-tokens", 4, "--max-tokens", 7, *files)
+    report, picture = json.loads((tmp_path / "r.json").read_text()), (tmp_path / "r.svg").read_text()
+    assert done.status == 0
+    assert report["cells"][1]["speedup_range"] == pytest.approx([2 * plain[0] / max(drafter), 2 * plain[0]])
+    assert "spread of 3 passes" in picture
+    assert ("Recommended" in done.out) == bool(report["recommendation"]) == ("noisy" not in picture) == (not noise)
+    assert [noise in sign and sign in done.out for sign in report["noise"]] == [True] * bool(noise)
 
 
 def test_random_weights_give_step_times_only(on_tiny):

@@ -1,8 +1,12 @@
 import io
+import logging
+import warnings
+from contextlib import redirect_stderr
 
 import pytest
 
 from specdec import LLM
+from specdec.cli import terminal
 from specdec.engine.core import Engine
 from tests.support.cli import Terminal
 
@@ -67,3 +71,44 @@ def test_a_mistake_shows_before_weights_load(on_tiny, no_loading, flags, words):
     done = on_tiny("chat", *flags)
     assert done.status == 2
     assert words in done.err
+
+
+def test_commands_do_not_reach_the_model(on_tiny, asked):
+    lines = ["/help", "/claer", "/system be brief", "//help me", "/usr/bin?", "// c", "/quit", "unread"]
+    done = on_tiny("chat", *SAYS_XXX, stdin=Terminal("\n".join(lines)))
+    assert (done.status, done.out) == (0, "xxx\n" * 3)
+    assert asked[-1][::2] == ["/help me", "/usr/bin?", "// c"]
+    assert "/clear   forget" in done.err
+    assert done.err.count("is not a command") == 2
+
+
+def test_a_piped_line_is_a_command_only_if_it_holds_nothing_else(on_tiny, asked):
+    done = on_tiny("chat", *SAYS_XXX, stdin="/help\n/no_think Hi\n//x y\n//help\n/claer\n")
+    assert (done.status, done.out) == (2, "xxx\n" * 3)
+    assert asked[-1][::2] == ["/no_think Hi", "//x y", "/help"]
+
+
+@pytest.mark.parametrize(("most", "words"), [(3, "cut off at --max-tokens"), (99, "context is full")])
+def test_an_answer_that_is_cut_off_says_why(on_tiny, most, words):
+    assert words in on_tiny("chat", "--max-model-len", 24, "--max-tokens", most, stdin=Terminal("a\n")).err
+
+
+@pytest.mark.parametrize("command", [("chat",), ("generate", "--prompt", "a")])
+def test_a_warning_waits_for_the_end_of_the_answer(on_tiny, monkeypatch, command):
+    screen, step, note = io.StringIO(), Engine.step, terminal.note
+
+    def warn(self):
+        if self.stats()["generated_tokens"] == 1:
+            logging.getLogger("specdec.engine").warning("logged")
+            warnings.warn("raised", stacklevel=1)
+        step(self)
+
+    def note_on_screen(text):
+        with redirect_stderr(screen):
+            note(text)
+
+    monkeypatch.setattr(Engine, "step", warn)
+    monkeypatch.setattr(terminal, "note", note_on_screen)
+    out = on_tiny(*command, *SAYS_XXX, stdin="a\n", stdout=screen).out
+    assert "xxx\nWarning: logged\nWarning: " in out
+    assert "UserWarning: raised" in out

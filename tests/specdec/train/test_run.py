@@ -67,7 +67,7 @@ def test_the_budget_covers_both_phases_and_a_larger_one_continues(tiny, copy, fi
 
 
 def test_answering_stops_at_the_disk_limit(tiny, tmp_path):
-    train(tiny, tmp_path, engine={"max_num_seqs": 2, "max_model_len": 32}, max_disk=100_000 / 2**30, passes=0)
+    train(tiny, tmp_path, engine={"max_num_seqs": 2, "max_model_len": 32}, max_disk=100_000 / 2**30, passes=1)
     stored = sum(sample.states.nbytes for sample in stored_samples(tmp_path))
     assert 95_000 < stored < 100_000 + 2 * 32 * 2 * 32 * 4  # and the two answers that were under way
 
