@@ -3,8 +3,8 @@
     python benchmarks/server_soak.py [--requests 10000] [--concurrency 64]
 
 A tenth of the requests are malformed and a tenth hang up in mid-stream. The server speculates; the right answers
-come from a plain `LLM` with a roomy cache. Then a second server meets the accidents of `server_accidents.py`.
-Prints JSON, and exits 1 if a check fails.
+come from a plain `LLM` with a roomy cache. Then come the accidents of `server_accidents.py` and
+`process_accidents.py`. Prints JSON, and exits 1 if a check fails.
 """
 
 import argparse
@@ -20,6 +20,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import process_accidents
 import psutil
 import server_accidents
 from server_kit import CHAT, LETTERS, TEXT, VOCABULARY, Connection, ServerProcess, make_model
@@ -166,7 +167,7 @@ def main() -> int:
             metrics = asyncio.run(asyncio.wait_for(soak.run(arguments.concurrency), arguments.timeout))
             result = report(soak, metrics, time.perf_counter() - start, server.stop())
     result["accidents"], checks = server_accidents.run(arguments.timeout)
-    result["checks"] |= checks
+    result["checks"] |= checks | process_accidents.run()
     print(json.dumps(result))
     return 0 if all(result["checks"].values()) else 1
 

@@ -219,9 +219,8 @@ class Message(_Strict):
     tool_calls: Any = _unsupported([])
 
     def for_engine(self, images: _Images) -> dict[str, Any]:
-        role = "system" if self.role == "developer" else self.role
         content = self.content if isinstance(self.content, str) else [p.for_engine(images) for p in self.content]
-        return {"role": role, "content": content} | ({"name": self.name} if self.name else {})
+        return {"role": self.role, "content": content} | ({"name": self.name} if self.name else {})
 
 
 class ChatBody(Body):
