@@ -50,7 +50,7 @@ def _prompt_form(value: Any) -> str:
     """A list goes by its first entry."""
     if not isinstance(value, list):
         return type(value).__name__
-    return {str: "texts", list: "id lists"}.get(type(value[0]), "ids") if value else "ids"
+    return {"str": "texts", "list": "id lists"}.get(type(value[0]).__name__, "ids") if value else "ids"
 
 
 Stop = Annotated[

@@ -28,7 +28,7 @@ def native(function: Any, signature: Any) -> Any:
     """The result's `address` is valid while the result lives."""
     # Numba's cache watches only the function's own file. The name of the cache file brings in the others.
     function.__qualname__ = f"{function.__name__}_{_sources_digest()}"
-    compiled = CFunc(function, (signature.args, signature.return_type), {}, {"error_model": "numpy"})
+    compiled: Any = CFunc(function, (signature.args, signature.return_type), {}, {"error_model": "numpy"})
     compiled._cache = cache_for(function)
     compiled.compile()
     return compiled

@@ -47,7 +47,7 @@ class Stored:
 
 def stored_tensors(checkpoint: Checkpoint) -> dict[str, Stored]:
     """The contents of a checkpoint's weight files, under the names that they have there."""
-    tensors = {}
+    tensors: dict[str, Stored] = {}
     for path in checkpoint.weight_files:
         tensors |= _safetensors(path) if path.suffix == ".safetensors" else _pickled(path)
     return tensors

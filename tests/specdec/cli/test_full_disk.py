@@ -42,7 +42,9 @@ def test_python_adds_nothing_as_it_exits(full, flag):
     assert "No space left on device" in done.stderr
 
 
-@pytest.mark.parametrize("arguments", [["backends"], ["backends", "--json"], ["conformance", "-k", "no such case"]])
+@pytest.mark.parametrize(
+    "arguments", [["backends"], ["backends", "--json"], ["conformance", "-k", "ops/attention/window/float32"]]
+)
 def test_standard_output_of_a_command_without_a_model(full, arguments):
     done = run(*arguments, stdout=full)
     assert (done.status, errors(done)) == (2, [MESSAGE])

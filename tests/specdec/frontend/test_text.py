@@ -1,7 +1,7 @@
 """Text, spellings and stops against the tokenizer's own decoding, on random tokens cut at random places."""
 
-import os
 import random
+from itertools import takewhile
 
 import pytest
 from hypothesis import given
@@ -56,8 +56,8 @@ def spelt(tokenizer, prompt, tokens, others=()):
 
 def whole_characters(tokenizer, tokens, text):
     """As much of `text` as its first `tokens` complete."""
-    starts = (os.path.commonprefix([decode(tokenizer, tokens[:end]), text]) for end in range(len(tokens) + 1))
-    return max(starts, key=len)
+    starts = (zip(decode(tokenizer, tokens[:end]), text, strict=False) for end in range(len(tokens) + 1))
+    return text[: max(len(list(takewhile(lambda pair: pair[0] == pair[1], start))) for start in starts)]
 
 
 def test_each_character_is_streamed_with_the_token_that_completes_it(tokenizer):

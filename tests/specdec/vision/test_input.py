@@ -239,7 +239,7 @@ def test_a_text_model_refuses_images(tiny):
     [
         ("config", "text_config.rope_parameters.mrope_section", [1, 1, 1], "does not share 4 rotary frequencies"),
         ("config", "vision_config.out_hidden_size", 48, "out_hidden_size is 48, not 32"),
-        ("config", "vision_config.depth", 3, r"missing the tensor visual\.blocks\.2"),
+        ("config", "vision_config.depth", 3, r"missing the tensor model\.visual\.blocks\.2"),
         ("config", "vision_config.depth", 1, r"does not call for: visual\.blocks\.1"),
         ("config", "vision_config.hidden_act", "none", "vision_config cannot be used"),
         ("preprocessor_config", "patch_size", 14, "patch_size is 14, and the vision_config has 4"),
