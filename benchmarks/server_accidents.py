@@ -22,7 +22,7 @@ import psutil
 from server_kit import CHAT, TEXT, Connection, ServerProcess, make_model
 
 CONTEXT, DESCRIPTORS, SILENT = 2**17, 1024, 1100
-MOST_WAIT_SECONDS, MOST_SILENT_SECONDS, MOST_PROMPT_MIB = 0.25, 30, 500
+MOST_WAIT_SECONDS, MOST_SILENT_SECONDS, MOST_PROMPT_MIB = 0.15, 30, 500
 FLAGS = ["--backend=cpu", "--dtype=float32", "--max-num-seqs=40", "--drain-seconds=2"]
 LARGE = {
     "messages": [{"role": "user", "content": "a"}],

@@ -11,12 +11,12 @@ from specdec.outputs import CompletionOutput, Delta, Logprob, RequestOutput
 class Completion:
     """One sample of a prompt, and how much of it has been handed out."""
 
-    def __init__(self, request: Request, tokenizer: Tokenizer | None, chat: bool) -> None:
+    def __init__(self, request: Request, tokenizer: Tokenizer | None, chat: bool, keep_logprobs: bool) -> None:
         self.request, context = request, () if chat else request.tokens
         self._text = TextStream(tokenizer, context, request.params.stop or ()) if tokenizer else None
         request.detokenizer = self._text
-        self._logprobs: list[dict[int, Logprob]] | None = None if request.params.logprobs is None else []
-        self._speller = LogprobSpeller(None if self._logprobs is None else tokenizer, context)
+        self._speller = None if request.params.logprobs is None else LogprobSpeller(tokenizer, context)
+        self._logprobs: list[dict[int, Logprob]] | None = [] if self._speller and keep_logprobs else None
         self._sent_tokens = request.prompt_length
 
     def news(self) -> tuple[str, list[int], list[dict[int, Logprob]] | None]:
@@ -24,10 +24,11 @@ class Completion:
         text = self._text.take() if self._text else ""
         tokens, logprobs = self.request.tokens[self._sent_tokens :], None
         self._sent_tokens += len(tokens)
-        if self._logprobs is not None:
+        if self._speller:
             logprobs = self._speller.spell(self.request.scores, cut_off=self.request.finish_reason == "length")
             self.request.scores.clear()
-            self._logprobs += logprobs
+            if self._logprobs is not None:
+                self._logprobs += logprobs
         return text, tokens, logprobs
 
     def output(self) -> CompletionOutput:

@@ -42,8 +42,14 @@ class Frontend:
         self._refusal: str | None = None
         _frontends.add(self)
 
-    def prepare(self, prompts: Prompt | Iterable[Prompt], sampling_params: Params) -> Stream:
-        """Check and tokenize every prompt, and submit none. Any thread may call it."""
+    def prepare(
+        self, prompts: Prompt | Iterable[Prompt], sampling_params: Params, keep_logprobs: bool = True
+    ) -> Stream:
+        """Check and tokenize every prompt, and submit none. Any thread may call it.
+
+        Without `keep_logprobs` only the deltas have them. A large answer's are a million objects, and each of Python's
+        full collections stalls every thread while it walks them.
+        """
         if self._refusal:
             raise SpecdecError(self._refusal)
         listed = as_list(prompts)
@@ -51,7 +57,7 @@ class Frontend:
         params: list[Any] = list(given) if isinstance(given, list | tuple) else [given] * len(listed)
         if len(params) != len(listed):
             raise SpecdecError(f"There are {len(listed)} prompts but {len(params)} SamplingParams.")
-        return Stream(self.inputs, listed, params)
+        return Stream(self.inputs, listed, params, keep_logprobs)
 
     def run(self, stream: Stream) -> Generator[Delta, None, None]:
         # A generator of this object's own, so that an open stream keeps the model from being collected.

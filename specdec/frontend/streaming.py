@@ -18,7 +18,9 @@ DROPPED = "These requests were dropped: the LLM was closed, or another call on i
 class Stream:
     """Checks every prompt when made, and submits them when iterated. Leaving early aborts what is left."""
 
-    def __init__(self, inputs: InputProcessor, prompts: Sequence[Prompt], params: Sequence[SamplingParams]) -> None:
+    def __init__(
+        self, inputs: InputProcessor, prompts: Sequence[Prompt], params: Sequence[SamplingParams], keep_logprobs: bool
+    ) -> None:
         self.ready: deque[Delta | None] = deque()  # None marks an abort
         self.requests: list[Request] = []
         for index, (prompt, options) in enumerate(zip(prompts, params, strict=True)):
@@ -28,7 +30,7 @@ class Stream:
             except SpecdecError as error:
                 error.args = (f"prompts[{index}]: {error}" if len(prompts) > 1 else str(error),)
                 raise
-            samples = [Completion(each, inputs.tokenizer, encoded.chat) for each in requests]
+            samples = [Completion(each, inputs.tokenizer, encoded.chat, keep_logprobs) for each in requests]
             completions = Completions(index, encoded, samples)
             for sample in completions.samples:
                 sample.request.on_update = partial(self._update, completions, sample)

@@ -36,17 +36,31 @@ async def send_whole(answer: Answer, batches: AsyncIterator[list[Delta]], send: 
 
 
 async def send_events(answer: Answer, batches: AsyncIterator[list[Delta]], send: Send) -> None:
+    """Formatting does not wait for a slow reader: piled up as deltas, its output would slow every full collection."""
     await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
-    opening = answer.opening()
-    try:
-        async for batch in batches:
-            if text := opening + answer.events(batch):
-                await _write(send, text.encode(), True)
-            opening = ""
-        end = answer.closing()
-    except ApiError as error:
-        end = event(error.body())
-    await _write(send, end.encode(), False)
+    unsent: asyncio.Queue[tuple[str, bool]] = asyncio.Queue()
+    async with asyncio.TaskGroup() as tasks:
+        tasks.create_task(_write_events(unsent, send))
+        opening = answer.opening()
+        try:
+            async for batch in batches:
+                if text := opening + answer.events(batch):
+                    unsent.put_nowait((text, True))
+                opening = ""
+            end = answer.closing()
+        except ApiError as error:
+            end = event(error.body())
+        unsent.put_nowait((end, False))
+
+
+async def _write_events(unsent: asyncio.Queue[tuple[str, bool]], send: Send) -> None:
+    """Each entry is some events, and whether more will follow."""
+    more = True
+    while more:
+        if not unsent.empty():  # `get` would then give nobody else a turn
+            await asyncio.sleep(0)
+        text, more = await unsent.get()
+        await _write(send, text.encode(), more)
 
 
 async def _write(send: Send, body: bytes, more: bool) -> None:

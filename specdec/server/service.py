@@ -111,7 +111,7 @@ class Service:
         self.check_model(body.model)
         try:
             params = self._frontend.inputs.default_params(body.sampling())
-            stream = self._frontend.prepare(body.prompts(), params)
+            stream = self._frontend.prepare(body.prompts(), params, keep_logprobs=False)
         except SpecdecError as error:
             raise self._blamed(body, error) from None
         include_usage = bool(body.stream_options and body.stream_options.include_usage)
@@ -152,7 +152,7 @@ class Service:
     async def _sliced(
         self, batches: AsyncIterator[list[Delta]], alternatives: int, watcher: asyncio.Task[None]
     ) -> AsyncIterator[list[Delta]]:
-        """Cuts up a large batch, such as builds up behind a slow reader."""
+        """Cuts up a large batch, such as many samples make in one step."""
         size = SLICE_ENTRIES // (1 + alternatives)
         async for batch in batches:
             for at in range(0, len(batch), size):
