@@ -7,6 +7,7 @@ import torch
 import hal
 from hal_cuda.graphs import Pool
 from hal_cuda.kernels.card import Card
+from hal_cuda.kernels.disk import check_cached_kernels
 from hal_cuda.ops import CudaOps
 
 _LARGE_CARD_BYTES = 40 * 10**9
@@ -16,6 +17,7 @@ class CudaBackend(hal.Backend):
     """The GPU that is current when the backend is made."""
 
     def __init__(self) -> None:
+        check_cached_kernels()
         self.device = torch.device("cuda", torch.cuda.current_device())
         large = torch.cuda.get_device_properties(self.device).total_memory >= _LARGE_CARD_BYTES
         self.capabilities = hal.Capabilities(
