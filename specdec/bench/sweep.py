@@ -122,8 +122,8 @@ def stream_batch(llm: LLM, batch: Sequence[Item], on_tokens: Callable[[int, int]
     prompts = [item.prompt for item in batch]
     with closing(llm.stream(prompts, [item.params for item in batch])) as deltas:
         for delta in deltas:
-            if delta.finish_reason == "error" and delta.output:
-                raise SpecdecError(f"The benchmark has stopped. {delta.output.outputs[0].stop_reason}")
+            if delta.finish_reason == "error":
+                raise SpecdecError(f"The benchmark has stopped. {delta.stop_reason}")
             on_tokens(delta.prompt_index, len(delta.token_ids))
 
 
