@@ -1,9 +1,9 @@
 """What a device gives the engine. Every member has a default, so a vendor starts with `device` alone."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -25,6 +25,9 @@ class Capabilities:
     uncapturable: frozenset[str] = frozenset()
     # Work is queued and no op reads `Batch.host_lengths`, so a step can be queued before the last is read.
     overlap: bool = False
+    # Work is queued, and ops read `Batch.host_lengths` as they queue it. So a step can be queued behind one that
+    # drafts nothing, whose lengths the host can foresee.
+    overlap_undrafted: bool = False
     # Reading a tensor costs nothing, so the host may choose the next graph from one.
     free_reads: bool = False
     # Graphs are recorded on first use, not at start-up.
@@ -51,10 +54,13 @@ class Workload:
     max_model_len: int
     max_num_seqs: int
     graph_sizes: int
+    workspace_bytes: int = field(default=0, compare=False)  # that a pass's kernels need besides their tensors
     # These it can only accept or refuse.
     attention_shapes: tuple[tuple[int, int, int], ...]  # (heads, KV heads, head size) of `attention` calls, if any
     graphs_per_size: int  # recordings: each piece of a piecewise graph counts
     attention_calls_per_size: int  # inside those recordings
+    # Each (heads, latent size, turned key size) of `latent_attention`, and how many of those calls have it.
+    latent_calls: tuple[tuple[tuple[int, int, int], int], ...] = ()
 
 
 class Memory(NamedTuple):
@@ -131,6 +137,10 @@ class Backend:
         if not _records(self):
             return Graph(fn, params)
         return capture(fn, params, self.record, self.ops, self.capabilities.uncapturable.union(eager_ops))
+
+    def abort_collectives(self, group: Any) -> None:
+        """Stop the kernels of this process group that wait for other ranks. Any thread may call it."""
+        group.abort()
 
     def close(self) -> None:
         """Give back cached device memory. Called once the graphs are closed."""

@@ -5,6 +5,8 @@ import importlib.util
 import os
 from contextlib import AbstractContextManager, nullcontext
 
+import torch
+
 import hal
 from hal_ascend.limits import MAX_GRAPHS
 
@@ -22,15 +24,16 @@ def hal_backends() -> list[hal.BackendInfo]:
 
 
 def _probe() -> str | None:
+    # Beside a CUDA build, torch_npu raises as it loads, and so breaks `import torch` itself.
+    first = "torch's CPU build in place of this CUDA build, and then " if torch.version.cuda else ""
     if importlib.util.find_spec("torch_npu") is None:
-        return "torch_npu is not installed; on a machine with CANN, install specdec-hal[ascend]"
+        return f"torch_npu is not installed; on a machine with CANN, install {first}specdec-hal[ascend]"
     autoload = os.environ.get(_AUTOLOAD)
     try:
         torch_npu = importlib.import_module("torch_npu")
     except Exception as error:
-        return (
-            f"torch_npu failed to import ({error}); source CANN's set_env.sh, and match torch-npu's version to torch's"
-        )
+        remedy = f"install {first}the torch-npu of torch's version, and source CANN's set_env.sh"
+        return f"torch_npu failed to import ({error}); {remedy}"
     finally:  # A failed import leaves the variable at 0, for child processes to inherit.
         os.environ.pop(_AUTOLOAD, None)
         if autoload is not None:
@@ -50,7 +53,7 @@ def _claim(index: int, count: int) -> AbstractContextManager[object]:
     return nullcontext()
 
 
-def _create(max_graphs: int = MAX_GRAPHS) -> hal.Backend:
+def _create(max_graphs: int = MAX_GRAPHS, state_dtype: str = "bfloat16") -> hal.Backend:
     from hal_ascend.backend import AscendBackend
 
-    return AscendBackend(max_graphs)
+    return AscendBackend(max_graphs, state_dtype)

@@ -1,12 +1,13 @@
 """One call of the fused attention kernel, in a form that can be issued again with new lengths."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import torch
 import torch_npu
 from torch import Tensor
+from torch.nn import functional
 
 import hal
 from hal_ascend.limits import BLOCK_SIZE
@@ -28,7 +29,28 @@ class AttentionCall:
     batch: hal.Batch
     mask: Tensor
     scale: float
-    window: int | None
+    window: int | None = None
+    # Latent attention's turned channels, of the queries and of the cached keys. Its output has heads first.
+    turned: tuple[Tensor, Tensor] | None = None
+
+    @classmethod
+    def latent(
+        cls,
+        absorbed: Tensor,
+        turned: Tensor,
+        cache: tuple[Tensor, Tensor],
+        batch: hal.Batch,
+        mask: Tensor,
+        scale: float,
+    ) -> "AttentionCall":
+        """From the arguments of `latent_attention`. The kernel's heads are a power of two, so zeros are added."""
+        spare = (1 << (len(absorbed) - 1).bit_length()) - len(absorbed)
+        absorbed, turned = (
+            (functional.pad(x, (0, 0, 0, 0, 0, spare)) if spare else x).transpose(0, 1).contiguous()
+            for x in (absorbed, turned)
+        )
+        latents = cache[0][:, :, None]
+        return cls(absorbed, hal.KVCache(latents, latents), batch, mask, scale, turned=(turned, cache[1]))
 
     def lengths(self) -> list[int]:
         """The batch's lengths as they now stand, refused here if the kernel would refuse or misread them."""
@@ -55,11 +77,22 @@ class AttentionCall:
             **self._arguments, actual_seq_lengths_kv=lengths
         )
 
+    def new_outputs(self) -> list[Tensor]:
+        """The result, and a placeholder for the softmax's log-sum."""
+        tokens, heads, size = self.queries.shape
+        shape = (heads, tokens, size) if self.turned else (tokens, heads, size)
+        return [self.queries.new_empty(shape), self.queries.new_empty(1)]
+
     def issue(self, lengths: list[int], workspace: Tensor, outputs: list[Tensor]) -> None:
         """Launch the kernel and nothing else, as a task group requires."""
         torch_npu.npu_fused_infer_attention_score.out(
             **self._arguments, actual_seq_lengths_kv=lengths, workspace=workspace, out=outputs
         )
+
+    def by_address(self) -> "AttentionCall":
+        """The same call, without a hold on the queries' memory."""
+        turned = self.turned and (address_of(self.turned[0]), self.turned[1])
+        return replace(self, queries=address_of(self.queries), turned=turned)
 
     @cached_property
     def _arguments(self) -> dict[str, Any]:
@@ -67,6 +100,7 @@ class AttentionCall:
         width = self.batch.width
         # pre_tokens counts the keys before a query, while a window includes the query's own.
         band = {} if self.window is None else {"pre_tokens": self.window - 1, "next_tokens": 0}
+        rope = {"query_rope": self.turned[0], "key_rope": self.turned[1]} if self.turned else {}
         return {
             "query": self.queries,
             "key": self.cache.keys.flatten(2),
@@ -77,8 +111,14 @@ class AttentionCall:
             "num_heads": heads,
             "num_key_value_heads": self.cache.keys.shape[2],
             "scale": self.scale,
-            "input_layout": "TND",
+            "input_layout": "TND_NTD" if rope else "TND",
             "block_size": BLOCK_SIZE,
             "sparse_mode": _BAND if band else _CAUSAL,
             **band,
+            **rope,
         }
+
+
+def address_of(x: Tensor) -> Tensor:
+    """A tensor over `x`'s memory that does not keep it allocated."""
+    return torch_npu._C._weak_ref_tensor(x)

@@ -1,38 +1,54 @@
 """One NPU, as a `hal.Backend`."""
 
+import re
 from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
 import torch
+import torch_npu
 from torch_npu import npu
 
 import hal
-from hal.ops.sampling import noise_bits
 from hal_ascend import limits
 from hal_ascend.graphs import AclRecording, Recorder
 from hal_ascend.ops import AscendOps
 
+# The inference chips, and the first generation. Its 910B is not A2, whose names are 910B1 to 910B4.
+_OLDER_CHIPS = re.compile(r"Ascend(310|910(A|B|ProA|ProB|PremiumA)\b)")
+_STATE_DTYPES = ("bfloat16", "float32")
+
 
 class AscendBackend(hal.Backend):
-    # No `overlap`: attention needs each step's exact lengths on the host, so the host waits once a step.
+    ops: AscendOps
+    # No `overlap`: attention needs exact lengths on the host, which after drafts means waiting for the step.
     capabilities = hal.Capabilities(
         dtypes=limits.DTYPES,
-        uncapturable=frozenset({"latent_attention"}),
+        overlap_undrafted=True,
         oversubscribed_blocks=False,
         collective="hccl",
         max_num_seqs=64,
         max_num_batched_tokens=2048,
     )
 
-    def __init__(self, max_graphs: int) -> None:
+    def __init__(self, max_graphs: int, state_dtype: str) -> None:
         if type(max_graphs) is not int or not 1 <= max_graphs <= limits.MAX_GRAPHS:
             raise hal.HalError(f"max_graphs must be an integer from 1 to {limits.MAX_GRAPHS}, not {max_graphs!r}.")
+        if state_dtype not in _STATE_DTYPES:
+            raise hal.HalError(f"state_dtype must be {' or '.join(_STATE_DTYPES)}, not {state_dtype!r}.")
         self._max_graphs = max_graphs
         self.device = torch.device("npu", npu.current_device())
-        if (chip := npu.get_device_name()).startswith("Ascend310"):
+        if _OLDER_CHIPS.match(chip := npu.get_device_name()):
             raise hal.HalError(f"{chip} lacks the kernels of the A2 and A3 chips. Use another backend.")
-        _check_noise(self.device)
         self._recorder = Recorder()
-        self.ops = AscendOps(self.device, self._recorder)
+        self.ops = AscendOps(self.device, self._recorder, narrow_state=state_dtype == "bfloat16")
+
+    def describe(self) -> dict[str, str]:
+        return {
+            "chip": npu.get_device_name(),
+            "torch_npu": torch_npu.__version__,
+            **{name: npu.utils.get_cann_version(name.upper()) for name in ("CANN", "driver")},
+        }
 
     def memory(self) -> hal.Memory:
         npu.empty_cache()
@@ -47,22 +63,20 @@ class AscendBackend(hal.Backend):
         return event.synchronize
 
     def settle(self, workload: hal.Workload) -> hal.Workload:
-        return limits.settle(workload, self._max_graphs)
+        dtype, cuts = limits.settled_dtype(workload.dtype), 0
+        workspaces = [self.ops.check_attention(shape, dtype) for shape in workload.attention_shapes]
+        for shape, calls in workload.latent_calls:
+            workspace_bytes = self.ops.check_latent_attention(shape, dtype)
+            workspaces.append(workspace_bytes or 0)
+            cuts += calls if workspace_bytes is None else 0
+        workload = replace(workload, workspace_bytes=max(workspaces, default=0))
+        return limits.settle(workload, self._max_graphs, cuts)
 
     def record(self, params: hal.GraphParams) -> hal.Recording:
         return AclRecording(self._recorder, params)
 
+    def abort_collectives(self, group: Any) -> None:
+        group.abort_hccl_comm("a rank was lost or closed")  # On this group, `abort` is torch's, which does nothing.
+
     def close(self) -> None:
         npu.empty_cache()
-
-
-def _check_noise(device: torch.device) -> None:
-    """The sampler's hash needs exact 64-bit integer arithmetic, which the vendor does not promise."""
-    edges = torch.tensor([0, 1, 2**16 - 1, 2**24 + 1, 2**31 - 1, 2**31, 0x9E3779B9, 2**32 - 1])
-    inputs = torch.cartesian_prod(edges, edges, edges, edges).T.contiguous()
-    wrong = int((noise_bits(*inputs.to(device)).cpu() != noise_bits(*inputs)).sum())
-    if wrong:
-        raise hal.HalError(
-            f"This device gets {wrong} of {inputs.shape[1]} known values of the sampler's noise wrong: its int64 "
-            "arithmetic is not exact, so sampling would be biased. Update CANN and torch-npu, or use another backend."
-        )

@@ -10,13 +10,12 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch_npu import npu
 
 import hal
 from hal.interrupts import defer_interrupts
-from hal_ascend.attention import AttentionCall
+from hal_ascend.attention import AttentionCall, address_of
 
 _FEWER_GRAPHS = "Capture fewer sizes: lower the backend option max_graphs, or list fewer capture_sizes."
 _REMEDIES = {
@@ -32,7 +31,10 @@ _REMEDIES = {
 
 @dataclass(frozen=True, eq=False)
 class AttentionTask:
-    """A recorded attention call, with all that must stay alive to issue it again."""
+    """A recorded attention call, with all that it takes to issue it again.
+
+    It has only the addresses of its queries and outputs. They are in the graphs' pool, where later layers reuse them.
+    """
 
     call: AttentionCall
     workspace: Tensor
@@ -109,7 +111,7 @@ class AclRecording(hal.Recording):
         stream, lengths = self._recorder.capture_stream, call.lengths()
         with _remedied():
             workspace = self._recorder.workspace(call.new_workspace(lengths))
-            outputs = [torch.empty_like(call.queries), call.queries.new_empty(1)]
+            outputs = call.new_outputs()
             event = npu.ExternalEvent()
             event.wait(stream)
             event.reset(stream)  # Older CANN does not clear the event in `wait`.
@@ -120,7 +122,10 @@ class AclRecording(hal.Recording):
                 with suppress(RuntimeError):
                     npu.graph_task_group_end(stream)
                 raise
-            self.tasks.append(AttentionTask(call, workspace, outputs, npu.graph_task_group_end(stream), event))
+            handle = npu.graph_task_group_end(stream)
+            self.tasks.append(
+                AttentionTask(call.by_address(), workspace, list(map(address_of, outputs)), handle, event)
+            )
         return outputs[0]
 
     def end(self) -> None:

@@ -9,7 +9,6 @@ import hal
 MAX_EXPERTS = 1024
 DTYPES = (torch.bfloat16, torch.float16)
 BLOCK_SIZE = 128
-HEAD_SIZES = (64, 128, 192)
 MAX_HEADS = 256
 MAX_HEADS_PER_KV_HEAD = 64
 MAX_DRAFT_TOKENS = 15
@@ -21,24 +20,25 @@ MAX_GRAPHS = 1800
 MAX_EVENTS = 64000
 
 
-def settle(workload: hal.Workload, max_graphs: int) -> hal.Workload:
-    for shape in workload.attention_shapes:
-        check_heads(*shape)
+def settled_dtype(dtype: torch.dtype) -> torch.dtype:
+    return dtype if dtype in DTYPES else torch.bfloat16
+
+
+def settle(workload: hal.Workload, max_graphs: int, cuts: int) -> hal.Workload:
+    """`cuts` of each size's attention calls run between graph pieces after all."""
     return replace(
         workload,
-        dtype=workload.dtype if workload.dtype in DTYPES else torch.bfloat16,
+        dtype=settled_dtype(workload.dtype),
         block_size=BLOCK_SIZE,
         draft_tokens=min(workload.draft_tokens, MAX_DRAFT_TOKENS),
         max_model_len=min(workload.max_model_len, MAX_MODEL_LEN),
         max_num_seqs=min(workload.max_num_seqs, MAX_REQUESTS),
-        graph_sizes=_graph_sizes(workload, max_graphs),
+        graph_sizes=_graph_sizes(workload, max_graphs, cuts),
     )
 
 
-def check_heads(heads: int, kv_heads: int, size: int) -> None:
-    if size not in HEAD_SIZES:
-        fault = f"a head size of {size}: it takes {', '.join(map(str, HEAD_SIZES))}"
-    elif heads > MAX_HEADS:
+def check_heads(heads: int, kv_heads: int) -> None:
+    if heads > MAX_HEADS:
         fault = f"{heads} heads: it takes up to {MAX_HEADS}"
     elif heads % kv_heads or heads // kv_heads > MAX_HEADS_PER_KV_HEAD:
         fault = f"{heads} heads on {kv_heads} KV heads: it takes whole groups of up to {MAX_HEADS_PER_KV_HEAD}"
@@ -47,11 +47,11 @@ def check_heads(heads: int, kv_heads: int, size: int) -> None:
     raise hal.HalError(f"Ascend's attention kernel cannot run {fault}. Use another model or another backend.")
 
 
-def _graph_sizes(workload: hal.Workload, max_graphs: int) -> int:
+def _graph_sizes(workload: hal.Workload, max_graphs: int, cuts: int) -> int:
     sizes = workload.graph_sizes
     for need, budget, what in (
-        (workload.graphs_per_size, max_graphs, "graphs (the backend option max_graphs)"),
-        (workload.attention_calls_per_size, MAX_EVENTS, "events, one for each attention call in a graph"),
+        (workload.graphs_per_size + cuts, max_graphs, "graphs (the backend option max_graphs)"),
+        (workload.attention_calls_per_size - cuts, MAX_EVENTS, "events, one for each attention call in a graph"),
     ):
         if sizes and need > budget:
             raise hal.HalError(

@@ -1,40 +1,99 @@
-"""The ops for which torch_npu has fused kernels. The reference `linear`, `sample` and `lookup` serve as they are."""
+"""Which kernel serves each op. The reference `linear`, `conv`, `selective_scan` and `lookup` serve as they are."""
+
+import logging
 
 import torch
 import torch_npu
 from torch import Tensor
 
 import hal
+from hal.ops import sampling
 from hal.ops.latent import attention_by_lengths
+from hal.ops.types import LatentCache
+from hal_ascend import delta, experts, rope
 from hal_ascend.attention import AttentionCall, causal_mask
+from hal_ascend.filters import filtered
 from hal_ascend.graphs import Recorder
-from hal_ascend.limits import BLOCK_SIZE, DTYPES, MAX_EXPERTS, check_heads
+from hal_ascend.limits import BLOCK_SIZE, DTYPES, MAX_DRAFT_TOKENS, check_heads
+from hal_ascend.noise import choose_noise
+from hal_ascend.trials import Shape, Trials
+
+log = logging.getLogger("hal.ascend")
 
 
 class AscendOps(hal.Ops):
-    def __init__(self, device: torch.device, recorder: Recorder) -> None:
-        self._mask = causal_mask(device)
-        self._recorder = recorder
+    def __init__(self, device: torch.device, recorder: Recorder, narrow_state: bool) -> None:
+        """`narrow_state` allows a gated delta state in bfloat16."""
+        self._noise, self._mask = choose_noise(device), causal_mask(device)
+        self._recorder, self._narrow_state = recorder, narrow_state
+        self._said: set[str] = set()
+        self._trials = Trials(self._mask)
+
+    def check_attention(self, shape: Shape, dtype: torch.dtype) -> int:
+        """The bytes of workspace that `attention` needs at these heads, KV heads and head size, if it can run."""
+        check_heads(*shape[:2])
+        failure, workspace_bytes = self._trials.attention(shape, dtype)
+        if failure:
+            raise hal.HalError(
+                f"This CANN's attention kernel cannot run a head size of {shape[2]}. Every version takes 64, 128 and "
+                f"192, and newer ones any size up to 256. Update CANN, or use another model or backend. {failure}"
+            )
+        return workspace_bytes
+
+    def check_latent_attention(self, shape: Shape, dtype: torch.dtype) -> int | None:
+        """The same for `latent_attention`, or None if it has to run between graph pieces."""
+        failure, workspace_bytes = self._trials.latent_attention(shape, dtype)
+        if failure:
+            self._say(
+                f"This CANN's attention kernel does not take {shape[0]} latent heads of size {shape[1]} + {shape[2]}, "
+                f"so the reference op runs between graph pieces. {failure}"
+            )
+        return None if failure else workspace_bytes
 
     def new_cache(self, shape: tuple[int, int, int, int], dtype: torch.dtype, device: torch.device) -> hal.KVCache:
-        if shape[1] != BLOCK_SIZE or dtype not in DTYPES:
-            raise hal.HalError(
-                f"Ascend's cache has blocks of {BLOCK_SIZE} tokens in a 16-bit type, not {shape[1]} in {dtype}. "
-                "`Backend.settle` gives values that work."
-            )
+        _check_pages(shape[1], dtype)
         return super().new_cache(shape, dtype, device)
 
+    @hal.supports("split_latent_cache")
+    def new_latent_cache(
+        self, shape: tuple[int, int, int], dtype: torch.dtype, device: torch.device, *, split: int | None = None
+    ) -> LatentCache:
+        if split is not None:
+            _check_pages(shape[1], dtype)
+        return super().new_latent_cache(shape, dtype, device, split=split)
+
+    @hal.supports("delta_state")
+    def new_delta_state(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+        _, heads, key_size, value_size = shape
+        sizes, narrow = (heads, key_size, value_size), dtype == torch.bfloat16
+        chunks = narrow and not self._trials.delta_chunks(sizes).failure
+        steps = narrow and self._narrow_state and not self._trials.delta_steps(sizes).failure
+        slow = "the recurrent kernel" if steps else "the reference op"
+        self._say(
+            f"The gated delta state is {'bfloat16' if steps else 'float32'}. Steps run on {slow}, "
+            f"and prompts on {'the chunked kernel' if chunks else slow}."
+        )
+        return delta.new_state(shape, device) if steps else super().new_delta_state(shape, dtype, device)
+
     def pack_experts(self, layer: hal.Experts) -> hal.Experts:
-        if not 2 <= len(layer.down) <= MAX_EXPERTS:
-            raise hal.HalError(f"Ascend's grouped product takes 2 to {MAX_EXPERTS} experts, not {len(layer.down)}.")
-        return hal.Experts(layer.gate_up.mT.contiguous(), layer.down.mT.contiguous())
+        return experts.pack(layer)
 
     def rms_norm(self, x: Tensor, norm: hal.Norm) -> Tensor:
         return torch_npu.npu_rms_norm(x, norm.weight, norm.eps)[0]
 
+    @hal.supports("add_rms_norm")
+    def add_rms_norm(self, x: Tensor, residual: Tensor, norm: hal.Norm) -> tuple[Tensor, Tensor]:
+        normed, _, total = torch_npu.npu_add_rms_norm(x, residual, norm.weight, norm.eps)
+        return normed, total
+
     def swiglu(self, x: Tensor) -> Tensor:
         return torch_npu.npu_swiglu(x)
 
+    @hal.supports("prepared_rope")
+    def prepare_rope(self, rotary: Tensor, batch: hal.Batch, dtype: torch.dtype) -> tuple[Tensor, ...]:
+        return tuple(rope.prepare(rotary, batch, dtype))
+
+    @hal.supports("prepared_rope")
     def rope_cache(
         self,
         qkv: Tensor,
@@ -42,65 +101,103 @@ class AscendOps(hal.Ops):
         cache: hal.KVCache,
         batch: hal.Batch,
         norms: tuple[hal.Norm, hal.Norm] | None = None,
+        *,
+        prepared: tuple[Tensor, ...] = (),
     ) -> Tensor:
-        _, _, kv_heads, size = cache.keys.shape
-        heads = qkv.unflatten(1, (-1, size))
-        parts = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
-        queries, keys, values = (part.contiguous() for part in parts)
-        if norms:
-            queries = torch_npu.npu_rms_norm(queries, norms[0].weight, norms[0].eps)[0]
-            keys = torch_npu.npu_rms_norm(keys, norms[1].weight, norms[1].eps)[0]
-        cos, sin = (torch.cat([half, half], -1)[None, :, None] for half in rotary.to(qkv.dtype).chunk(2, -1))
-        # The kernel forbids repeated slots, which only the scratch block has, and skips negative ones.
-        # `masked_fill` on int64 would run on the AI CPU.
-        slots = torch.where(batch.cache_slots < BLOCK_SIZE, -1, batch.cache_slots)
-        keys = _rotate(keys, cos, sin)
-        torch_npu.npu_scatter_pa_kv_cache(keys, values, cache.keys, cache.values, slots, cache_mode="Norm")
-        return _rotate(queries, cos, sin)
+        return rope.rope_cache(qkv, cache, norms, rope.Prepared(*prepared or rope.prepare(rotary, batch, qkv.dtype)))
 
     def attention(
         self, queries: Tensor, cache: hal.KVCache, batch: hal.Batch, scale: float, window: int | None = None
     ) -> Tensor:
-        check_heads(queries.shape[1], *cache.keys.shape[2:])
-        call = AttentionCall(queries, cache, batch, self._mask, scale, window)
-        recording = self._recorder.active
-        return (recording.attention(call) if recording else call.run()).flatten(1)
+        self.check_attention((queries.shape[1], cache.keys.shape[2], queries.shape[2]), queries.dtype)
+        return self._attend(AttentionCall(queries, cache, batch, self._mask, scale, window)).flatten(1)
 
-    def latent_attention(
-        self, absorbed: Tensor, turned: Tensor, cache: Tensor, batch: hal.Batch, scale: float
+    @hal.supports("prepared_rope", "split_latent_cache")
+    def latent_cache(
+        self,
+        queries: Tensor,
+        rows: Tensor,
+        rotary: Tensor,
+        norm: hal.Norm,
+        cache: LatentCache,
+        batch: hal.Batch,
+        *,
+        prepared: tuple[Tensor, ...] = (),
     ) -> Tensor:
-        """The reference, between graph pieces: the fused kernel's manual settles neither prompts nor few heads."""
-        return attention_by_lengths(absorbed, turned, cache, batch, scale, batch.host_lengths())
+        if isinstance(cache, Tensor):
+            return super().latent_cache(queries, rows, rotary, norm, cache, batch)
+        shared = rope.Prepared(*prepared or rope.prepare(rotary, batch, rows.dtype))
+        return rope.latent_cache(queries, rows, norm, cache, shared)
+
+    @hal.supports("split_latent_cache")
+    def latent_attention(
+        self, absorbed: Tensor, turned: Tensor, cache: LatentCache, batch: hal.Batch, scale: float
+    ) -> Tensor:
+        shape = len(absorbed), absorbed.shape[2], turned.shape[2]
+        if isinstance(cache, Tensor) or self._trials.latent_attention(shape, absorbed.dtype, batch.width).failure:
+            return _unfused_latent_attention(absorbed, turned, cache, batch, scale)
+        return self._attend(AttentionCall.latent(absorbed, turned, cache, batch, self._mask, scale))[: len(absorbed)]
+
+    @hal.supports("delta_state")
+    def gated_delta(
+        self, qkv: Tensor, gates: Tensor, layer: hal.DeltaRule, state: Tensor, slots: Tensor, kept: Tensor | None
+    ) -> Tensor:
+        _, heads, key_size, value_size = state.shape
+        # No verify pass is this wide, so the chunked kernel's rounding never decides what a rollback leaves.
+        prompt = len(qkv) // len(slots) > 1 + MAX_DRAFT_TOKENS
+        if (
+            prompt
+            and qkv.dtype == torch.bfloat16
+            and not self._trials.delta_chunks((heads, key_size, value_size)).failure
+        ):
+            return delta.chunked(qkv, gates, layer, state, slots, kept)
+        run = delta.stepped if state.dtype == torch.bfloat16 else super().gated_delta
+        return run(qkv, gates, layer, state, slots, kept)
+
+    def route(self, x: Tensor, router: hal.Router) -> tuple[Tensor, Tensor]:
+        return experts.route(x, router) if experts.can_route(router) else super().route(x, router)
 
     def experts(
         self, x: Tensor, layer: hal.Experts, chosen: Tensor, shares: Tensor, residual: Tensor | None = None
     ) -> Tensor:
-        grouped, places, counts, _ = torch_npu.npu_moe_init_routing_v2(
-            x,
-            chosen,
-            active_num=chosen.numel(),
-            expert_num=len(layer.down),
-            expert_tokens_num_type=1,
-            expert_tokens_num_flag=True,
-            active_expert_range=[0, len(layer.down)],
+        return experts.experts(x, layer, chosen, shares, residual)
+
+    @hal.supports("greedy")
+    def sample(
+        self,
+        logits: Tensor,
+        state: hal.SamplingState,
+        slots: Tensor,
+        pending: Tensor,
+        vocabulary: Tensor | None = None,
+        *,
+        greedy: bool = False,
+    ) -> Tensor:
+        if greedy:
+            return super().sample(logits, state, slots, pending, vocabulary, greedy=True)
+        return sampling.sample(logits, state, slots, pending, vocabulary, filtered, self._noise)
+
+    def _attend(self, call: AttentionCall) -> Tensor:
+        recording = self._recorder.active
+        return recording.attention(call) if recording else call.run()
+
+    def _say(self, news: str) -> None:
+        """Once, not for each layer."""
+        if news not in self._said:
+            self._said.add(news)
+            log.info("%s", news)
+
+
+@hal.eager
+def _unfused_latent_attention(
+    absorbed: Tensor, turned: Tensor, cache: LatentCache, batch: hal.Batch, scale: float
+) -> Tensor:
+    return attention_by_lengths(absorbed, turned, cache, batch, scale, batch.host_lengths())
+
+
+def _check_pages(block_size: int, dtype: torch.dtype) -> None:
+    if block_size != BLOCK_SIZE or dtype not in DTYPES:
+        raise hal.HalError(
+            f"Ascend's cache has blocks of {BLOCK_SIZE} tokens in a 16-bit type, not {block_size} in {dtype}. "
+            "`Backend.settle` gives values that work."
         )
-        inner = torch_npu.npu_swiglu(_grouped_product(grouped, layer.gate_up, counts))
-        # `npu_moe_token_unpermute` is documented for bfloat16 alone, and would round the shares.
-        outputs = _grouped_product(inner, layer.down, counts).index_select(0, places)
-        total = (outputs.view(*shares.shape, -1) * shares[..., None]).sum(1)
-        return (total if residual is None else total + residual).to(x.dtype)
-
-
-def _grouped_product(x: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
-    """Each run of `counts` rows times its own (inputs, outputs) weight."""
-    options = {"split_item": 2, "group_type": 0, "group_list_type": 1}
-    return torch_npu.npu_grouped_matmul([x], [weights], group_list=counts, **options)[0]
-
-
-def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Turn the leading channels of (tokens, heads, head size) by angles of shape (1, tokens, 1, channels)."""
-    channels = cos.shape[-1]
-    if not channels:
-        return heads
-    turned = torch_npu.npu_rotary_mul(heads[None, ..., :channels].contiguous(), cos, sin)[0]
-    return turned if channels == heads.shape[-1] else torch.cat([turned, heads[..., channels:]], -1)

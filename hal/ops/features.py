@@ -13,7 +13,15 @@ from hal.ops.reference import KERNELS, Ops
 F = TypeVar("F", bound=Callable[..., Any])
 
 # Each feature's name, and every op that is handed its argument, or a record in which its field is set.
-FEATURES: dict[str, tuple[str, ...]] = {}
+FEATURES: dict[str, tuple[str, ...]] = {
+    "add_rms_norm": ("add_rms_norm",),
+    "prepared_rope": ("prepare_rope", "rope_cache", "latent_cache"),
+    "split_latent_cache": ("new_latent_cache", "latent_cache", "latent_attention"),
+    "delta_state": ("new_delta_state", "gated_delta"),
+    "greedy": ("sample",),
+}
+# These suit some devices and would slow others, so they are granted only where one of their ops declares them.
+OPT_IN = frozenset({"add_rms_norm", "prepared_rope", "split_latent_cache", "delta_state", "greedy"})
 
 # Ops that share a layout of weights or cache, which no other backend's ops can read.
 LAYOUTS = (
@@ -21,6 +29,7 @@ LAYOUTS = (
     ("pack_experts", "experts"),
     ("new_cache", "rope_cache", "attention"),
     ("new_latent_cache", "latent_cache", "latent_attention"),
+    ("new_delta_state", "gated_delta"),
 )
 OPS = frozenset(KERNELS).union(*LAYOUTS)
 
@@ -52,6 +61,11 @@ def lacking(ops: Ops, features: Iterable[str]) -> dict[str, list[str]]:
         if names := [name for name in overrides if feature not in _claims(getattr(ops, name))]:
             found[feature] = names
     return found
+
+
+def is_declared(ops: Ops, feature: str) -> bool:
+    """By any of the feature's ops."""
+    return any(feature in _claims(getattr(ops, name)) for name in FEATURES[feature])
 
 
 def describe(ops: Ops, lacks: dict[str, list[str]]) -> str:

@@ -6,22 +6,29 @@ import torch
 from torch import Tensor
 
 from hal.ops.arithmetic import SCORES_AT_ONCE, normalise, rotate, wide
-from hal.ops.types import Batch, Norm
+from hal.ops.types import Batch, LatentCache, Norm
 
 _ROWS_AT_ONCE = 2**16
 
 
-def latent_cache(queries: Tensor, rows: Tensor, rotary: Tensor, norm: Norm, cache: Tensor, batch: Batch) -> Tensor:
-    turning, block_size = rotary.shape[1], cache.shape[1]
+def pages_of(cache: LatentCache) -> tuple[Tensor, ...]:
+    """The tensors that hold a row's channels, in order."""
+    return (cache,) if isinstance(cache, Tensor) else cache
+
+
+def latent_cache(queries: Tensor, rows: Tensor, rotary: Tensor, norm: Norm, cache: LatentCache, batch: Batch) -> Tensor:
+    turning, block_size = rotary.shape[1], pages_of(cache)[0].shape[1]
     latents, keys = rows.split([rows.shape[1] - turning, turning], 1)
     where = batch.cache_slots // block_size, batch.cache_slots % block_size
-    cache[where] = torch.cat([normalise(latents, norm), rotate(keys[:, None], rotary)[:, 0]], 1)
+    new = torch.cat([normalise(latents, norm), rotate(keys[:, None], rotary)[:, 0]], 1)
+    for pages, part in zip(pages_of(cache), new.split([each.shape[2] for each in pages_of(cache)], 1), strict=True):
+        pages[where] = part
     return rotate(queries[..., -turning:], rotary).transpose(0, 1).contiguous()
 
 
-def latent_attention(absorbed: Tensor, turned: Tensor, cache: Tensor, batch: Batch, scale: float) -> Tensor:
+def latent_attention(absorbed: Tensor, turned: Tensor, cache: LatentCache, batch: Batch, scale: float) -> Tensor:
     (heads, _, latent), width, device = absorbed.shape, batch.width, absorbed.device
-    rows = wide(cache[batch.block_table].flatten(1, 2))
+    rows = wide(torch.cat([pages[batch.block_table].flatten(1, 2) for pages in pages_of(cache)], 2))
     requests, capacity, _ = rows.shape
     at = torch.arange(capacity, device=device)
     rows = rows.masked_fill((at >= batch.lengths[:, None])[..., None], 0)
@@ -37,12 +44,12 @@ def latent_attention(absorbed: Tensor, turned: Tensor, cache: Tensor, batch: Bat
 
 
 def attention_by_lengths(
-    absorbed: Tensor, turned: Tensor, cache: Tensor, batch: Batch, scale: float, lengths: Sequence[int]
+    absorbed: Tensor, turned: Tensor, cache: LatentCache, batch: Batch, scale: float, lengths: Sequence[int]
 ) -> Tensor:
     """For a backend that knows `lengths` on the host: the same, at their cost and not the whole table's."""
-    parts = []
+    parts, block_size = [], pages_of(cache)[0].shape[1]
     for start, stop in _similar_runs(lengths):
-        blocks, rows = -(-max(lengths[start:stop]) // cache.shape[1]), slice(start * batch.width, stop * batch.width)
+        blocks, rows = -(-max(lengths[start:stop]) // block_size), slice(start * batch.width, stop * batch.width)
         own = Batch(
             batch.width, batch.block_table[start:stop, :blocks], batch.lengths[start:stop], batch.cache_slots[rows]
         )

@@ -7,7 +7,7 @@ from typing import Any
 
 from hal.errors import HalError
 from hal.graphs.cuts import current_cutter
-from hal.ops.features import LAYOUTS, OPS, describe, is_overridden, lacking
+from hal.ops.features import FEATURES, LAYOUTS, OPS, OPT_IN, describe, is_declared, is_overridden, lacking
 from hal.ops.reference import Ops
 
 log = logging.getLogger(__name__)
@@ -47,6 +47,9 @@ def negotiate(
         raise HalError(f"Backend {backend!r} has no batch-invariant kernels that support {describe(base, lacks)}.")
     replaced = _with_dependants({name for names in lacks.values() for name in names})
     refused = {feature for feature, names in lacking(base, optional).items() if not replaced.issuperset(names)}
+    for feature in OPT_IN.intersection(optional):
+        if not is_declared(base, feature) or replaced.intersection(FEATURES[feature]):
+            refused.add(feature)
     granted = frozenset(required) | (frozenset(optional) - refused)
     if not replaced:
         return base, granted

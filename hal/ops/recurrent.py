@@ -47,7 +47,7 @@ def gated_delta(
     gate, strengths, steps = wide(gates).split([heads * value_size, heads, heads], 1)
     strengths = _only_kept(strengths.sigmoid(), kept)
     decays = (_only_kept(_softplus(steps + layer.step_bias), kept) * layer.rates).exp()
-    memory, outputs = state[slots], []
+    memory, outputs = wide(state[slots]), []
     tokens = _by_token(len(slots), queries, keys, values.unflatten(1, (heads, -1)), strengths, decays)
     for query, key, value, strength, decay in tokens:
         memory = memory * decay[..., None, None]
@@ -55,7 +55,7 @@ def gated_delta(
         memory = memory + key[..., None] * correction[..., None, :]
         outputs.append((memory * query[..., None]).sum(-2))
     if kept is not None:
-        state[slots] = memory
+        state[slots] = memory.to(state.dtype)
     y = normalise(torch.stack(outputs, 1), layer.norm).view(gate.shape)
     return (y * functional.silu(gate)).to(qkv.dtype)
 

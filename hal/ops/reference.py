@@ -12,13 +12,27 @@ from torch.nn import functional
 from hal.errors import HalError, unknown
 from hal.ops import experts, latent, recurrent, sampling
 from hal.ops.arithmetic import SCORES_AT_ONCE, normalise, rotate, wide
-from hal.ops.types import Batch, Conv, DeltaRule, Experts, KVCache, Linear, Norm, Router, SamplingState, StateSpace
+from hal.ops.types import (
+    Batch,
+    Conv,
+    DeltaRule,
+    Experts,
+    KVCache,
+    LatentCache,
+    Linear,
+    Norm,
+    Router,
+    SamplingState,
+    StateSpace,
+)
 
 # The ops that run in a step, as opposed to at load.
 KERNELS = (
     "linear",
     "rms_norm",
+    "add_rms_norm",
     "swiglu",
+    "prepare_rope",
     "rope_cache",
     "attention",
     "latent_cache",
@@ -37,6 +51,7 @@ class Ops:
     """The kernels that models call. A backend overrides those that it can do better.
 
     Inputs are contiguous and left unchanged, and results are new contiguous tensors. No op waits for the device.
+    Keyword-only arguments belong to the features in `hal.ops.features`.
     """
 
     def pack(self, layer: Linear) -> Linear:
@@ -51,9 +66,19 @@ class Ops:
         """At load: one layer's zeroed cache of (blocks, block size, KV heads, head size), in any memory layout."""
         return KVCache(*(torch.zeros(shape, dtype=dtype, device=device) for _ in range(2)))
 
-    def new_latent_cache(self, shape: tuple[int, int, int], dtype: torch.dtype, device: torch.device) -> Tensor:
-        """At load: one layer's zeroed cache of (blocks, block size, [latent ; turned key]), in any memory layout."""
-        return torch.zeros(shape, dtype=dtype, device=device)
+    def new_latent_cache(
+        self, shape: tuple[int, int, int], dtype: torch.dtype, device: torch.device, *, split: int | None = None
+    ) -> LatentCache:
+        """At load: one layer's zeroed cache of (blocks, block size, [latent ; turned key]), in any memory layout.
+
+        Given `split`, the latent's size, it is two contiguous tensors: the latents, and the turned keys.
+        """
+        zeros = partial(torch.zeros, *shape[:2], dtype=dtype, device=device)
+        return zeros(shape[2]) if split is None else (zeros(split), zeros(shape[2] - split))
+
+    def new_delta_state(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+        """At load: one layer's zeroed state for `gated_delta`, wide or in the model's `dtype`, in any layout."""
+        return torch.zeros(shape, dtype=torch.promote_types(dtype, torch.float32), device=device)
 
     def exact(self) -> "Ops | None":
         """At load: ops that give a token the same bits whatever else is in its pass, or None if there are none.
@@ -72,13 +97,32 @@ class Ops:
         """(tokens, size) -> the same."""
         return normalise(x, norm)
 
+    def add_rms_norm(self, x: Tensor, residual: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
+        """Two of (tokens, size) -> the norm of their sum, and the sum."""
+        total = x + residual
+        return normalise(total, norm), total
+
     def swiglu(self, x: Tensor) -> Tensor:
         """(tokens, [gate ; up]) -> silu(gate) * up."""
         gate, up = x.chunk(2, -1)
         return functional.silu(gate) * up
 
+    def prepare_rope(self, rotary: Tensor, batch: Batch, dtype: torch.dtype) -> tuple[Tensor, ...]:
+        """Once a pass: whatever this backend's `rope_cache` and `latent_cache` would compute alike in every layer.
+
+        They get it as `prepared`, beside the same `rotary` and `batch`. `dtype` is the model's.
+        """
+        return ()
+
     def rope_cache(
-        self, qkv: Tensor, rotary: Tensor, cache: KVCache, batch: Batch, norms: tuple[Norm, Norm] | None = None
+        self,
+        qkv: Tensor,
+        rotary: Tensor,
+        cache: KVCache,
+        batch: Batch,
+        norms: tuple[Norm, Norm] | None = None,
+        *,
+        prepared: tuple[Tensor, ...] = (),
     ) -> Tensor:
         """Norm and rotate each query and key head, store keys and values, and return (tokens, heads, head size).
 
@@ -119,7 +163,15 @@ class Ops:
         return torch.cat(parts, 1).reshape(requests * width, -1).to(queries.dtype)
 
     def latent_cache(
-        self, queries: Tensor, rows: Tensor, rotary: Tensor, norm: Norm, cache: Tensor, batch: Batch
+        self,
+        queries: Tensor,
+        rows: Tensor,
+        rotary: Tensor,
+        norm: Norm,
+        cache: LatentCache,
+        batch: Batch,
+        *,
+        prepared: tuple[Tensor, ...] = (),
     ) -> Tensor:
         """Store `rows`, (tokens, [latent ; key]), with each latent normed and each key rotated.
 
@@ -128,7 +180,9 @@ class Ops:
         """
         return latent.latent_cache(queries, rows, rotary, norm, cache, batch)
 
-    def latent_attention(self, absorbed: Tensor, turned: Tensor, cache: Tensor, batch: Batch, scale: float) -> Tensor:
+    def latent_attention(
+        self, absorbed: Tensor, turned: Tensor, cache: LatentCache, batch: Batch, scale: float
+    ) -> Tensor:
         """Causal paged attention in which all heads share one cached row a token -> (heads, tokens, latent size).
 
         A query is [`absorbed` ; `turned`], a key is a whole row, and a value is its latent. Heads come first, as the
@@ -167,9 +221,10 @@ class Ops:
     ) -> Tensor:
         """The gated delta rule, normed and gated -> (tokens, heads * value size).
 
-        `state` is wide (slots, heads, key size, value size). `qkv` is (tokens, [queries ; keys ; values]), where
-        neighbouring heads may share a query and a key. `gates` is (tokens, [output gate ; each head's strength ;
-        each head's step]), before their SiLU, sigmoid and softplus. See `conv` for `slots` and `kept`.
+        `state` is (slots, heads, key size, value size): wide, or else from `new_delta_state`. `qkv` is (tokens,
+        [queries ; keys ; values]), where neighbouring heads may share a query and a key. `gates` is (tokens, [output
+        gate ; each head's strength ; each head's step]), before their SiLU, sigmoid and softplus. See `conv` for
+        `slots` and `kept`.
         """
         return recurrent.gated_delta(qkv, gates, layer, state, slots, kept)
 
@@ -187,14 +242,26 @@ class Ops:
         return experts.experts(x, layer, chosen, shares, residual)
 
     def sample(
-        self, logits: Tensor, state: SamplingState, slots: Tensor, pending: Tensor, vocabulary: Tensor | None = None
+        self,
+        logits: Tensor,
+        state: SamplingState,
+        slots: Tensor,
+        pending: Tensor,
+        vocabulary: Tensor | None = None,
+        *,
+        greedy: bool = False,
     ) -> Tensor:
         """(requests, rows, columns) -> int64 target token ids (requests, rows), in range even for NaN logits.
 
         `pending` is int64 (requests, p) with p >= rows - 1: uncommitted tokens after each request's history. The
         last row follows all of them, the row before it all but one, and so on. Column c is token `vocabulary[c]`,
         or token c without one. Of equal scores the first column wins.
+
+        `greedy` promises that these slots have a temperature of 0, and no penalty, bias or `min_tokens`.
         """
+        if greedy:
+            columns = logits.argmax(-1)
+            return columns if vocabulary is None else vocabulary[columns]
         return sampling.sample(logits, state, slots, pending, vocabulary)
 
     def lookup(

@@ -1,5 +1,7 @@
 """The reference sampler: argmax(processed logits / T + Gumbel noise)."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -8,31 +10,44 @@ from hal.ops.types import SamplingState
 _MASK = 2**32 - 1
 
 
-def sample(logits: Tensor, state: SamplingState, slots: Tensor, pending: Tensor, vocabulary: Tensor | None) -> Tensor:
+def sample(
+    logits: Tensor,
+    state: SamplingState,
+    slots: Tensor,
+    pending: Tensor,
+    vocabulary: Tensor | None,
+    filters: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor] | None = None,
+    noise: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor] | None = None,
+) -> Tensor:
+    """A backend may bring its own `filters` and `noise`, in place of `_filter` and `noise_bits`."""
     _, rows, size = logits.shape
     device = logits.device
     ids = torch.arange(size, device=device) if vocabulary is None else vocabulary
     ahead = torch.arange(pending.shape[1] - rows + 1, pending.shape[1] + 1, device=device)  # pending tokens a row sees
     index = (state.lengths[slots] - state.prompt_lengths[slots])[:, None] + ahead
 
-    counts = state.counts[slots][:, None, ids].expand(-1, rows, -1)
-    for at in range(pending.shape[1]):
-        counts = counts + ((pending[:, at, None, None] == ids) & (at < ahead[:, None]))
-    flags = state.flags[slots][:, None, ids].to(torch.int32)
-
     def option(table: Tensor) -> Tensor:
         return table[slots][:, None, None]
 
-    scores = logits.to(torch.promote_types(logits.dtype, torch.float32)) + state.bias[slots][:, None, ids]
-    repeated, penalty = (counts > 0) | (flags & state.IN_PROMPT != 0), option(state.repetition_penalty)
+    def by_column(table: Tensor) -> Tensor:
+        return table[slots][:, None, slice(size) if vocabulary is None else vocabulary]
+
+    counts = by_column(state.counts).expand(-1, rows, -1)
+    for at in range(pending.shape[1]):
+        counts = counts + ((pending[:, at, None, None] == ids) & (at < ahead[:, None]))
+    flags, seen = by_column(state.flags).to(torch.int32), counts > 0
+
+    scores = logits.to(torch.promote_types(logits.dtype, torch.float32)) + by_column(state.bias)
+    repeated, penalty = seen | (flags & state.IN_PROMPT != 0), option(state.repetition_penalty)
     scores = torch.where(repeated, torch.where(scores > 0, scores / penalty, scores * penalty), scores)
-    scores = scores - option(state.frequency_penalty) * counts - option(state.presence_penalty) * (counts > 0)
+    scores = scores - option(state.frequency_penalty) * counts - option(state.presence_penalty) * seen
     scores = scores.masked_fill((flags & state.STOPS != 0) & (index[..., None] < option(state.min_tokens)), -torch.inf)
 
-    greedy = option(state.temperature) == 0
-    scores = scores / option(state.temperature).masked_fill(greedy, 1)
-    scores = _filter(scores, option(state.min_p), option(state.top_k), option(state.top_p))
-    bits = noise_bits(option(state.seed_low), option(state.seed_high), index[..., None], ids)
+    temperature = option(state.temperature)
+    greedy = temperature == 0
+    scores = scores / temperature.masked_fill(greedy, 1)
+    scores = (filters or _filter)(scores, option(state.min_p), option(state.top_k), option(state.top_p))
+    bits = (noise or noise_bits)(option(state.seed_low), option(state.seed_high), index[..., None], ids)
     uniform = (bits.to(scores.dtype) + 0.5) / 2**23
     return ids[torch.where(greedy, scores, scores - (-uniform.log()).log()).argmax(-1)]
 

@@ -90,6 +90,10 @@ class KVCache:
     values: Tensor
 
 
+# Rows of [latent ; turned key] or, split, the latents and the keys. Each is (blocks, block size, channels).
+LatentCache = Tensor | tuple[Tensor, Tensor]
+
+
 @dataclass(frozen=True)
 class Batch:
     """Where a pass's tokens sit in the cache. Every pass is a rectangle: `width` consecutive tokens a request.

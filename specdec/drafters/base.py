@@ -60,7 +60,7 @@ class Drafter:
 
     def extend(self, drafts: Tensor, logits: Tensor, running: RunningBatch, vocabulary: Tensor | None = None) -> Tensor:
         """`drafts` and one more, sampled with the options and the noise that the target will use at that place."""
-        sampled = self.ops.sample(logits[:, None], self.slots.sampling, running.slots, drafts, vocabulary)
+        sampled = self.slots.sample(self.ops, logits[:, None], running, drafts, vocabulary)
         return torch.cat([drafts, sampled], 1)
 
 

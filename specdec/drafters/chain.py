@@ -11,6 +11,7 @@ from specdec.drafters.base import Draft, Drafter
 from specdec.engine.executor import CacheNeeds, CatchUp
 from specdec.models.caches import Caches
 from specdec.models.layers.layer import Layer
+from specdec.models.layers.residual import Residual
 from specdec.models.layers.rotary import Rotary
 from specdec.models.layers.vocabulary import Embedding
 from specdec.models.reads import Reads
@@ -34,7 +35,7 @@ class Head(ABC):
 
     @abstractmethod
     def enter(self, embedded: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The first layer's input, and its residual stream where that is another tensor."""
+        """The start of the residual stream, and the first layer's input where that is another tensor."""
 
     @abstractmethod
     def predict(self, state: Tensor) -> tuple[Tensor, Tensor]:
@@ -94,10 +95,10 @@ class Chain(Drafter):
 
     def _advance(self, embedded: Tensor, hidden: Tensor, batch: ForwardBatch, cache_only: bool = False) -> Tensor:
         """Write the cache at `batch`, and return each row's state unless `cache_only`."""
-        (x, residual), rotary = self._head.enter(embedded, hidden), self._head.rotary(batch)
+        (start, x), rotary = self._head.enter(embedded, hidden), self._head.rotary(batch)
+        stream = Residual(self.ops, start)
         for layer in self._head.layers:
-            if cache_only and layer is self._head.layers[-1]:
-                layer.mixer.write_cache(x, rotary, batch)
-            else:
-                x, residual = layer(x, rotary, batch, residual), None
-        return x
+            run = layer.write_cache if cache_only and layer is self._head.layers[-1] else layer.__call__
+            run(stream, rotary, batch, x)
+            x = None
+        return stream.read()

@@ -75,10 +75,12 @@ class Engine:
             step = None
             if schedule.scheduled:
                 step = _Submitted(schedule, time.perf_counter(), self.executor.submit(schedule.plan))
-            if self.spec.overlap:
-                step, self._in_flight = self._in_flight, step
-            if step:
-                self._collect(step)
+            earlier, self._in_flight = self._in_flight, None
+            if self.spec.overlap or (self.spec.overlap_undrafted and not schedule.plan.depth):
+                step, self._in_flight = None, step
+            for each in (earlier, step):
+                if each:
+                    self._collect(each)
 
     def stats(self) -> dict[str, Any]:
         with self._lock:

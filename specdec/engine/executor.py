@@ -40,6 +40,7 @@ class WorkerSpec:
     backend: str
     dtype: str
     overlap: bool  # a step may be submitted before the last one is read
+    overlap_undrafted: bool = False  # the same, but only if that last one drafted nothing
     max_model_len: int
     max_num_seqs: int
     token_budget: int

@@ -41,7 +41,7 @@ class StepPlan:
     new_blocks: list[tuple[int, int, int]] = field(default_factory=list)  # slot, place in its table, block
     catch_ups: list[Chunk] = field(default_factory=list)  # for the drafter alone
     decode_slots: list[int] = field(default_factory=list)
-    decode_starts: list[int] = field(default_factory=list)  # each one's last token; too low with a step in flight
+    decode_starts: list[int] = field(default_factory=list)  # each one's last token, unless drafts are in flight
     prefills: list[Chunk] = field(default_factory=list)
     logprobs: dict[int, int] = field(default_factory=dict)  # slot -> how many alternatives it wants, if it asked
 

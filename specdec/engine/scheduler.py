@@ -120,7 +120,7 @@ class Scheduler:
         plan = schedule.plan
         schedule.scheduled.append(Scheduled(request, placement, True, True))
         plan.decode_slots.append(placement.slot)
-        plan.decode_starts.append(len(request.tokens) - 1)
+        plan.decode_starts.append(_read_end(request, placement))
         if placement.idled and plan.depth and self._catches_up:
             count = self._unread(request, placement)
             plan.catch_ups.append(Chunk(placement.slot, _read_end(request, placement) - count, count))
@@ -177,5 +177,5 @@ class Scheduler:
 
 
 def _read_end(request: Request, placement: Placement) -> int:
-    """Where a catch-up ends. Exact even with a step in flight, since that one drafted nothing and so adds one token."""
+    """The last token, once the step in flight is done. Exact if that step drafted nothing, and so adds one token."""
     return len(request.tokens) - 1 + sum(placement.queued)

@@ -16,6 +16,7 @@ class CacheSpec:
     pending_bytes: int = 0  # for each token of a verify pass, held until its drafts are accepted
     attention_op: str | None = None  # the op that reads the paged cache, once a pass
     attention_shape: tuple[int, int, int] | None = None  # heads, KV heads and head size, if that op is `attention`
+    latent_shape: tuple[int, int, int] | None = None  # heads, latent and turned key sizes, if it is `latent_attention`
 
 
 class LayerCache(Protocol):

@@ -8,6 +8,7 @@ from torch import Tensor
 from specdec.models.architecture import Architecture
 from specdec.models.caches import Caches
 from specdec.models.layers.layer import Layer
+from specdec.models.layers.residual import Residual
 from specdec.models.layers.rotary import Rotary
 from specdec.models.layers.vocabulary import Embedding, OutputHead
 from specdec.models.names import EMBEDDING, HEAD
@@ -40,14 +41,15 @@ class Decoder:
 
     def __call__(self, tokens: Tensor, batch: ForwardBatch, taps: Sequence[int] = ()) -> tuple[Tensor, list[Tensor]]:
         x, rotary = self.embedding[tokens.flatten()], self.rotary(batch)
-        x = batch.images.embed(x) if batch.images else x
+        stream = Residual(self._ops, batch.images.embed(x) if batch.images else x)
         tapped = {}
         for at, layer in enumerate(self.layers):
             if at in taps:
-                tapped[at] = x
-            x = layer(x, rotary, batch)
-            x = batch.images.deepen(x, at) if batch.images else x
-        x = tapped[len(self.layers)] = self._ops.rms_norm(x, self.norm)
+                tapped[at] = stream.read()
+            layer(stream, rotary, batch)
+            if batch.images:
+                stream = Residual(self._ops, batch.images.deepen(stream.read(), at))
+        x = tapped[len(self.layers)] = stream.read(self.norm)
         return x, [tapped[at] for at in taps]
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -48,9 +48,11 @@ class DeviceCollectives:
     def __init__(self, on_error: Callable[[str], None]) -> None:
         self._on_error = on_error
         self._group: Any = None
+        self._abort: Callable[[Any], None] | None = None
         _live[id(self)] = self
 
     def connect(self, backend: hal.Backend, info: RankInfo, store: distributed.Store) -> None:
+        self._abort = backend.abort_collectives
         with _nccl_interface(info):
             self._group = _device_group(str(backend.capabilities.collective), info, store)
             # A library sets itself up on first use, which must not be in mid-capture.
@@ -72,8 +74,8 @@ class DeviceCollectives:
     def abort(self) -> None:
         """Stop kernels that wait for other ranks. NCCL then returns only once the graphs that use it are gone."""
         group, self._group = self._group, None
-        if group is not None:
-            group.abort()
+        if group is not None and self._abort:
+            self._abort(group)
 
     def _run(self, kind: str, x: Tensor, into: Tensor) -> None:
         if (group := self._group) is None:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 import hal
 from specdec.engine.plan import Admission
+from specdec.sampling import SamplingParams
 from specdec.state.batch import RunningBatch
 
 SCRATCH = 0  # the slot of every padding row: a finished request whose blocks are all the scratch block
@@ -76,11 +77,20 @@ class Slots:
             slots, places, blocks = self._upload(entries).unbind(1)
             self.block_table[slots, places] = blocks.to(torch.int32)
 
-    def running(self, slots: Tensor, mirror: Tensor | None, starts: Tensor | None = None) -> RunningBatch:
+    def running(
+        self, slots: Tensor, mirror: Tensor | None, starts: Tensor | None = None, greedy: bool = False
+    ) -> RunningBatch:
         """Without `starts`, the requests are decoding: the target has read all but their last token."""
         starts = self.lengths[slots] - 1 if starts is None else starts
         shifts = None if self._shifts is None else self._shifts[slots]
-        return RunningBatch(slots, starts, self.block_table[slots], self.block_size, mirror, shifts)
+        return RunningBatch(slots, starts, self.block_table[slots], self.block_size, mirror, shifts, greedy)
+
+    def sample(
+        self, ops: hal.Ops, logits: Tensor, running: RunningBatch, pending: Tensor, vocabulary: Tensor | None = None
+    ) -> Tensor:
+        """`Ops.sample`, with these requests' options."""
+        promise = {"greedy": True} if running.greedy else {}
+        return ops.sample(logits, self.sampling, running.slots, pending, vocabulary, **promise)
 
     def read(self, slots: Tensor, index: Tensor) -> Tensor:
         """The tokens at `index` (requests, width)."""
@@ -100,10 +110,16 @@ class Slots:
         ends = torch.minimum(limits, torch.where(stops, index + 1, limits[:, None]).amin(1))
         reached = torch.minimum(lengths + counts, ends)
         _store(self.tokens, _cells(slots, index), sampled)  # what lies past the new length is never read as history
-        state.counts.view(-1).scatter_add_(0, cells.flatten(), (index < reached[:, None]).flatten().to(torch.int32))
+        state.counts.view(-1).index_add_(0, cells.flatten(), (index < reached[:, None]).flatten().to(torch.int32))
         _store(self.limits, slots, torch.where(reached == ends, ends, limits))
         _store(self.lengths, slots, reached)
         return reached - lengths
+
+
+def is_greedy(params: SamplingParams) -> bool:
+    """Whether each token is simply the one with the highest logit."""
+    penalised = params.repetition_penalty != 1 or params.frequency_penalty or params.presence_penalty
+    return params.temperature < _GREEDY_BELOW and not (penalised or params.logit_bias or params.min_tokens)
 
 
 def _cells(slots: Tensor, index: Tensor) -> tuple[Tensor, Tensor]:

@@ -69,7 +69,9 @@ def _load(config: EngineConfig, source: ModelSource, spec: DrafterSpec, backend:
     dtype = asked_dtype(config, source.arch)
     survey, weight_bytes = _survey(source, spec, peers, dtype)
     ops, features = choose_ops(backend, survey.model, survey.context.features, config.exact)
-    settings = settle(config, backend, source.arch, spec, survey.model.caches, survey.drafter.caches)
+    settings = settle(
+        config, backend, source.arch, spec, survey.model.caches, survey.drafter.caches, features.offers("greedy")
+    )
     if settings.dtype != dtype:
         survey, weight_bytes = _survey(source, spec, peers, settings.dtype)
     if source.fp8_block:

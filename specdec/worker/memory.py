@@ -42,13 +42,13 @@ class MemoryBudget:
         self._state = (settings.max_num_seqs + 1) * (model.caches.state_bytes + drafter.caches.state_bytes)
 
         def working(tokens: int, rows: int) -> int:
-            return tokens * model.activation_bytes() + rows * vocabulary * _SAMPLER_BYTES
+            return tokens * model.activation_bytes() + rows * vocabulary * _SAMPLER_BYTES + settings.workspace_bytes
 
         rows = settings.max_num_seqs * (1 + settings.max_depth)
         sizes = [size for plan in settings.plans.values() for size in plan.sizes]
         graphed, count = max(sizes, default=0), 2 * len(sizes) + len(settings.prefill_buckets)
-        self.graphs = working(max((graphed, *settings.prefill_buckets)), graphed) + count * _BYTES_PER_GRAPH
-        self.graphs += graphed * model.caches.pending_bytes
+        self.graphs = working(max((graphed, *settings.prefill_buckets)), graphed) if count else 0
+        self.graphs += graphed * model.caches.pending_bytes + count * (1 + settings.greedy_graphs) * _BYTES_PER_GRAPH
         tables = Slots.bytes_needed(settings.max_num_seqs, settings.capacity, vocabulary)
         self._fixed = (
             tables

@@ -12,7 +12,7 @@ def choose_ops(backend: hal.Backend, target: Model, asked: OpFeatures, exact: bo
     For `exact` only the target matters: a drafter's rounding changes no output.
     """
     try:
-        ops, granted = hal.Backend.negotiate_ops(backend, asked.required, asked.optional, exact)
+        ops, granted = hal.Backend.negotiate_ops(backend, asked.required, asked.optional | {"greedy"}, exact)
     except hal.HalError as error:
         if not exact:
             raise

@@ -1,17 +1,22 @@
 """Queuing a plan on the device: padding to a graph, filling the buffers, and starting the results' copy back."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 
 import hal
 from hal import GraphType
 from specdec.engine.plan import Chunk, StepPlan
+from specdec.state.slots import is_greedy
 from specdec.worker import packing
 from specdec.worker.results import PassResults, QueuedStep
 from specdec.worker.settings import Settings
 from specdec.worker.step import Step
+
+# The twin of each graph type that serves batches of greedy requests.
+_GREEDY = {graph_type: f"greedy_{graph_type.value}" for graph_type in GraphType}
 
 
 @dataclass
@@ -28,9 +33,15 @@ class Runner:
         self._may_narrow = step.drafter.abstains and backend.capabilities.free_reads
         shapes = {(size // (1 + depth), 1 + depth) for depth, plan in settings.plans.items() for size in plan.sizes}
         narrow = {(requests, 1) for requests, _ in shapes if self._may_narrow}
-        registry.register(GraphType.TARGET, step.verify, sorted(shapes | narrow))
-        registry.register(GraphType.DRAFT, step.draft, sorted(shape for shape in shapes if shape[1] > 1))
-        registry.register(GraphType.PREFILL, step.prefill, [(1, bucket) for bucket in settings.prefill_buckets])
+        for graph_type, run, sizes in (
+            (GraphType.TARGET, step.verify, sorted(shapes | narrow)),
+            (GraphType.DRAFT, step.draft, sorted(shape for shape in shapes if shape[1] > 1)),
+            (GraphType.PREFILL, step.prefill, [(1, bucket) for bucket in settings.prefill_buckets]),
+        ):
+            registry.register(graph_type, run, sizes)
+            if settings.greedy_graphs:
+                registry.register(_GREEDY[graph_type], partial(run, greedy=True), sizes)
+        self._greedy: dict[int, bool] = {}  # by slot
 
     def submit(self, plan: StepPlan) -> QueuedStep:
         """Queue everything, and wait for nothing."""
@@ -40,6 +51,7 @@ class Runner:
                 self.step.wipe(hal.Backend.upload(self._backend, plan.wiped_blocks))
             for admission in plan.admissions:
                 self.step.admit(admission)
+                self._greedy[admission.slot] = self._settings.greedy_graphs and is_greedy(admission.params)
             self.step.slots.map_blocks(plan.new_blocks)
             for chunks, width in packing.in_turns(plan.catch_ups, self._settings.token_budget):
                 self._write_chunks(chunks)
@@ -59,10 +71,10 @@ class Runner:
         padded = (self._settings.plans[depth].padded(real * width) or real * width) // width
         self._write_rows(plan.decode_slots, plan.decode_starts, padded)
         if depth:
-            self._registry.run(GraphType.DRAFT, padded, width, real)
+            self._registry.run(self._type(GraphType.DRAFT, plan.decode_slots), padded, width, real)
             if self._may_narrow and not self.step.buffers.draft_lengths.view(real).any():
                 depth = 0
-        graphed = self._registry.run(GraphType.TARGET, padded, 1 + depth, real)
+        graphed = self._registry.run(self._type(GraphType.TARGET, plan.decode_slots), padded, 1 + depth, real)
         self.counters.decode_steps += 1
         self.counters.steps_per_depth[depth] += 1
         self.counters.eager_decode_steps += not graphed
@@ -76,8 +88,12 @@ class Runner:
             self._write_chunks(chunks)
             if self.step.images:
                 self.step.images.write(chunks, width)
-            self._registry.run(GraphType.PREFILL, len(chunks), width)
-            yield self._results(plan, [chunk.slot for chunk in chunks], 1)
+            slots = [chunk.slot for chunk in chunks]
+            self._registry.run(self._type(GraphType.PREFILL, slots), len(chunks), width)
+            yield self._results(plan, slots, 1)
+
+    def _type(self, graph_type: GraphType, slots: Iterable[int]) -> Hashable:
+        return _GREEDY[graph_type] if all(self._greedy[slot] for slot in slots) else graph_type
 
     def _write_chunks(self, chunks: Sequence[Chunk]) -> None:
         starts = [chunk.start for chunk in chunks]

@@ -1,9 +1,9 @@
 """Settling the user's options against the model and the device, before any weight is read."""
 
 import logging
-from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -13,7 +13,7 @@ from specdec.drafters.base import DrafterSpec
 from specdec.engine.depth import DEPTHS
 from specdec.errors import SpecdecError
 from specdec.models.architecture import Architecture
-from specdec.models.caches import Caches
+from specdec.models.caches import Caches, CacheSpec
 from specdec.worker.packing import MAX_CHUNK_PADDING, prefill_buckets
 
 log = logging.getLogger(__name__)
@@ -22,7 +22,11 @@ BLOCK_SIZE = 16
 ATTENTION_OPS = frozenset({"attention", "latent_attention"})  # where mode `piecewise` cuts
 _DEEP, _MOST_DEEP_TOKENS = 3, 256  # past both, verifying costs more than it can win, so no graph is made
 _SPARED = (3, 5, 6, 7, 20, 28)  # batch sizes: see `_plans`
-_SHOWN_AS = {"draft_tokens": "num_speculative_tokens", "graph_sizes": "the number of graph sizes"}
+_CHANGEABLE = {  # fields of a workload, and what users call them
+    **{name: name for name in ("dtype", "block_size", "max_model_len", "max_num_seqs")},
+    "draft_tokens": "num_speculative_tokens",
+    "graph_sizes": "the number of graph sizes",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +41,8 @@ class Settings:
     graph_mode: str
     plans: Mapping[int, hal.CapturePlan]  # for each depth that a step may draft to, in rising order
     prefill_buckets: tuple[int, ...]
+    greedy_graphs: bool  # each graph has a twin for batches of greedy requests
+    workspace_bytes: int
     spare_blocks: int  # in the cache besides the usable ones: scratch first
     num_blocks: int = 0  # known once the weights are in memory
 
@@ -57,12 +63,13 @@ def settle(
     spec: DrafterSpec,
     target: Caches,
     drafter: Caches,
+    greedy: bool = False,
 ) -> Settings:
-    """`target` and `drafter` are from a build on the meta device."""
+    """`target` and `drafter` are from a build on the meta device. `greedy` says that the sampler has that feature."""
     capabilities, graphs = backend.capabilities, config.graph_config
     depths = sorted({*(DEPTHS if spec.adaptive else ()), spec.depth})
     calls = _attention_calls(target, drafter, depths)
-    eager = capabilities.uncapturable - ATTENTION_OPS.difference(calls)
+    eager = capabilities.uncapturable - ATTENTION_OPS.difference(layer.attention_op for layer in calls)
     mode = _graph_mode(graphs.mode, backend, eager)
     max_num_seqs = config.max_num_seqs or capabilities.max_num_seqs
     max_model_len = _max_model_len(config, arch)
@@ -72,7 +79,8 @@ def settle(
     buckets = _buckets(mode, graphs, min(token_budget, max_model_len))
     sizes = graphs.capture_sizes or hal.CapturePlan.covering(max_num_seqs).sizes
     shapes = [layer.attention_shape for layer in target.specs + drafter.specs if layer.attention_shape]
-    cuts = sum(count for op, count in calls.items() if mode == "piecewise" or op in eager)
+    recorded = [layer for layer in calls if mode != "piecewise" and layer.attention_op not in eager]
+    latent = {layer.latent_shape for layer in target.specs + drafter.specs if layer.latent_shape}
     asked = hal.Workload(
         dtype=asked_dtype(config, arch),
         block_size=config.block_size or BLOCK_SIZE,
@@ -81,8 +89,9 @@ def settle(
         max_num_seqs=max_num_seqs,
         graph_sizes=0 if mode == "none" else len(sizes) + len(buckets),
         attention_shapes=tuple(dict.fromkeys(shapes)),
-        graphs_per_size=sum(2 if depth else 1 for depth in depths) + cuts,
-        attention_calls_per_size=calls.total() - cuts,
+        graphs_per_size=sum(2 if depth else 1 for depth in depths) + len(calls) - len(recorded),
+        attention_calls_per_size=len(recorded),
+        latent_calls=tuple((shape, sum(each.latent_shape == shape for each in recorded)) for shape in sorted(latent)),
     )
     work = backend.settle(asked)
     _report_changes(backend, config, asked, work)
@@ -110,6 +119,8 @@ def settle(
         graph_mode=mode,
         plans=plans,
         prefill_buckets=buckets,
+        greedy_graphs=greedy and _fits_twice(backend, asked),
+        workspace_bytes=work.workspace_bytes,
         spare_blocks=1 if capabilities.oversubscribed_blocks else 1 + max_num_seqs * _overhang(work),
     )
 
@@ -133,10 +144,18 @@ def _max_model_len(config: EngineConfig, arch: Architecture) -> int:
     return config.max_model_len or arch.max_positions
 
 
-def _attention_calls(target: Caches, drafter: Caches, depths: Sequence[int]) -> Counter[str]:
-    """By op, in one step at each of `depths`."""
+def _attention_calls(target: Caches, drafter: Caches, depths: Sequence[int]) -> list[CacheSpec]:
+    """The layer of each call, in one step at each of `depths`."""
     layers = [layer for depth in depths for layer in target.specs + drafter.specs * (depth + drafter.recurrent)]
-    return Counter(layer.attention_op for layer in layers if layer.attention_op)
+    return [layer for layer in layers if layer.attention_op]
+
+
+def _fits_twice(backend: hal.Backend, asked: hal.Workload) -> bool:
+    """Whether the device has room for each graph twice. If not, the twins go before any size does."""
+    twice = 2 * asked.graph_sizes
+    with suppress(hal.HalError):
+        return backend.settle(replace(asked, graph_sizes=twice)).graph_sizes == twice
+    return False
 
 
 def _graph_mode(mode: str, backend: hal.Backend, eager: frozenset[str]) -> str:
@@ -213,14 +232,14 @@ def _plan(mode: str, graphs: GraphConfig, max_num_seqs: int, width: int) -> hal.
 
 
 def _report_changes(backend: hal.Backend, config: EngineConfig, asked: hal.Workload, work: hal.Workload) -> None:
-    for name in (field.name for field in fields(asked)):
+    for name, shown in _CHANGEABLE.items():
         before, after = getattr(asked, name), getattr(work, name)
         if before != after:
             defaulted = getattr(config, name, "given") in (None, "auto")
             log.log(
                 logging.INFO if defaulted else logging.WARNING,
                 "Backend %r changed %s from %s to %s to fit the device.",
-                *(backend.name, _SHOWN_AS.get(name, name), spelt(before), spelt(after)),
+                *(backend.name, shown, spelt(before), spelt(after)),
             )
 
 

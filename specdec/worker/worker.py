@@ -41,6 +41,7 @@ class Worker:
             backend=self.backend.name,
             dtype=spelt(settings.dtype),
             overlap=capabilities.overlap,
+            overlap_undrafted=capabilities.overlap_undrafted,
             max_model_len=settings.max_model_len,
             max_num_seqs=settings.max_num_seqs,
             token_budget=settings.token_budget,

@@ -112,7 +112,7 @@ class Eagle3(_Eagle):
     def enter(self, embedded: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor | None]:
         normed = self._ops.rms_norm(hidden, self._hidden_norm)
         both = torch.cat([self._ops.rms_norm(embedded, self._embedding_norm), normed], 1)
-        return both, normed if self._wiring.norm_before_residual else hidden
+        return normed if self._wiring.norm_before_residual else hidden, both
 
     def predict(self, state: Tensor) -> tuple[Tensor, Tensor]:
         normed = self._ops.rms_norm(state, self._norm)

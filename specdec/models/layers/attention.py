@@ -8,6 +8,7 @@ import hal
 from specdec.models.architecture import Architecture
 from specdec.models.caches import CacheSpec
 from specdec.models.layers.layer import Layer, Mixer, Mlp
+from specdec.models.layers.rotary import Rotation
 from specdec.models.reads import Reads
 from specdec.models.sharding import Share
 from specdec.models.weights import Weights, joined
@@ -29,7 +30,7 @@ class Attention(Mixer):
             weights,
             {f"{own}.{part}_proj": count * size for part, count in heads.items()},
             inputs,
-            None if bare_inputs else weights.norm(f"{prefix}.input_layernorm", inputs, arch.eps),
+            None if bare_inputs else self._take_norm(weights, prefix, arch),
         )
         self._norms = (
             (weights.norm(f"{own}.q_norm", size, arch.eps), weights.norm(f"{own}.k_norm", size, arch.eps))
@@ -54,19 +55,21 @@ class Attention(Mixer):
         )
         self.pages = self.cache.keys, self.cache.values
 
-    def __call__(self, x: Tensor, rotary: Tensor, batch: ForwardBatch, residual: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, rotary: Rotation, batch: ForwardBatch, residual: Tensor | None) -> Tensor:
         attended = self._attend(x, rotary, batch)
         return self._context.group.summed(self._context.ops.linear, attended, self._output, onto=residual)
 
-    def write_cache(self, x: Tensor, rotary: Tensor, batch: ForwardBatch) -> Tensor:
+    def write_cache(self, x: Tensor, rotary: Rotation, batch: ForwardBatch) -> Tensor:
         """Write the keys and values of `x`, and return its queries."""
         ops = self._context.ops
-        return ops.rope_cache(ops.linear(x, self._qkv), rotary, self.cache, batch.paged, self._norms)
+        return ops.rope_cache(
+            ops.linear(x, self._qkv), rotary.cos_sin, self.cache, batch.paged, self._norms, **rotary.keywords
+        )
 
     def _take_qkv(self, weights: Weights, parts: dict[str, Share], inputs: int, norm: hal.Norm | None) -> hal.Linear:
         return weights.linear(parts, inputs, bias=self._arch.qkv_bias, norm=norm)
 
-    def _attend(self, x: Tensor, rotary: Tensor, batch: ForwardBatch) -> Tensor:
+    def _attend(self, x: Tensor, rotary: Rotation, batch: ForwardBatch) -> Tensor:
         queries = self.write_cache(x, rotary, batch)
         return self._context.ops.attention(queries, self.cache, batch.paged, self._arch.head_size**-0.5, self._window)
 
@@ -90,7 +93,7 @@ class GatedAttention(Attention):
         queries, gate = (half.flatten(0, 1).clone() for half in both.unbind(1))
         return joined([queries, *(weights.take(f"{name}.{kind}", count, *inputs) for name, count in others)]), gate
 
-    def _attend(self, x: Tensor, rotary: Tensor, batch: ForwardBatch) -> Tensor:
+    def _attend(self, x: Tensor, rotary: Rotation, batch: ForwardBatch) -> Tensor:
         attended = super()._attend(x, rotary, batch)
         return attended * self._context.ops.linear(x, self._gate).sigmoid()
 

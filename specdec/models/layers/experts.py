@@ -8,6 +8,7 @@ from torch import Tensor
 import hal
 from specdec.common import checks
 from specdec.errors import SpecdecError
+from specdec.models.layers.residual import Sublayer
 from specdec.models.reads import Reads
 from specdec.models.sharding import Share, Size
 from specdec.models.weights import Weights
@@ -40,11 +41,13 @@ class Mixture:
         checks.integer("num_experts_per_tok", self.count, 1, members * self.kept_groups)
 
 
-class Experts:
+class Experts(Sublayer):
     """Every rank routes every token, and holds a share of each expert's width."""
 
     def __init__(self, weights: Weights, prefix: str, hidden: int, mixture: Mixture, norm: hal.Norm) -> None:
-        self._ops, self._group, self._norm = weights.context.ops, weights.context.group, norm
+        self._ops, self._group = weights.context.ops, weights.context.group
+        self._place_norm(weights.context, norm)
+        self.input_norm = norm  # on any backend, since the router and the experts all read the same input
         routed, inner = self._group.channels(mixture.inner), Share.of(0)
         self._router = _take_router(weights, f"{prefix}.{mixture.router_name}", hidden, mixture)
         self._routed = self._ops.pack_experts(
@@ -58,8 +61,8 @@ class Experts:
         # One token's share: more tokens may choose more experts, but need not.
         self.reads = Reads(hidden * (mixture.experts + 3 * (mixture.count * len(routed) + len(inner))))
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return self._group.summed(self._mix, self._ops.rms_norm(x, self._norm), onto=x)
+    def __call__(self, normed: Tensor, residual: Tensor | None) -> Tensor:
+        return self._group.summed(self._mix, normed, onto=residual)
 
     def _mix(self, normed: Tensor, x: Tensor | None) -> Tensor:
         ops = self._ops

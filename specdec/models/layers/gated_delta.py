@@ -10,6 +10,7 @@ from specdec.common import checks
 from specdec.errors import SpecdecError
 from specdec.models.architecture import Architecture
 from specdec.models.layers.recurrent import DUMMY_STEP_BIAS, Recurrent, take_rates
+from specdec.models.layers.rotary import Rotation
 from specdec.models.reads import Reads
 from specdec.models.weights import Weights
 from specdec.state.batch import ForwardBatch
@@ -44,7 +45,7 @@ class GatedDelta(Recurrent):
         self._input = weights.linear(
             {f"{own}.in_proj_{part}": outputs for part, outputs in parts.items()},
             hidden,
-            norm=weights.norm(f"{prefix}.input_layernorm", hidden, arch.eps),
+            norm=self._take_norm(weights, prefix, arch),
         )
         self._rule = hal.DeltaRule(
             weights.take_wide(f"{own}.dt_bias", heads, dummy_mean=DUMMY_STEP_BIAS),
@@ -53,10 +54,17 @@ class GatedDelta(Recurrent):
         )
         self._output = weights.linear({f"{own}.out_proj": hidden}, values)
         self.reads = Reads(hidden * (sum(parts.values()) + values))
+        self._backends_state = weights.context.features.offers("delta_state")
 
-    def __call__(self, x: Tensor, rotary: Tensor, batch: ForwardBatch, residual: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, rotary: Rotation, batch: ForwardBatch, residual: Tensor | None) -> Tensor:
         ops, state = self._context.ops, self.states[1]
         raw, gates = ops.linear(x, self._input).tensor_split([self._channels], 1)
         qkv = self._convolve(raw, batch)
         y = batch.recur(lambda kept: ops.gated_delta(qkv, gates, self._rule, state, batch.state_slots, kept))
         return ops.linear(y, self._output, residual)
+
+    def _new_state(self, shape: tuple[int, ...]) -> Tensor:
+        context = self._context
+        if self._backends_state:
+            return context.ops.new_delta_state(shape, context.dtype, context.device)
+        return super()._new_state(shape)

@@ -17,6 +17,7 @@ from specdec.common import checks
 from specdec.models.architecture import Architecture
 from specdec.models.caches import CacheSpec
 from specdec.models.layers.layer import Mixer
+from specdec.models.layers.rotary import Rotation
 from specdec.models.reads import Reads
 from specdec.models.sharding import Size
 from specdec.models.weights import Weights
@@ -54,21 +55,22 @@ class LatentShape:
 class LatentAttention(Mixer):
     """Ranks split the heads. Each has the whole latent, and so the whole cache."""
 
-    cache: Tensor
+    cache: Tensor | tuple[Tensor, Tensor]
 
     def __init__(self, weights: Weights, prefix: str, arch: Architecture, sizes: LatentShape) -> None:
         self._context, self._sizes = weights.context, sizes
         own, hidden, heads = f"{prefix}.self_attn", arch.hidden, weights.context.group.heads(arch.heads)
         self._channels, size = sizes.latent + sizes.rope, sizes.nope + sizes.rope
-        norm, bias = weights.norm(f"{prefix}.input_layernorm", hidden, arch.eps), arch.qkv_bias
+        norm, bias = self._take_norm(weights, prefix, arch), arch.qkv_bias
 
-        self._compress = self._take(weights, f"{own}.kv_a_proj_with_mqa", 1, self._channels, norm, bias)
+        self._compress = self._take(weights, f"{own}.kv_a_proj_with_mqa", 1, self._channels, hidden, norm, bias)
         self._norm = weights.norm(f"{own}.kv_a_layernorm", sizes.latent, _EPS)
         self._query_down = None
         if rank := sizes.query_rank:
             self._query_down = weights.linear({f"{own}.q_a_proj": rank}, hidden, bias=bias, norm=norm)
             norm = weights.norm(f"{own}.q_a_layernorm", rank, _EPS)
-        self._query = self._take(weights, f"{own}.q_b_proj" if rank else f"{own}.q_proj", heads, size, norm)
+        query = f"{own}.q_b_proj" if rank else f"{own}.q_proj"
+        self._query = self._take(weights, query, heads, size, rank or hidden, norm)
         expand = weights.take(f"{own}.kv_b_proj.weight", heads * (sizes.nope + sizes.value), sizes.latent)
         keys, values = expand.unflatten(0, (len(heads), -1)).split([sizes.nope, sizes.value], 1)
         self._keys, self._values = keys.contiguous(), values.contiguous().mT
@@ -77,15 +79,20 @@ class LatentAttention(Mixer):
         shared = hidden * (self._channels + (rank or 0))
         per_head = size * (rank or hidden) + sizes.value * hidden
         token_bytes = self._channels * weights.context.dtype.itemsize
-        self.cache_spec = CacheSpec(token_bytes=token_bytes, attention_op="latent_attention")
+        self.cache_spec = CacheSpec(
+            token_bytes=token_bytes,
+            attention_op="latent_attention",
+            latent_shape=(len(heads), sizes.latent, sizes.rope),
+        )
+        self._split = {"split": sizes.latent} if weights.context.features.offers("split_latent_cache") else {}
         self.reads = Reads(shared + len(heads) * per_head + expand.numel(), Counter({None: self._channels}))
 
     def allocate(self, blocks: int, block_size: int, slots: int) -> None:
-        context = self._context
-        self.cache = context.ops.new_latent_cache((blocks, block_size, self._channels), context.dtype, context.device)
-        self.pages = [self.cache]
+        context, shape = self._context, (blocks, block_size, self._channels)
+        self.cache = context.ops.new_latent_cache(shape, context.dtype, context.device, **self._split)
+        self.pages = [self.cache] if isinstance(self.cache, Tensor) else self.cache
 
-    def __call__(self, x: Tensor, rotary: Tensor, batch: ForwardBatch, residual: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, rotary: Rotation, batch: ForwardBatch, residual: Tensor | None) -> Tensor:
         ops, sizes = self._context.ops, self._sizes
         queries, turned = self.write_cache(x, rotary, batch)
         absorbed = torch.bmm(queries[..., : sizes.nope].transpose(0, 1), self._keys)
@@ -93,18 +100,26 @@ class LatentAttention(Mixer):
         attended = torch.bmm(mixed, self._values).transpose(0, 1).contiguous().flatten(1)
         return self._context.group.summed(ops.linear, attended, self._output, onto=residual)
 
-    def write_cache(self, x: Tensor, rotary: Tensor, batch: ForwardBatch) -> tuple[Tensor, Tensor]:
+    def write_cache(self, x: Tensor, rotary: Rotation, batch: ForwardBatch) -> tuple[Tensor, Tensor]:
         """Write the latents of `x`, and return its queries and their turned channels."""
         ops = self._context.ops
         queries = ops.linear(ops.linear(x, self._query_down) if self._query_down else x, self._query)
         queries, rows = queries.unflatten(1, (len(self._keys), -1)), ops.linear(x, self._compress)
-        return queries, ops.latent_cache(queries, rows, rotary, self._norm, self.cache, batch.paged)
+        turned = ops.latent_cache(queries, rows, rotary.cos_sin, self._norm, self.cache, batch.paged, **rotary.keywords)
+        return queries, turned
 
     def _take(
-        self, weights: Weights, name: str, heads: Size, size: int, norm: hal.Norm, bias: bool = False
+        self,
+        weights: Weights,
+        name: str,
+        heads: Size,
+        size: int,
+        inputs: int,
+        norm: hal.Norm | None,
+        bias: bool = False,
     ) -> hal.Linear:
         """A projection to heads whose last channels turn, with those in the order that the ops pair them."""
-        weight = self._paired(weights.take(f"{name}.weight", heads * size, len(norm.weight)), size)
+        weight = self._paired(weights.take(f"{name}.weight", heads * size, inputs), size)
         offset = self._paired(weights.take(f"{name}.bias", heads * size), size) if bias else None
         return self._context.ops.pack(hal.Linear(weight, offset, norm))
 

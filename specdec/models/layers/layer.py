@@ -3,21 +3,22 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 from torch import Tensor
 
 import hal
+from specdec.models.architecture import Architecture
 from specdec.models.caches import CacheSpec
+from specdec.models.layers.residual import Residual, Sublayer
+from specdec.models.layers.rotary import Rotation
 from specdec.models.reads import Reads
 from specdec.models.weights import Weights
 from specdec.state.batch import ForwardBatch
 
 
-class Mixer(ABC):
+class Mixer(Sublayer, ABC):
     """Attention or a recurrence, with its input norm. It is also the layer's `LayerCache`."""
 
-    reads: Reads
     cache_spec: CacheSpec
     states: Sequence[Tensor] = ()
     pages: Sequence[Tensor] = ()
@@ -26,45 +27,48 @@ class Mixer(ABC):
     def allocate(self, blocks: int, block_size: int, slots: int) -> None: ...
 
     @abstractmethod
-    def __call__(self, x: Tensor, rotary: Tensor, batch: ForwardBatch, residual: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, rotary: Rotation, batch: ForwardBatch, residual: Tensor | None) -> Tensor:
         """`residual` plus what the mixer makes of `x`."""
 
-    def write_cache(self, x: Tensor, rotary: Tensor, batch: ForwardBatch) -> object:
+    def write_cache(self, x: Tensor, rotary: Rotation, batch: ForwardBatch) -> object:
         """Update the cache as a call would, skipping what can be skipped when the output is not needed."""
-        return self(x, rotary, batch, x)
+        return self(x, rotary, batch, None)
+
+    def _take_norm(self, weights: Weights, prefix: str, arch: Architecture) -> hal.Norm | None:
+        """The input norm of the layer at `prefix`, if the first projection is to hold it."""
+        return self._place_norm(weights.context, weights.norm(f"{prefix}.input_layernorm", arch.hidden, arch.eps))
 
 
-class FeedForward(Protocol):
-    reads: Reads
-
-    def __call__(self, x: Tensor) -> Tensor:
-        """`x` plus what the MLP makes of its norm."""
-
-
-class Mlp:
+class Mlp(Sublayer):
     def __init__(
         self, weights: Weights, prefix: str, hidden: int, inner: int, norm: hal.Norm, bias: bool = False
     ) -> None:
         self._ops, self._group = weights.context.ops, weights.context.group
         own = self._group.channels(inner)
         parts = {f"{prefix}.gate_proj": own, f"{prefix}.up_proj": own}
-        self._gate_up = weights.linear(parts, hidden, bias=bias, norm=norm, gated=True)
+        held = self._place_norm(weights.context, norm)
+        self._gate_up = weights.linear(parts, hidden, bias=bias, norm=held, gated=True)
         self._down = weights.linear({f"{prefix}.down_proj": hidden}, own, bias=bias)
         self.reads = Reads(3 * hidden * len(own))
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return self._group.summed(self._ops.linear, self._ops.linear(x, self._gate_up), self._down, onto=x)
+    def __call__(self, x: Tensor, residual: Tensor | None) -> Tensor:
+        return self._group.summed(self._ops.linear, self._ops.linear(x, self._gate_up), self._down, onto=residual)
 
 
 @dataclass(frozen=True)
 class Layer:
     mixer: Mixer
-    mlp: FeedForward
+    mlp: Sublayer
 
     @property
     def reads(self) -> Reads:
         return self.mixer.reads + self.mlp.reads
 
-    def __call__(self, x: Tensor, rotary: Tensor, batch: ForwardBatch, residual: Tensor | None = None) -> Tensor:
-        """`residual` is the stream, where that is not `x` itself."""
-        return self.mlp(self.mixer(x, rotary, batch, x if residual is None else residual))
+    def __call__(self, stream: Residual, rotary: Rotation, batch: ForwardBatch, x: Tensor | None = None) -> None:
+        """`x` is the input of a mixer that has no norm and does not read the stream."""
+        stream.add(self.mixer, rotary, batch, x=x)
+        stream.add(self.mlp)
+
+    def write_cache(self, stream: Residual, rotary: Rotation, batch: ForwardBatch, x: Tensor | None = None) -> None:
+        """Only what a call does to the cache."""
+        self.mixer.write_cache(stream.read(self.mixer.input_norm) if x is None else x, rotary, batch)

@@ -9,6 +9,7 @@ import hal
 from specdec.common import checks
 from specdec.models.architecture import Architecture
 from specdec.models.layers.recurrent import DUMMY_STEP_BIAS, Recurrent, take_rates
+from specdec.models.layers.rotary import Rotation
 from specdec.models.reads import Reads
 from specdec.models.weights import Weights
 from specdec.state.batch import ForwardBatch
@@ -40,7 +41,7 @@ class Mamba(Recurrent):
         """`prefix` is the layer's."""
         own, hidden, channels, size = f"{prefix}.mamba", arch.hidden, sizes.channels, sizes.state_size
         super().__init__(weights, own, channels, sizes.taps, sizes.conv_bias, (channels, size))
-        norm = weights.norm(f"{prefix}.input_layernorm", hidden, arch.eps)
+        norm = self._take_norm(weights, prefix, arch)
         self._input = weights.linear({f"{own}.in_proj": 2 * channels}, hidden, bias=sizes.bias, norm=norm)
         self._select = weights.linear({f"{own}.x_proj": sizes.rank + 2 * size}, channels)
         self._scan = hal.StateSpace(
@@ -57,7 +58,7 @@ class Mamba(Recurrent):
         self._output = weights.linear({f"{own}.out_proj": hidden}, channels, bias=sizes.bias)
         self.reads = Reads(channels * (3 * hidden + 2 * sizes.rank + 2 * size))
 
-    def __call__(self, x: Tensor, rotary: Tensor, batch: ForwardBatch, residual: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, rotary: Rotation, batch: ForwardBatch, residual: Tensor | None) -> Tensor:
         ops, state = self._context.ops, self.states[1]
         raw, gate = ops.linear(x, self._input).chunk(2, 1)
         mixed = self._convolve(raw, batch)

@@ -30,11 +30,13 @@ class Recurrent(Mixer):
         )
 
     def allocate(self, blocks: int, block_size: int, slots: int) -> None:
-        context = self._context
-        self.states = [
-            torch.zeros(slots, *shape, dtype=dtype, device=context.device)
-            for shape, dtype in zip(self._shapes, (context.dtype, context.wide), strict=True)
-        ]
+        context, (window, state) = self._context, self._shapes
+        inputs = torch.zeros(slots, *window, dtype=context.dtype, device=context.device)
+        self.states = [inputs, self._new_state((slots, *state))]
+
+    def _new_state(self, shape: tuple[int, ...]) -> Tensor:
+        """The scan's."""
+        return torch.zeros(shape, dtype=self._context.wide, device=self._context.device)
 
     def _convolve(self, x: Tensor, batch: ForwardBatch) -> Tensor:
         ops, window = self._context.ops, self.states[0]

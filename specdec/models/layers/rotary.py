@@ -1,6 +1,6 @@
 """Looking up each token's rotation, by one position or, with M-RoPE, by three."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,13 +12,27 @@ from specdec.models.context import BuildContext
 from specdec.state.batch import ForwardBatch
 
 
+class Rotation(NamedTuple):
+    """What every layer of one pass hands to `rope_cache` or `latent_cache`."""
+
+    cos_sin: Tensor  # (tokens, [cos ; sin])
+    keywords: dict[str, Any]  # what the backend prepared from it, if it has that feature
+
+
 class Rotary:
     def __init__(self, context: BuildContext, arch: Architecture) -> None:
         self._table, axes = context.rotary_table(arch), arch.rotary_axes
         self._axes = None if axes is None else axes.repeat(2).to(context.device)
+        self._context, self._prepares = context, context.features.offers("prepared_rope")
 
-    def __call__(self, batch: ForwardBatch) -> Tensor:
-        """(tokens, [cos ; sin]). Without M-RoPE, a token's position is its index even after an image."""
+    def __call__(self, batch: ForwardBatch) -> Rotation:
+        context, cos_sin = self._context, self._look_up(batch)
+        if self._prepares:
+            return Rotation(cos_sin, {"prepared": context.ops.prepare_rope(cos_sin, batch.paged, context.dtype)})
+        return Rotation(cos_sin, {})
+
+    def _look_up(self, batch: ForwardBatch) -> Tensor:
+        """Without M-RoPE, a token's position is its index even after an image."""
         if self._axes is None or batch.shifts is None:
             return self._table[batch.index.flatten()]
         if batch.images is None:

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import hal
-from tests.support.npu import emulated
+from tests.support.npu import emulated, kernels
 
 WORKLOAD = hal.Workload(
     dtype=torch.float16,
@@ -54,10 +54,56 @@ def test_no_visible_card_is_a_reason(npu, monkeypatch):
     assert "ASCEND_RT_VISIBLE_DEVICES" in status().reason
 
 
-def test_a_chip_without_the_kernels_is_refused(npu, monkeypatch):
-    monkeypatch.setattr(torch.npu, "get_device_name", lambda: "Ascend310P3")
-    with pytest.raises(hal.HalError, match="Ascend310P3"):
+def test_a_cuda_build_of_torch_is_named_before_torch_npu_can_break_it(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch_npu", None)
+    for cuda in (None, "13.0"):
+        monkeypatch.setattr(torch.version, "cuda", cuda)
+        assert ("torch's CPU build" in status().reason) == bool(cuda)
+
+
+@pytest.mark.parametrize("chip", ["310P3", "310B1", "910A", "910B", "910ProA", "910ProB", "910PremiumA"])
+def test_a_chip_without_the_kernels_is_refused(npu, monkeypatch, chip):
+    monkeypatch.setattr(torch.npu, "get_device_name", lambda: f"Ascend{chip}")
+    with pytest.raises(hal.HalError, match=f"Ascend{chip} lacks the kernels"):
         hal.load_backend("ascend")
+
+
+@pytest.mark.parametrize("chip", ["910B1", "910B2C", "910B4-1", "910_9391"])
+def test_a2_and_a3_chips_are_admitted_and_described(npu, monkeypatch, chip):
+    monkeypatch.setattr(torch.npu, "get_device_name", lambda: f"Ascend{chip}")
+    monkeypatch.setattr(torch.npu.utils, "get_cann_version", {"CANN": "9.1.0", "DRIVER": "25.5.1"}.get)
+    expected = {"chip": f"Ascend{chip}", "torch_npu": "emulated", "CANN": "9.1.0", "driver": "25.5.1"}
+    assert hal.load_backend("ascend").describe() == expected
+
+
+def test_a_head_size_is_settled_by_trying_it():
+    wide = replace(WORKLOAD, attention_shapes=((16, 4, 256),))
+    with emulated(old_cann=True), pytest.raises(hal.HalError, match=r"head size of 256.*Update CANN.*561002"):
+        hal.load_backend("ascend").settle(wide)
+    with emulated(workspace=2**20) as npu:
+        backend = hal.load_backend("ascend")
+        assert backend.settle(wide).workspace_bytes > 2**20
+        npu.ran.clear()
+        backend.settle(wide)
+        assert not npu.ran, "a trial is run once"
+
+
+def test_a_kernel_that_takes_a_size_and_gets_it_wrong_is_refused(backend, monkeypatch):
+    attend = kernels.attention._attend
+
+    def first_128_channels(query, *rest):
+        query[..., 128:] = 0
+        attend(query, *rest)
+
+    monkeypatch.setattr(kernels.attention, "_attend", first_128_channels)
+    backend.settle(replace(WORKLOAD, attention_shapes=((16, 4, 128),)))
+    with pytest.raises(hal.HalError, match=r"head size of 256.*its result was wrong"):
+        backend.settle(replace(WORKLOAD, attention_shapes=((16, 4, 256),)))
+
+
+def test_a_bad_state_dtype_is_refused(npu):
+    with pytest.raises(hal.HalError, match="state_dtype must be bfloat16 or float32, not 'fp32'"):
+        hal.load_backend("ascend", state_dtype="fp32")
 
 
 @pytest.mark.parametrize(
@@ -91,6 +137,9 @@ def test_a_bad_max_graphs_is_refused(npu, value):
         ({"graphs_per_size": 200}, {"graph_sizes": 9}),
         ({"attention_calls_per_size": 20000}, {"graph_sizes": 3}),
         ({"attention_calls_per_size": 0}, {}),
+        ({"attention_shapes": ((16, 4, 256), (8, 8, 80))}, {}),
+        ({"latent_calls": (((12, 512, 64), 198),), "attention_calls_per_size": 198}, {}),
+        ({"latent_calls": (((4, 64, 16), 198),), "attention_calls_per_size": 198}, {"graph_sizes": 9}),
         ({"graph_sizes": 0, "graphs_per_size": 5000}, {}),
     ],
     ids=str,
@@ -103,8 +152,7 @@ def test_settle_changes_only_what_the_device_cannot_do(backend, asked, settled):
 @pytest.mark.parametrize(
     ("asked", "words"),
     [
-        ({"attention_shapes": ((32, 8, 128), (8, 8, 80))}, "head size of 80: it takes 64, 128, 192"),
-        ({"attention_shapes": ((8, 8, 256),)}, "head size of 256"),
+        ({"attention_shapes": ((32, 8, 128), (8, 8, 512))}, "head size of 512.*561002"),
         ({"attention_shapes": ((512, 8, 64),)}, "512 heads: it takes up to 256"),
         ({"attention_shapes": ((71, 1, 64),)}, "71 heads on 1 KV heads"),
         ({"attention_shapes": ((7, 2, 64),)}, "7 heads on 2 KV heads"),

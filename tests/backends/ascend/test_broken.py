@@ -73,8 +73,7 @@ def event_not_reset(patch, graphs, torch_npu):
 
 
 def scratch_slots_written(patch, graphs, torch_npu):
-    patch("hal_ascend.ops.BLOCK_SIZE", 0)
-    patch("hal_ascend.ops.AscendOps.new_cache", hal.Ops.new_cache)
+    patch("hal_ascend.rope.BLOCK_SIZE", 0)
 
 
 def window_one_too_wide(patch, graphs, torch_npu):

@@ -1,4 +1,4 @@
-"""DeepSeek-V3 and GLM-4.5 with MTP, on the emulator."""
+"""GLM-4.5 with MTP, and DeepSeek-V3 at sizes that the latent kernel does not take, on the emulator."""
 
 import logging
 
@@ -27,7 +27,7 @@ def test_mtp_at_every_batch_equals_plain_decoding(tmp_path, caplog, family):
         plain = llm.generate(PROMPTS, PARAMS)
 
     options = {"dtype": "float16", "max_num_seqs": 9, "speculative_config": drafting(2)}
-    with caplog.at_level(logging.INFO, "specdec"), emulated() as npu, LLM(folder, backend="ascend", **options) as llm:
+    with caplog.at_level(logging.INFO, "hal"), emulated() as npu, LLM(folder, backend="ascend", **options) as llm:
         for batch in range(1, 10):
             for actual, expected in zip(llm.generate(PROMPTS[:batch], PARAMS), plain, strict=False):
                 require_same("Against plain decoding", actual.outputs[0], expected.outputs[0], PARAMS, torch.float16)
@@ -35,11 +35,11 @@ def test_mtp_at_every_batch_equals_plain_decoding(tmp_path, caplog, family):
         assert npu.ai_cpu_ops == []
     assert 0 < stats["accepted_tokens"] < stats["drafted_tokens"]
     assert stats["eager_decode_steps"] == 0
-    assert ("cannot capture latent_attention" in caplog.text) == (family == "deepseek_v3")
+    assert ("does not take 4 latent heads of size 24 + 8" in caplog.text) == (family == "deepseek_v3")
 
 
 @pytest.mark.parametrize(("family", "graphs"), [("deepseek_v3", 6), ("glm4_moe", 2)])
-def test_only_latent_attention_cuts_graphs_and_each_piece_counts(tmp_path, npu, family, graphs):
+def test_only_unfused_latent_attention_cuts_graphs_and_each_piece_counts(tmp_path, npu, family, graphs):
     folder = make_deepseek(tmp_path, family, **OWN[family])
     options = {"backend": "ascend", "max_num_seqs": 1, "speculative_config": drafting(2)}
     with pytest.raises(SpecdecError, match=f"needs {graphs} graphs"):

@@ -129,6 +129,12 @@ def test_host_tensors_and_float64_are_refused(npu):
         (lambda x: x.expand(3, 3)[x[:, None], x], True),
         (lambda x: x.long().index_put_((x.repeat(40),), x.long().repeat(40)), True),
         (lambda x: x.clone().index_put_((x.repeat(40),), x.repeat(40)), False),
+        (lambda x: x.new_zeros(1_228_801).scatter_add_(0, x.long(), x), True),
+        (lambda x: x.new_zeros(1_228_800).scatter_add_(0, x.long(), x), False),
+        (lambda x: x.new_zeros(1_228_801).index_add_(0, x, x), False),
+        (lambda x: x.new_zeros(8, 100_000).gather(1, x.new_zeros(8, 256).long()), True),
+        (lambda x: x.new_zeros(800, 1000).gather(1, x.new_zeros(800, 16).long()), False),
+        (lambda x: x.topk(2), True),
         (lambda x: x.expand(3, 3)[x, x], False),
         (lambda x: (x // 2 ^ x).cumsum(0, dtype=torch.int32), False),
         (lambda x: x.float().sort(), False),
@@ -160,6 +166,19 @@ def test_a_replay_spoils_a_later_graphs_result_in_the_same_pool(npu):
     first.replay()
     assert kept.tolist() == [4, 4]
     assert overwritten.isnan().all()
+
+
+def test_a_pool_keeps_its_peak_and_a_weak_reference_keeps_nothing(npu):
+    import torch_npu
+
+    x = torch.ones(2**18, device="npu")
+    before = torch.npu.mem_get_info()[0]
+    with capturing() as graph:
+        addresses = [torch_npu._C._weak_ref_tensor(x + 1) for _ in range(5)]
+    assert len({each.data_ptr() for each in addresses}) == 1
+    assert before - torch.npu.mem_get_info()[0] == 2**20
+    graph.reset()
+    assert torch.npu.mem_get_info()[0] == before
 
 
 def test_leaving_with_the_device_waiting_is_a_hang():

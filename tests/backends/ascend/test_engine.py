@@ -1,7 +1,9 @@
 """The whole engine over the real backend, on the emulator."""
 
 import gc
+import itertools
 import logging
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -12,7 +14,10 @@ from hal.conformance import Status, select
 from specdec import LLM, SamplingParams, SpecdecError
 from specdec.conformance.comparison import require_same
 from specdec.conformance.suite import CASES
+from specdec.engine.depth import DepthChooser
 from specdec.sampling import MAX_LOGPROBS
+from specdec.worker.results import QueuedStep
+from specdec.worker.runner import Runner
 from tests.support import models
 from tests.support.npu import emulated, kernels
 
@@ -100,13 +105,13 @@ def test_speculation_and_graphs_change_no_output(plain, npu, start, mode, method
 
 
 def test_every_attention_call_gets_exact_lengths_for_one_wait_a_step(npu, start, monkeypatch):
-    k, layers, attend, seen = 4, 2, kernels._attend, []
+    k, layers, attend, seen = 4, 2, kernels.attention._attend, []
 
     def watched(query, key, value, mask, table, ends, lengths, *rest):
         seen.append((ends[0], lengths))
         attend(query, key, value, mask, table, ends, lengths, *rest)
 
-    monkeypatch.setattr(kernels, "_attend", watched)
+    monkeypatch.setattr(kernels.attention, "_attend", watched)
     params = SamplingParams(seed=1, max_tokens=100, top_k=9, top_p=0.9, frequency_penalty=0.1, logprobs=2)
     deltas = start("draft_model", k).stream(PROMPTS[:2], params)
     known, gains = [len(prompt["prompt_token_ids"]) for prompt in PROMPTS[:2]], set()
@@ -126,6 +131,45 @@ def test_every_attention_call_gets_exact_lengths_for_one_wait_a_step(npu, start,
     assert npu.ai_cpu_ops == []
 
 
+@pytest.mark.parametrize("depths", [[0], [0, 0, 3, 0, 1, 3, 0, 0, 0]], ids=["plain", "now and then"])
+def test_the_host_queues_a_step_ahead_of_one_with_no_drafts(target, plain, start, monkeypatch, depths):
+    wishes, events, submit, result = itertools.cycle(depths), [], Runner.submit, QueuedStep.result
+    monkeypatch.setattr(DepthChooser, "choose", lambda *_: next(wishes))
+    monkeypatch.setattr(Runner, "submit", lambda self, plan: events.append(plan.depth) or submit(self, plan))
+    monkeypatch.setattr(QueuedStep, "result", lambda self: events.append("read") or result(self))
+    llm = start("draft_model" if any(depths) else None, "auto")
+    assert_plain(llm, plain)
+    unread, ahead = [], 0
+    for event in events:
+        if event == "read":
+            unread.pop(0)
+        else:
+            assert unread in ([], [0]), "a step was queued on lengths that the host could not know"
+            ahead += bool(unread)
+            unread.append(event)
+    assert ahead >= (5 if any(depths) else 19)
+
+    # The step that is queued behind a stop token must leave its neighbours alone.
+    stop = plain[0].outputs[0].token_ids[4]
+    params = [replace(PARAMS[0], stop_token_ids=[stop]), *PARAMS[1:]]
+    first, *others = llm.generate(PROMPTS, params)
+    assert first.outputs[0].finish_reason == "stop"
+    for actual, expected, own in zip(others, plain[1:], params[1:], strict=True):
+        require_same("Beside a stop", actual.outputs[0], expected.outputs[0], own, torch.float16)
+
+
+def test_greedy_batches_have_graphs_of_their_own_while_the_budget_allows(plain, npu, start):
+    llm, short = start("ngram"), start("ngram", backend_options={"max_graphs": 3})
+    assert llm.stats()["graphs"] == {"target": 1, "draft": 1, "greedy_target": 1, "greedy_draft": 1}
+    assert short.stats()["graphs"] == {"target": 1, "draft": 1}
+    for options in ({}, {"top_k": 3}, {"repetition_penalty": 1.5}, {"min_tokens": 1}, {"logit_bias": {1: 2}}):
+        params = SamplingParams(temperature=0, max_tokens=8, **options)
+        expected = models.token_ids(short.generate(PROMPTS, params))
+        npu.ran.clear()
+        assert models.token_ids(llm.generate(PROMPTS, params)) == expected
+        assert ("aten.log.default" in npu.ran) == bool(options.keys() - {"top_k"})
+
+
 def test_a_large_batch_stays_off_the_ai_cpu(npu, start):
     llm = start("ngram", 1, max_num_seqs=101, graph_config={"capture_sizes": [202]})
     assert len(llm.generate(PROMPTS[0], PARAMS[2])[0].outputs[0].token_ids) == PARAMS[2].max_tokens
@@ -141,8 +185,8 @@ def test_limits_are_adjusted_and_reported(plain, start, caplog):
 
 @pytest.mark.parametrize("role", ["model", "draft"])
 def test_a_head_size_that_the_kernel_lacks_is_refused(start, tmp_path, role):
-    odd = models.make_model(tmp_path, **SHAPE | {"head_dim": 80})
-    with pytest.raises(SpecdecError, match="head size of 80"):
+    odd = models.make_model(tmp_path, **SHAPE | {"head_dim": 288})
+    with pytest.raises(SpecdecError, match="head size of 288"):
         start("draft_model", **{role: odd})
 
 

@@ -11,6 +11,7 @@ from specdec import SpecdecError
 from specdec.models.checkpoint.tensors import Stored
 from specdec.models.context import BuildContext
 from specdec.models.layers.experts import Experts, Mixture
+from specdec.models.layers.residual import Residual
 from specdec.models.weights import Weights
 from tests.support import eagle
 from tests.support.engine import greedy
@@ -68,7 +69,9 @@ def test_grouped_sigmoid_routing_with_shared_experts_equals_transformers(backend
 
     x = torch.randn(40, 32)
     expected = x + reference(torch.rms_norm(x, [32], eps=1e-6)[None])[0]
-    torch.testing.assert_close(mlp(x.to(backend.device)).cpu(), expected, atol=1e-4, rtol=1e-4)
+    stream = Residual(backend.ops, x.to(backend.device))
+    stream.add(mlp)
+    torch.testing.assert_close(stream.read().cpu(), expected, atol=1e-4, rtol=1e-4)
     assert mlp.reads.weights == 32 * (12 + 3 * 3 * 24 + 3 * 48)
 
 

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.machinery import ModuleSpec
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from unittest import mock
 
 import torch
@@ -13,19 +13,22 @@ from tests.support.npu import kernels, runtime
 from tests.support.npu.aten import Placement
 from tests.support.npu.device import Device
 from tests.support.npu.errors import DeviceError, Hang
+from tests.support.npu.memory import weak_ref_tensor
 
 __all__ = ["Device", "DeviceError", "Hang", "emulated"]
 
 
 @contextmanager
-def emulated(**budgets: int) -> Iterator[Device]:
-    """Meanwhile this thread has an NPU. `budgets` are `streams`, `events` and `memory` in bytes.
+def emulated(**traits: float) -> Iterator[Device]:
+    """Meanwhile this thread has an NPU. `traits` are the arguments of `Device`.
 
     Leaving runs what is still queued, so a device left waiting raises `Hang`.
     """
-    device = Device(**budgets)
-    npu = _module("torch_npu.npu", runtime.namespace(device))
-    torch_npu = _module("torch_npu", {"npu": npu, **kernels.namespace(device)})
+    device = Device(**traits)
+    utils = SimpleNamespace(get_cann_version=lambda module="CANN": "emulated")
+    npu = _module("torch_npu.npu", {"utils": utils, **runtime.namespace(device)})
+    native = SimpleNamespace(_weak_ref_tensor=weak_ref_tensor)
+    torch_npu = _module("torch_npu", {"npu": npu, "_C": native, "__version__": "emulated", **kernels.namespace(device)})
     before = set(sys.modules)
     sys.modules.update({"torch_npu": torch_npu, "torch_npu.npu": npu})
     try:

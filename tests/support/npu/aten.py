@@ -132,7 +132,7 @@ class _Launcher(TorchDispatchMode):
             device.launch(name, partial(_run, kernel), args, kwargs, [])
             written = [args[at] if at < len(args) else kwargs[key] for at, key in traits.written]
             return written[0] if len(written) == 1 else tuple(written)
-        layouts = _layouts(op, _signature(args), _signature(tuple(kwargs.items())))
+        layouts = _layouts(op, _signature(args), _signature(tuple(kwargs.items())), device.dry)
         outputs = [device.empty(shape, dtype, strides) for shape, strides, dtype in layouts]
         if op.overloadpacket not in _UNWRITTEN:
             device.launch(name, partial(_run, kernel), args, kwargs, outputs)
@@ -221,19 +221,23 @@ def _signature(value: Any) -> Any:
     return type(value), value
 
 
-def _stand_in(signature: Any, fill: int) -> Any:
+def _stand_in(signature: Any, fill: int | None) -> Any:
+    """With no `fill`, its tensors are on the meta device."""
     if isinstance(signature, _Layout):
         shape, strides, dtype = signature
+        if fill is None:
+            return torch.empty_strided(shape, strides, dtype=dtype, device="meta")
         return torch.full((span(shape, strides),), fill, dtype=dtype).as_strided(shape, strides)
     kind, value = signature
     return [_stand_in(item, fill) for item in value] if kind is list else value
 
 
 @cache
-def _layouts(op: Any, args: Any, kwargs: Any) -> list[_Layout]:
-    """What `op` returns, found on stand-ins, which is many times quicker than on meta tensors."""
+def _layouts(op: Any, args: Any, kwargs: Any, dry: bool) -> list[_Layout]:
+    """What `op` returns, found on stand-ins, which is far quicker than on meta tensors while they are small."""
+    fill = None if dry else 0
     try:
-        results = op(*_stand_in(args, 0), **dict(_stand_in(kwargs, 0)))
+        results = op(*_stand_in(args, fill), **dict(_stand_in(kwargs, fill)))
     except RuntimeError:  # 0 is a safe index, but not a safe divisor
         results = op(*_stand_in(args, 1), **dict(_stand_in(kwargs, 1)))
     return [_signature(result) for result in tensors_in([results])]

@@ -1,5 +1,6 @@
 """The emulated device: a queue for each stream, run only when the host waits, and the state of a capture."""
 
+import math
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -70,9 +71,24 @@ class Device:
 
     `waits` names each time that the host waited; `ran` counts kernels as they run, replays included; `faulty` replaces
     an aten op's kernel. `streams` and `events` are what is left of the budgets: a graph takes a stream.
+
+    `old_cann` has head sizes 64, 128 and 192 alone, latent attention for 32 heads or more and up to 16 tokens a
+    request, and no gated delta ops. The chunked one overflows below `least_log_decay`. `workspace` is the fixed part
+    of attention's. While `dry` is set, kernels are queued and counted but compute nothing, so a model of any size fits.
     """
 
-    def __init__(self, streams: int = 1984, events: int = 65536, memory: int = 2**30) -> None:
+    def __init__(
+        self,
+        streams: int = 1984,
+        events: int = 65536,
+        memory: int = 2**30,
+        old_cann: bool = False,
+        least_log_decay: float = -math.inf,
+        workspace: int = 4096,
+    ) -> None:
+        self.old_cann, self.least_log_decay, self.workspace = old_cann, least_log_decay, workspace
+        self.dry = False
+        self.on_launch: Callable[[Launch], None] = lambda launch: None  # as it is queued or recorded
         self.streams = streams
         self.events = events
         self.memory = Allocator(memory, self._freed)
@@ -92,12 +108,13 @@ class Device:
     def empty(self, shape: Sequence[int], dtype: torch.dtype, strides: Any = None, pinned: bool = False) -> Tensor:
         strides = torch.empty(shape, device="meta").stride() if strides is None else strides
         pool = self.capture.pool if self.capture and not pinned else None
-        return self.memory.empty(shape, strides, dtype, pool, pinned)
+        return self.memory.empty(shape, strides, dtype, pool, pinned, self.dry)
 
     def launch(self, name: str, kernel: Callable[..., object], *args: Any) -> None:
         """Queue or record `kernel(*args)` on the current stream."""
         tensors: list[Tensor] = []
-        launch = Launch(name, kernel, self._freeze(args, tensors), tensors, self.ran)
+        launch = Launch(name, (lambda *_: None) if self.dry else kernel, self._freeze(args, tensors), tensors, self.ran)
+        self.on_launch(launch)
         if self.current.group is None:
             self.submit(self.current, launch)
         else:
@@ -153,5 +170,5 @@ class Device:
         return tensors[-1]
 
     def _freed(self, block: Block) -> None:
-        if self.capture and block.pool is self.capture.pool:
+        if self.capture and block.pool is self.capture.pool and not self.dry:
             self.capture.tasks.append(block.poison)

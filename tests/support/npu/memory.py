@@ -24,6 +24,8 @@ class Pool:
 
     users: int = 0
     recording: bool = False
+    live: int = 0  # bytes
+    peak: int = 0  # what it keeps while it has users, if it packs perfectly
     free: dict[int, list[Tensor]] = field(default_factory=lambda: defaultdict(list))
 
 
@@ -37,6 +39,12 @@ class Block:
     def poison(self) -> None:
         self.data.fill_(_POISON)
 
+    def tensor(self, dtype: torch.dtype, offset: int, shape: Sequence[int], strides: Sequence[int]) -> Tensor:
+        """A view with a storage of its own."""
+        storage = self.data.untyped_storage()[:]
+        storage.npu_block = self
+        return torch.empty(0, dtype=dtype).set_(storage, offset, shape, strides)
+
 
 def block_of(tensor: Tensor) -> Block | None:
     return getattr(tensor.untyped_storage(), "npu_block", None)
@@ -45,6 +53,12 @@ def block_of(tensor: Tensor) -> Block | None:
 def on_device(tensor: Tensor) -> bool:
     block = block_of(tensor)
     return block is not None and not block.pinned
+
+
+def weak_ref_tensor(tensor: Tensor) -> Tensor:
+    """The same address, which does not keep the memory allocated."""
+    with torch._C.DisableTorchFunction():
+        return block_of(tensor).tensor(tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
 def span(shape: Sequence[int], strides: Sequence[int]) -> int:
@@ -58,25 +72,36 @@ class Allocator:
         self._on_free = on_free
 
     def empty(
-        self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, pool: Pool | None, pinned: bool
+        self,
+        shape: Sequence[int],
+        strides: Sequence[int],
+        dtype: torch.dtype,
+        pool: Pool | None,
+        pinned: bool,
+        dry: bool,
     ) -> Tensor:
-        """A poisoned tensor, or in a pool perhaps one that holds another graph's leavings."""
+        """A tensor that is poisoned unless `dry`, or in a pool perhaps one that holds another graph's leavings."""
         require(pinned or dtype != torch.float64, "The NPU has no float64: it would silently give float32.")
         size = max(1, -(-span(shape, strides) * dtype.itemsize // _GRAIN)) * _GRAIN
         if not pinned:
             if self.used + size > self.total:
                 raise torch.OutOfMemoryError(f"NPU out of memory. Tried to allocate {size} bytes.")
             self.used += size
-        reused = pool is not None and pool.free[size]
-        data = pool.free[size].pop() if reused else torch.full((size // 2,), _POISON, dtype=torch.int16)
-        storage = data.untyped_storage()[:]
-        storage.npu_block = block = Block(data, pinned, pool)
-        weakref.finalize(storage, self._free, block, size).atexit = False
-        return torch.empty(0, dtype=dtype).set_(storage, 0, shape, strides)
+        if pool:
+            pool.live += size
+            pool.peak = max(pool.peak, pool.live)
+        reused = pool is not None and bool(pool.free[size])
+        block = Block(pool.free[size].pop() if reused else torch.empty(size // 2, dtype=torch.int16), pinned, pool)
+        if not (reused or dry):
+            block.poison()
+        tensor = block.tensor(dtype, 0, shape, strides)
+        weakref.finalize(tensor.untyped_storage(), self._free, block, size).atexit = False
+        return tensor
 
     def _free(self, block: Block, size: int) -> None:
         block.freed = True
         self.used -= 0 if block.pinned else size
         if block.pool:
+            block.pool.live -= size
             block.pool.free[size].append(block.data)
         self._on_free(block)

@@ -147,6 +147,9 @@ class Functions:
     def is_available(self):
         return True
 
+    def set_device(self, device):
+        require(device == 0, f"There is no NPU {device}.")
+
     def device_count(self):
         return 1
 
@@ -154,11 +157,12 @@ class Functions:
         return 0
 
     def get_device_name(self, device_name=None):
-        return "Ascend910B (emulated)"
+        return "Ascend910B3 (emulated)"
 
     def mem_get_info(self, device=None):
         memory = self._device.memory
-        return memory.total - memory.used, memory.total
+        idle = sum(pool.peak - pool.live for pool in self._device.pools.values() if pool.users)
+        return memory.total - memory.used - idle, memory.total
 
     def empty_cache(self):
         self._device.forbid_in_capture("emptying the cache")

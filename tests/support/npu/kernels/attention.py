@@ -1,0 +1,149 @@
+"""The fused attention op: paged, in layout TND, and in its latent form."""
+
+from functools import cache
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from tests.support.npu.errors import require
+from tests.support.npu.kernels.dtypes import HALVES, one_dtype
+
+NAME = "npu_fused_infer_attention_score"
+_UNLIMITED = 2**31 - 1
+_MOST_SCORES = 2**24  # computed at once
+
+
+def checked_attention(
+    device,
+    query,
+    key,
+    value,
+    *,
+    atten_mask=None,
+    actual_seq_lengths=None,
+    actual_seq_lengths_kv=None,
+    block_table=None,
+    query_rope=None,
+    key_rope=None,
+    num_heads=1,
+    scale=1.0,
+    pre_tokens=_UNLIMITED,
+    next_tokens=_UNLIMITED,
+    input_layout="BSH",
+    num_key_value_heads=0,
+    sparse_mode=0,
+    block_size=0,
+):
+    """The arguments of `_attend`, once they pass what the kernel checks on the host."""
+
+    def need(condition: object, what: str) -> None:
+        require(condition, f"aclnnFusedInferAttentionScore failed, error code is 561002: {what}.")
+
+    latent = query_rope is not None or key_rope is not None
+    layout = "TND_NTD" if latent else "TND"
+    need(input_layout == layout and query.ndim == 3, f"the emulator takes layout {layout}")
+    need(sparse_mode == 3 or (sparse_mode == 4 and pre_tokens >= 0), "the emulator takes sparse modes 3 and 4")
+    one_dtype(HALVES, query, key, value)
+    tokens, heads, size = query.shape
+    kv_heads = num_key_value_heads or num_heads
+    if latent:
+        need(query_rope is not None and key_rope is not None, "query_rope and key_rope go together")
+        one_dtype(HALVES, query, query_rope, key_rope)
+        need((size, query_rope.shape[2]) == (512, 64), f"latent head size {size} + {query_rope.shape[2]}")
+        need((query_rope.shape[:2], key_rope.shape) == (query.shape[:2], (*key.shape[:2], 64)), "the rope shapes")
+        counts = (32, 64, 128) if device.old_cann else (1, 2, 4, 8, 16, 32, 64, 128)
+        need(heads == num_heads and heads in counts and kv_heads == 1, f"{heads} latent heads")
+    else:
+        need(size in (64, 128, 192) or (size <= 256 and not device.old_cann), f"head size {size}")
+        need(heads == num_heads <= 256 and heads % kv_heads == 0 and heads // kv_heads <= 64, "head counts")
+    need(block_size == 128, f"block size {block_size}")
+    need(key.shape == value.shape == (len(key), block_size, kv_heads * size), "the cache must be 3-D")
+    need(atten_mask is not None and atten_mask.shape == (2048, 2048), "the mask must be 2048 x 2048")
+    one_dtype((torch.bool, torch.int8, torch.uint8), atten_mask)
+    need(block_table is not None and block_table.ndim == 2, "the emulator takes a paged cache")
+    one_dtype((torch.int32,), block_table)
+    ends, lengths = actual_seq_lengths, actual_seq_lengths_kv
+    for given in (ends, lengths):
+        need(isinstance(given, list) and all(type(each) is int for each in given), "lengths must be lists of ints")
+    need(1 <= len(ends) == len(lengths) <= min(len(block_table), 4096), "one length and table row for each request")
+    need(ends == sorted(ends) and ends[0] > 0 and ends[-1] == tokens, f"query lengths {ends} must add up to {tokens}")
+    need(min(lengths) >= 0 and max(lengths) <= min(block_table.shape[1] * block_size, 262144), "a KV length's range")
+    need(sum(-(-length // block_size) for length in lengths) <= len(key), "the lengths need more blocks than exist")
+    widest = max(end - start for start, end in pairwise([0, *ends]))
+    need(not (latent and device.old_cann and widest > 16), f"{widest} tokens a request")
+    band = (pre_tokens, next_tokens) if sparse_mode == 4 else (_UNLIMITED, 0)
+    return (
+        query,
+        key,
+        value,
+        atten_mask,
+        block_table,
+        ends,
+        lengths,
+        scale,
+        band,
+        (query_rope, key_rope) if latent else None,
+    )
+
+
+def attention(device, query, key, value, **options):
+    require(device.current.group is None, "A task group takes the .out form, which allocates nothing.")
+    arguments = checked_attention(device, query, key, value, **options)
+    output = device.empty(_output_shape(query, options), query.dtype)
+    device.launch(NAME, _attend, *arguments, output, None)
+    return output, device.empty((0,), torch.float32)
+
+
+def attention_out(device, query, key, value, *, workspace=None, out, **options):
+    arguments = checked_attention(device, query, key, value, **options)
+    expected = _output_shape(query, options), query.dtype
+    require(len(out) == 2 and (out[0].shape, out[0].dtype) == expected, "out is [output, lse].")
+    if device.current.group is not None:
+        require(
+            workspace is not None and workspace.nbytes >= _workspace_size(device, query), "The workspace is too small."
+        )
+    device.launch(NAME, _attend, *arguments, out[0], workspace)
+    return tuple(out)
+
+
+def attention_workspace(device, query, key, value, **options):
+    checked_attention(device, query, key, value, **options)
+    return device.empty((_workspace_size(device, query),), torch.uint8)
+
+
+def _workspace_size(device, query):
+    return device.workspace + 4 * query.numel()
+
+
+def _output_shape(query, options):
+    return (query.transpose(0, 1) if options["input_layout"] == "TND_NTD" else query).shape
+
+
+def _attend(query, key, value, mask, table, ends, lengths, scale, band, rope, output, workspace):
+    """Lengths come from the host lists alone. A row that sees no key is NaN."""
+    require(torch.equal(mask[::127].bool(), _causal_rows()), "The mask must be 1 strictly above the diagonal.")
+    if workspace is not None:
+        workspace.fill_(0xFF)
+    _, heads, size = query.shape
+    if rope:
+        query, output = torch.cat([query, rope[0]], 2), output.transpose(0, 1)
+    for (start, end), length, row in zip(pairwise([0, *ends]), lengths, table.tolist(), strict=False):
+        blocks = row[: -(-length // key.shape[1])]
+        require(all(0 <= block < len(key) for block in blocks), f"Block ids {blocks} are outside the cache.")
+        keys, values = (pages[blocks].flatten(0, 1)[:length].unflatten(1, (-1, size)).float() for pages in (key, value))
+        if rope:
+            keys = torch.cat([keys, rope[1][blocks].flatten(0, 1)[:length, None]], 2)
+        for rows in torch.arange(start, end).split(max(1, _MOST_SCORES // (heads * max(1, length)))):
+            grouped = query[rows].float().unflatten(1, (keys.shape[1], -1))
+            behind = (rows + length - end)[:, None] - torch.arange(length)
+            hidden = (behind > band[0]) | (behind < -band[1])
+            scores = (torch.einsum("qhgd,khd->hgqk", grouped, keys) * scale).masked_fill(hidden, -torch.inf)
+            mixed = torch.einsum("hgqk,khd->qhgd", scores.softmax(-1), values).reshape(-1, heads, size)
+            output[rows] = mixed.masked_fill(hidden.all(1)[:, None, None], torch.nan).to(output.dtype)
+
+
+@cache
+def _causal_rows() -> Tensor:
+    """Every 127th row of the right mask: comparing all 4 MB would take longer than the attention."""
+    return torch.arange(2048) > torch.arange(0, 2048, 127)[:, None]

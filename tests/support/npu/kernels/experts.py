@@ -1,0 +1,110 @@
+"""Choosing experts, and their grouped products."""
+
+import torch
+
+from tests.support.npu.errors import require
+from tests.support.npu.kernels.dtypes import FLOATS, one_dtype
+
+
+def moe_gating_top_k(
+    device,
+    x,
+    k,
+    *,
+    bias=None,
+    k_group=1,
+    group_count=1,
+    group_select_mode=0,
+    norm_type=0,
+    routed_scaling_factor=1.0,
+    eps=1e-20,
+):
+    one_dtype(FLOATS, x, *([] if bias is None else [bias]))
+    require(x.ndim == 2 and (bias is None or bias.shape == x.shape[1:]), "npu_moe_gating_top_k: takes (T, E), (E,).")
+    experts = x.shape[1]
+    members, rest = divmod(experts, group_count)
+    require(
+        not rest and members > 2 and -(-members // 32) * 32 * group_count <= 2048,
+        f"npu_moe_gating_top_k: {experts} experts in {group_count} groups.",
+    )
+    require(1 <= k_group <= group_count and 1 <= k <= members * k_group, f"npu_moe_gating_top_k: k is {k}.")
+    require({group_select_mode, norm_type} <= {0, 1}, "npu_moe_gating_top_k: an unknown mode.")
+    shares, chosen = device.empty((len(x), k), x.dtype), device.empty((len(x), k), torch.int32)
+
+    def run(x, bias, shares, chosen):
+        scores = x.float().sigmoid() if norm_type else x.float().softmax(-1)
+        merits = (scores if bias is None else scores + bias).unflatten(1, (group_count, members))
+        groups = merits.topk(1 + group_select_mode).values.sum(-1).argsort(dim=1, descending=True, stable=True)
+        merits = merits.masked_fill((groups.argsort(1) >= k_group)[..., None], -torch.inf).flatten(1)
+        best = merits.argsort(dim=1, descending=True, stable=True)[:, :k]
+        taken = scores.gather(1, best)
+        shares.copy_((taken / (taken.sum(1, keepdim=True) + eps) if norm_type else taken) * routed_scaling_factor)
+        # The kernel sorts rows that it has padded, so a NaN may give a place in the padding.
+        chosen.copy_(best.masked_fill(scores.isnan().any(1, keepdim=True), experts))
+
+    device.launch("npu_moe_gating_top_k", run, x, bias, shares, chosen)
+    return shares, chosen, device.empty(x.shape, torch.float32)
+
+
+def moe_init_routing(
+    device,
+    x,
+    expert_idx,
+    *,
+    active_num=-1,
+    expert_num=-1,
+    expert_tokens_num_type=0,
+    expert_tokens_num_flag=False,
+    active_expert_range=[],  # noqa: B006 (the schema's default)
+):
+    one_dtype(FLOATS, x)
+    one_dtype((torch.int32,), expert_idx)
+    pairs = expert_idx.numel()
+    require(
+        x.ndim == expert_idx.ndim == 2 and len(x) == len(expert_idx), "npu_moe_init_routing_v2: takes (T, H), (T, K)."
+    )
+    require(0 < expert_num <= 10240, f"npu_moe_init_routing_v2: {expert_num} experts.")
+    require(
+        (active_num, active_expert_range) == (pairs, [0, expert_num])
+        and (expert_tokens_num_type, expert_tokens_num_flag) == (1, True),
+        "npu_moe_init_routing_v2: the emulator takes every token and expert, and gives counts.",
+    )
+    rows, places = device.empty((pairs, x.shape[1]), x.dtype), device.empty((pairs,), torch.int32)
+    counts = device.empty((expert_num,), torch.int64)
+
+    def run(x, ids, rows, places, counts):
+        require(0 <= ids.min() <= ids.max() < expert_num, "npu_moe_init_routing_v2: an expert is out of range.")
+        order = ids.flatten().argsort(stable=True)
+        rows.copy_(x[order // ids.shape[1]])
+        places.copy_(order.argsort())
+        counts.copy_(ids.flatten().bincount(minlength=expert_num))
+
+    device.launch("npu_moe_init_routing_v2", run, x, expert_idx, rows, places, counts)
+    return rows, places, counts, device.empty((pairs,), torch.float32)
+
+
+def grouped_matmul(device, x, weight, *, group_list=None, split_item=0, group_type=None, group_list_type=0):
+    require(
+        (len(x), len(weight), split_item, group_type, group_list_type) == (1, 1, 2, 0, 1),
+        "npu_grouped_matmul: the emulator takes one input whose rows are grouped by counts.",
+    )
+    (x,), (weight,) = x, weight
+    one_dtype(FLOATS, x, weight)
+    one_dtype((torch.int64,), group_list)
+    require(
+        x.ndim == 2 and weight.ndim == 3 and weight.shape[:2] == (*group_list.shape, x.shape[1]),
+        "npu_grouped_matmul: takes (M, K) and (E, K, N), with E counts.",
+    )
+    require(
+        2 <= len(weight) <= 1024 and max(weight.shape[1:]) < 65536, f"npu_grouped_matmul: bad shape {weight.shape}."
+    )
+    output = device.empty((len(x), weight.shape[2]), x.dtype)
+
+    def run(x, weight, counts, y):
+        require(counts.min() >= 0 and counts.sum() == len(x), "npu_grouped_matmul: the counts must add up to M.")
+        y.copy_(
+            torch.cat([rows.float() @ own.float() for rows, own in zip(x.split(counts.tolist()), weight, strict=True)])
+        )
+
+    device.launch("npu_grouped_matmul", run, x, weight, group_list, output)
+    return [output]
