@@ -1,14 +1,10 @@
 """The sampler's noise in int32, which moves half the bytes of the reference's int64."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
 import hal
-from hal.ops.sampling import noise_bits
-
-Noise = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
+from hal.ops.sampling import Noise, noise_bits
 
 
 def choose_noise(device: torch.device) -> Noise:

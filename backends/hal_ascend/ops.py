@@ -16,6 +16,7 @@ from hal_ascend.filters import filtered
 from hal_ascend.graphs import Recorder
 from hal_ascend.limits import BLOCK_SIZE, DTYPES, MAX_DRAFT_TOKENS, check_heads
 from hal_ascend.noise import choose_noise
+from hal_ascend.sampling import sample_from_top
 from hal_ascend.trials import Shape, Trials
 
 log = logging.getLogger("hal.ascend")
@@ -162,7 +163,7 @@ class AscendOps(hal.Ops):
     ) -> Tensor:
         return experts.experts(x, layer, chosen, shares, residual)
 
-    @hal.supports("greedy")
+    @hal.supports("greedy", "small_top_k")
     def sample(
         self,
         logits: Tensor,
@@ -172,9 +173,12 @@ class AscendOps(hal.Ops):
         vocabulary: Tensor | None = None,
         *,
         greedy: bool = False,
+        small_top_k: bool = False,
     ) -> Tensor:
         if greedy:
             return super().sample(logits, state, slots, pending, vocabulary, greedy=True)
+        if small_top_k:
+            return sample_from_top(logits, state, slots, pending, vocabulary, self._noise)
         return sampling.sample(logits, state, slots, pending, vocabulary, filtered, self._noise)
 
     def _attend(self, call: AttentionCall) -> Tensor:

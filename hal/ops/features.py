@@ -19,9 +19,10 @@ FEATURES: dict[str, tuple[str, ...]] = {
     "split_latent_cache": ("new_latent_cache", "latent_cache", "latent_attention"),
     "delta_state": ("new_delta_state", "gated_delta"),
     "greedy": ("sample",),
+    "small_top_k": ("sample",),
 }
 # These suit some devices and would slow others, so they are granted only where one of their ops declares them.
-OPT_IN = frozenset({"add_rms_norm", "prepared_rope", "split_latent_cache", "delta_state", "greedy"})
+OPT_IN = frozenset({"add_rms_norm", "prepared_rope", "split_latent_cache", "delta_state", "greedy", "small_top_k"})
 
 # Ops that share a layout of weights or cache, which no other backend's ops can read.
 LAYOUTS = (

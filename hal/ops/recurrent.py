@@ -11,13 +11,12 @@ from hal.ops.types import Conv, DeltaRule, StateSpace
 
 
 def conv(x: Tensor, layer: Conv, state: Tensor, slots: Tensor, kept: Tensor | None) -> Tensor:
-    _, past, channels = state.shape
-    width = len(x) // len(slots)
+    past, width = state.shape[1], len(x) // len(slots)
     inputs = torch.cat([state[slots], x.unflatten(0, (-1, width))], 1)
     y = reduce(torch.add, (wide(inputs[:, at : at + width]) * tap for at, tap in enumerate(layer.weight)))
     if kept is not None:
-        last = kept[:, None] + torch.arange(past, device=x.device)
-        state[slots] = inputs.gather(1, last[..., None].expand(-1, -1, channels))
+        firsts = torch.arange(0, len(slots) * (past + width), past + width, device=x.device) + kept
+        state[slots] = inputs.flatten(0, 1)[firsts[:, None] + torch.arange(past, device=x.device)]
     return functional.silu(y if layer.bias is None else y + layer.bias).flatten(0, 1).to(x.dtype)
 
 

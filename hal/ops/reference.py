@@ -250,6 +250,7 @@ class Ops:
         vocabulary: Tensor | None = None,
         *,
         greedy: bool = False,
+        small_top_k: bool = False,
     ) -> Tensor:
         """(requests, rows, columns) -> int64 target token ids (requests, rows), in range even for NaN logits.
 
@@ -258,6 +259,8 @@ class Ops:
         or token c without one. Of equal scores the first column wins.
 
         `greedy` promises that these slots have a temperature of 0, and no penalty, bias or `min_tokens`.
+        `small_top_k` promises the same, but allows any temperature beside a `top_k` from 1 to `SMALL_TOP_K`. A kernel
+        may then look at a row's 1,024 highest logits alone, which matters only if ties make top-k keep more.
         """
         if greedy:
             columns = logits.argmax(-1)

@@ -5,9 +5,13 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from hal.ops.arithmetic import wide
 from hal.ops.types import SamplingState
 
 _MASK = 2**32 - 1
+
+Filters = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]  # as `_filter`
+Noise = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]  # as `noise_bits`
 
 
 def sample(
@@ -16,15 +20,13 @@ def sample(
     slots: Tensor,
     pending: Tensor,
     vocabulary: Tensor | None,
-    filters: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor] | None = None,
-    noise: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor] | None = None,
+    filters: Filters | None = None,
+    noise: Noise | None = None,
 ) -> Tensor:
-    """A backend may bring its own `filters` and `noise`, in place of `_filter` and `noise_bits`."""
+    """A backend may bring its own `filters` and `noise`."""
     _, rows, size = logits.shape
-    device = logits.device
-    ids = torch.arange(size, device=device) if vocabulary is None else vocabulary
-    ahead = torch.arange(pending.shape[1] - rows + 1, pending.shape[1] + 1, device=device)  # pending tokens a row sees
-    index = (state.lengths[slots] - state.prompt_lengths[slots])[:, None] + ahead
+    ids = torch.arange(size, device=logits.device) if vocabulary is None else vocabulary
+    ahead, index = positions(rows, state, slots, pending)
 
     def option(table: Tensor) -> Tensor:
         return table[slots][:, None, None]
@@ -34,22 +36,39 @@ def sample(
 
     counts = by_column(state.counts).expand(-1, rows, -1)
     for at in range(pending.shape[1]):
-        counts = counts + ((pending[:, at, None, None] == ids) & (at < ahead[:, None]))
+        counts = counts + ((pending[:, at, None, None] == ids) & (at < ahead))
     flags, seen = by_column(state.flags).to(torch.int32), counts > 0
 
-    scores = logits.to(torch.promote_types(logits.dtype, torch.float32)) + by_column(state.bias)
+    scores = wide(logits) + by_column(state.bias)
     repeated, penalty = seen | (flags & state.IN_PROMPT != 0), option(state.repetition_penalty)
     scores = torch.where(repeated, torch.where(scores > 0, scores / penalty, scores * penalty), scores)
     scores = scores - option(state.frequency_penalty) * counts - option(state.presence_penalty) * seen
-    scores = scores.masked_fill((flags & state.STOPS != 0) & (index[..., None] < option(state.min_tokens)), -torch.inf)
+    scores = scores.masked_fill((flags & state.STOPS != 0) & (index < option(state.min_tokens)), -torch.inf)
+    return ids[draw(scores, ids, index, state, slots, filters, noise)]
 
-    temperature = option(state.temperature)
+
+def positions(rows: int, state: SamplingState, slots: Tensor, pending: Tensor) -> tuple[Tensor, Tensor]:
+    """How many pending tokens each row follows, (rows, 1), and which output it is, (requests, rows, 1)."""
+    ahead = torch.arange(pending.shape[1] - rows + 1, pending.shape[1] + 1, device=slots.device)[:, None]
+    return ahead, (state.lengths[slots] - state.prompt_lengths[slots])[:, None, None] + ahead
+
+
+def draw(
+    scores: Tensor,
+    ids: Tensor,
+    index: Tensor,
+    state: SamplingState,
+    slots: Tensor,
+    filters: Filters | None = None,
+    noise: Noise | None = None,
+) -> Tensor:
+    """Each row's winning column, after temperature, filters and noise. `ids` are the columns' tokens."""
+    tables = state.temperature, state.min_p, state.top_k, state.top_p, state.seed_low, state.seed_high
+    temperature, min_p, top_k, top_p, seed_low, seed_high = (table[slots][:, None, None] for table in tables)
     greedy = temperature == 0
-    scores = scores / temperature.masked_fill(greedy, 1)
-    scores = (filters or _filter)(scores, option(state.min_p), option(state.top_k), option(state.top_p))
-    bits = (noise or noise_bits)(option(state.seed_low), option(state.seed_high), index[..., None], ids)
-    uniform = (bits.to(scores.dtype) + 0.5) / 2**23
-    return ids[torch.where(greedy, scores, scores - (-uniform.log()).log()).argmax(-1)]
+    scores = (filters or _filter)(scores / temperature.masked_fill(greedy, 1), min_p, top_k, top_p)
+    uniform = ((noise or noise_bits)(seed_low, seed_high, index, ids).to(scores.dtype) + 0.5) / 2**23
+    return torch.where(greedy, scores, scores - (-uniform.log()).log()).argmax(-1)
 
 
 def noise_bits(seed_low: Tensor, seed_high: Tensor, index: Tensor, token: Tensor) -> Tensor:

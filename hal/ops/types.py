@@ -122,6 +122,7 @@ class SamplingState:
 
     IN_PROMPT: ClassVar[int] = 1
     STOPS: ClassVar[int] = 2
+    SMALL_TOP_K: ClassVar[int] = 128
 
     # (slots,) int64
     lengths: Tensor  # committed tokens, prompt included

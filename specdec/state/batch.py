@@ -74,7 +74,7 @@ class RunningBatch:
     block_size: int
     mirror: Tensor | None  # `starts`, on the host
     shifts: Tensor | None = None  # as on `ForwardBatch`
-    greedy: bool = False  # every request `is_greedy`, and the backend's sampler takes that promise
+    promise: str | None = None  # a feature of `Ops.sample` that holds for every request
 
     def forward_batch(self, offset: int, width: int, counts: Tensor | None = None) -> ForwardBatch:
         """The `width` tokens from `starts + offset`. Those past `counts`, or past a request's blocks, go to scratch."""

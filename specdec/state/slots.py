@@ -14,6 +14,9 @@ from specdec.state.batch import RunningBatch
 SCRATCH = 0  # the slot of every padding row: a finished request whose blocks are all the scratch block
 SCRATCH_LENGTH = 2  # a draft model looks two tokens back
 
+# Features of `Ops.sample`, by which a batch with simple options gets a shorter sampler. The strongest comes first.
+PROMISES = ("greedy", "small_top_k")
+
 _GREEDY_BELOW = 1e-5
 _TINY = 1e-30  # a positive top_p must stay positive in float32
 
@@ -78,18 +81,18 @@ class Slots:
             self.block_table[slots, places] = blocks.to(torch.int32)
 
     def running(
-        self, slots: Tensor, mirror: Tensor | None, starts: Tensor | None = None, greedy: bool = False
+        self, slots: Tensor, mirror: Tensor | None, starts: Tensor | None = None, promise: str | None = None
     ) -> RunningBatch:
         """Without `starts`, the requests are decoding: the target has read all but their last token."""
         starts = self.lengths[slots] - 1 if starts is None else starts
         shifts = None if self._shifts is None else self._shifts[slots]
-        return RunningBatch(slots, starts, self.block_table[slots], self.block_size, mirror, shifts, greedy)
+        return RunningBatch(slots, starts, self.block_table[slots], self.block_size, mirror, shifts, promise)
 
     def sample(
         self, ops: hal.Ops, logits: Tensor, running: RunningBatch, pending: Tensor, vocabulary: Tensor | None = None
     ) -> Tensor:
         """`Ops.sample`, with these requests' options."""
-        promise = {"greedy": True} if running.greedy else {}
+        promise = {running.promise: True} if running.promise else {}
         return ops.sample(logits, self.sampling, running.slots, pending, vocabulary, **promise)
 
     def read(self, slots: Tensor, index: Tensor) -> Tensor:
@@ -116,10 +119,14 @@ class Slots:
         return reached - lengths
 
 
-def is_greedy(params: SamplingParams) -> bool:
-    """Whether each token is simply the one with the highest logit."""
+def promises_of(params: SamplingParams) -> tuple[str, ...]:
+    """Those of `PROMISES` that hold for a request."""
     penalised = params.repetition_penalty != 1 or params.frequency_penalty or params.presence_penalty
-    return params.temperature < _GREEDY_BELOW and not (penalised or params.logit_bias or params.min_tokens)
+    if penalised or params.logit_bias or params.min_tokens:
+        return ()
+    if params.temperature < _GREEDY_BELOW:
+        return PROMISES
+    return ("small_top_k",) if 0 < params.top_k <= hal.SamplingState.SMALL_TOP_K else ()
 
 
 def _cells(slots: Tensor, index: Tensor) -> tuple[Tensor, Tensor]:

@@ -17,7 +17,7 @@ from specdec.models.context import BuildContext
 from specdec.models.protocol import Model
 from specdec.models.source import ModelSource
 from specdec.models.vision.tower import Tower
-from specdec.state.slots import Slots
+from specdec.state.slots import PROMISES, Slots
 from specdec.worker.buffers import Buffers
 from specdec.worker.image_feed import ImageFeed, image_bytes
 from specdec.worker.memory import MemoryBudget, is_out_of_memory, size_text
@@ -69,9 +69,8 @@ def _load(config: EngineConfig, source: ModelSource, spec: DrafterSpec, backend:
     dtype = asked_dtype(config, source.arch)
     survey, weight_bytes = _survey(source, spec, peers, dtype)
     ops, features = choose_ops(backend, survey.model, survey.context.features, config.exact)
-    settings = settle(
-        config, backend, source.arch, spec, survey.model.caches, survey.drafter.caches, features.offers("greedy")
-    )
+    promises = tuple(filter(features.offers, PROMISES))
+    settings = settle(config, backend, source.arch, spec, survey.model.caches, survey.drafter.caches, promises)
     if settings.dtype != dtype:
         survey, weight_bytes = _survey(source, spec, peers, settings.dtype)
     if source.fp8_block:

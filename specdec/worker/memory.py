@@ -48,7 +48,7 @@ class MemoryBudget:
         sizes = [size for plan in settings.plans.values() for size in plan.sizes]
         graphed, count = max(sizes, default=0), 2 * len(sizes) + len(settings.prefill_buckets)
         self.graphs = working(max((graphed, *settings.prefill_buckets)), graphed) if count else 0
-        self.graphs += graphed * model.caches.pending_bytes + count * (1 + settings.greedy_graphs) * _BYTES_PER_GRAPH
+        self.graphs += graphed * model.caches.pending_bytes + count * (1 + len(settings.promises)) * _BYTES_PER_GRAPH
         tables = Slots.bytes_needed(settings.max_num_seqs, settings.capacity, vocabulary)
         self._fixed = (
             tables

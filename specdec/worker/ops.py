@@ -4,6 +4,7 @@ import hal
 from specdec.errors import SpecdecError
 from specdec.models.context import OpFeatures
 from specdec.models.protocol import Model
+from specdec.state.slots import PROMISES
 
 
 def choose_ops(backend: hal.Backend, target: Model, asked: OpFeatures, exact: bool) -> tuple[hal.Ops, OpFeatures]:
@@ -12,7 +13,7 @@ def choose_ops(backend: hal.Backend, target: Model, asked: OpFeatures, exact: bo
     For `exact` only the target matters: a drafter's rounding changes no output.
     """
     try:
-        ops, granted = hal.Backend.negotiate_ops(backend, asked.required, asked.optional | {"greedy"}, exact)
+        ops, granted = hal.Backend.negotiate_ops(backend, asked.required, {*asked.optional, *PROMISES}, exact)
     except hal.HalError as error:
         if not exact:
             raise

@@ -1,6 +1,6 @@
 """Queuing a plan on the device: padding to a graph, filling the buffers, and starting the results' copy back."""
 
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -9,14 +9,11 @@ import torch
 import hal
 from hal import GraphType
 from specdec.engine.plan import Chunk, StepPlan
-from specdec.state.slots import is_greedy
+from specdec.state.slots import promises_of
 from specdec.worker import packing
 from specdec.worker.results import PassResults, QueuedStep
 from specdec.worker.settings import Settings
 from specdec.worker.step import Step
-
-# The twin of each graph type that serves batches of greedy requests.
-_GREEDY = {graph_type: f"greedy_{graph_type.value}" for graph_type in GraphType}
 
 
 @dataclass
@@ -39,9 +36,9 @@ class Runner:
             (GraphType.PREFILL, step.prefill, [(1, bucket) for bucket in settings.prefill_buckets]),
         ):
             registry.register(graph_type, run, sizes)
-            if settings.greedy_graphs:
-                registry.register(_GREEDY[graph_type], partial(run, greedy=True), sizes)
-        self._greedy: dict[int, bool] = {}  # by slot
+            for promise in settings.promises:
+                registry.register(_variant(graph_type, promise), partial(run, promise=promise), sizes)
+        self._promises: dict[int, tuple[str, ...]] = {}  # by slot
 
     def submit(self, plan: StepPlan) -> QueuedStep:
         """Queue everything, and wait for nothing."""
@@ -51,7 +48,7 @@ class Runner:
                 self.step.wipe(hal.Backend.upload(self._backend, plan.wiped_blocks))
             for admission in plan.admissions:
                 self.step.admit(admission)
-                self._greedy[admission.slot] = self._settings.greedy_graphs and is_greedy(admission.params)
+                self._promises[admission.slot] = promises_of(admission.params)
             self.step.slots.map_blocks(plan.new_blocks)
             for chunks, width in packing.in_turns(plan.catch_ups, self._settings.token_budget):
                 self._write_chunks(chunks)
@@ -92,8 +89,12 @@ class Runner:
             self._registry.run(self._type(GraphType.PREFILL, slots), len(chunks), width)
             yield self._results(plan, slots, 1)
 
-    def _type(self, graph_type: GraphType, slots: Iterable[int]) -> Hashable:
-        return _GREEDY[graph_type] if all(self._greedy[slot] for slot in slots) else graph_type
+    def _type(self, graph_type: GraphType, slots: Sequence[int]) -> Hashable:
+        """The variant with the shortest sampler that serves all of `slots`."""
+        for promise in self._settings.promises:
+            if all(promise in self._promises[slot] for slot in slots):
+                return _variant(graph_type, promise)
+        return graph_type
 
     def _write_chunks(self, chunks: Sequence[Chunk]) -> None:
         starts = [chunk.start for chunk in chunks]
@@ -108,3 +109,7 @@ class Runner:
 
     def _results(self, plan: StepPlan, slots: Sequence[int], width: int) -> PassResults:
         return PassResults(self._backend, self.step.buffers, slots, width, plan.logprobs)
+
+
+def _variant(graph_type: GraphType, promise: str) -> str:
+    return f"{promise}_{graph_type.value}"

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import torch
@@ -41,7 +40,7 @@ class Settings:
     graph_mode: str
     plans: Mapping[int, hal.CapturePlan]  # for each depth that a step may draft to, in rising order
     prefill_buckets: tuple[int, ...]
-    greedy_graphs: bool  # each graph has a twin for batches of greedy requests
+    promises: tuple[str, ...]  # to the sampler; each graph has a variant for each
     workspace_bytes: int
     spare_blocks: int  # in the cache besides the usable ones: scratch first
     num_blocks: int = 0  # known once the weights are in memory
@@ -63,9 +62,9 @@ def settle(
     spec: DrafterSpec,
     target: Caches,
     drafter: Caches,
-    greedy: bool = False,
+    promises: tuple[str, ...] = (),
 ) -> Settings:
-    """`target` and `drafter` are from a build on the meta device. `greedy` says that the sampler has that feature."""
+    """`target` and `drafter` are from a build on the meta device. `promises` are those that the sampler takes."""
     capabilities, graphs = backend.capabilities, config.graph_config
     depths = sorted({*(DEPTHS if spec.adaptive else ()), spec.depth})
     calls = _attention_calls(target, drafter, depths)
@@ -119,7 +118,7 @@ def settle(
         graph_mode=mode,
         plans=plans,
         prefill_buckets=buckets,
-        greedy_graphs=greedy and _fits_twice(backend, asked),
+        promises=_affordable(promises, backend, asked),
         workspace_bytes=work.workspace_bytes,
         spare_blocks=1 if capabilities.oversubscribed_blocks else 1 + max_num_seqs * _overhang(work),
     )
@@ -150,12 +149,12 @@ def _attention_calls(target: Caches, drafter: Caches, depths: Sequence[int]) -> 
     return [layer for layer in layers if layer.attention_op]
 
 
-def _fits_twice(backend: hal.Backend, asked: hal.Workload) -> bool:
-    """Whether the device has room for each graph twice. If not, the twins go before any size does."""
-    twice = 2 * asked.graph_sizes
-    with suppress(hal.HalError):
-        return backend.settle(replace(asked, graph_sizes=twice)).graph_sizes == twice
-    return False
+def _affordable(promises: tuple[str, ...], backend: hal.Backend, asked: hal.Workload) -> tuple[str, ...]:
+    """Each takes as many graphs again. Where the device is short of them, promises go before any size does."""
+    if not (promises and asked.graph_sizes):
+        return promises
+    sizes = backend.settle(replace(asked, graph_sizes=asked.graph_sizes * (1 + len(promises)))).graph_sizes
+    return promises[: max(0, sizes // asked.graph_sizes - 1)]
 
 
 def _graph_mode(mode: str, backend: hal.Backend, eager: frozenset[str]) -> str:

@@ -18,7 +18,7 @@ from specdec.worker.image_feed import ImageFeed
 class Step:
     """Each pass takes the graph's shape and finds everything else in the buffers and the slot tables.
 
-    A pass that is told `greedy` serves only batches of greedy requests, so it is a graph of its own.
+    A pass with a `promise` to the sampler serves only the batches that keep it, so it is a graph of its own.
     """
 
     def __init__(
@@ -43,14 +43,14 @@ class Step:
         for caches in (self.model.caches, self.drafter.caches):
             caches.wipe(blocks)
 
-    def draft(self, requests: int, width: int, greedy: bool = False) -> None:
-        draft = self.drafter.propose(self._running(requests, greedy=greedy), width - 1)
+    def draft(self, requests: int, width: int, promise: str | None = None) -> None:
+        draft = self.drafter.propose(self._running(requests, promise=promise), width - 1)
         self.buffers.drafts.view(requests)[:, : width - 1] = self.model.group.agreed(draft.tokens)
         self.buffers.draft_lengths.view(requests).copy_(draft.lengths)
 
-    def verify(self, requests: int, width: int, greedy: bool = False) -> None:
+    def verify(self, requests: int, width: int, promise: str | None = None) -> None:
         """Plain decoding is this with a width of 1."""
-        running = self._running(requests, greedy=greedy)
+        running = self._running(requests, promise=promise)
         batch, drafts = running.forward_batch(0, width), self.buffers.drafts.view(requests)[:, : width - 1].contiguous()
         if width == 1 and self.model.caches.recurrent:  # nothing can be rejected, so the state advances at once
             batch = replace(batch, kept=torch.ones_like(running.slots))
@@ -70,9 +70,9 @@ class Step:
         running = self._running(requests, self.buffers.chunk_starts.view(requests))
         self.drafter.catch_up(running, width, self.buffers.chunk_lengths.view(requests))
 
-    def prefill(self, requests: int, width: int, greedy: bool = False) -> None:
+    def prefill(self, requests: int, width: int, promise: str | None = None) -> None:
         """Read a chunk of each prompt. The chunk that ends a prompt commits its first output."""
-        running = self._running(requests, self.buffers.chunk_starts.view(requests), greedy)
+        running = self._running(requests, self.buffers.chunk_starts.view(requests), promise)
         counts = self.buffers.chunk_lengths.view(requests)
         batch = running.forward_batch(0, width, counts)
         if self.images:
@@ -84,9 +84,9 @@ class Step:
         Results(self.buffers.results.view(requests), 1).write(committed, torch.zeros_like(counts), sampled, logits)
         self.drafter.observe(batch, features, counts, prompt=True)
 
-    def _running(self, requests: int, starts: Tensor | None = None, greedy: bool = False) -> RunningBatch:
+    def _running(self, requests: int, starts: Tensor | None = None, promise: str | None = None) -> RunningBatch:
         mirror = self.buffers.mirror.view(requests) if self._mirrored else None
-        return self.slots.running(self.buffers.slots.view(requests), mirror, starts, greedy)
+        return self.slots.running(self.buffers.slots.view(requests), mirror, starts, promise)
 
     def _sample(self, hidden: Tensor, running: RunningBatch, drafts: Tensor) -> tuple[Tensor, Tensor]:
         requests, width = len(drafts), drafts.shape[1] + 1

@@ -158,16 +158,29 @@ def test_the_host_queues_a_step_ahead_of_one_with_no_drafts(target, plain, start
         require_same("Beside a stop", actual.outputs[0], expected.outputs[0], own, torch.float16)
 
 
-def test_greedy_batches_have_graphs_of_their_own_while_the_budget_allows(plain, npu, start):
-    llm, short = start("ngram"), start("ngram", backend_options={"max_graphs": 3})
-    assert llm.stats()["graphs"] == {"target": 1, "draft": 1, "greedy_target": 1, "greedy_draft": 1}
-    assert short.stats()["graphs"] == {"target": 1, "draft": 1}
-    for options in ({}, {"top_k": 3}, {"repetition_penalty": 1.5}, {"min_tokens": 1}, {"logit_bias": {1: 2}}):
-        params = SamplingParams(temperature=0, max_tokens=8, **options)
-        expected = models.token_ids(short.generate(PROMPTS, params))
-        npu.ran.clear()
-        assert models.token_ids(llm.generate(PROMPTS, params)) == expected
-        assert ("aten.log.default" in npu.ran) == bool(options.keys() - {"top_k"})
+def test_each_batch_replays_the_shortest_sampler_that_serves_it(start, monkeypatch):
+    llm, fewer, fewest = (start("ngram", backend_options={"max_graphs": count}) for count in (6, 5, 3))
+    assert list(llm.stats()["graphs"].values()) == [1] * 6
+    assert fewer.stats()["graphs"] == {"target": 1, "draft": 1, "greedy_target": 1, "greedy_draft": 1}
+    assert fewest.stats()["graphs"] == {"target": 1, "draft": 1}
+    types, run = [], hal.GraphRegistry.run
+    monkeypatch.setattr(hal.GraphRegistry, "run", lambda self, *key: types.append(key[0]) or run(self, *key))
+    for options, graph in [
+        ({"top_k": 3, "top_p": 0.5}, "greedy_target"),
+        ({"temperature": 2, "top_k": 128, "top_p": 0.9, "min_p": 0.01}, "small_top_k_target"),
+        ({"temperature": 2, "top_k": 129}, hal.GraphType.TARGET),
+        ({"temperature": 2}, hal.GraphType.TARGET),
+        ({"repetition_penalty": 1.5}, hal.GraphType.TARGET),
+        ({"presence_penalty": 1.5}, hal.GraphType.TARGET),
+        ({"frequency_penalty": 1.5}, hal.GraphType.TARGET),
+        ({"min_tokens": 1}, hal.GraphType.TARGET),
+        ({"logit_bias": {1: 2}}, hal.GraphType.TARGET),
+    ]:
+        params = [SamplingParams(**{"temperature": 0, "seed": 1, "max_tokens": 4} | own) for own in ({}, options)]
+        expected = models.token_ids(fewest.generate(PROMPTS[::2], params))
+        types.clear()
+        assert models.token_ids(llm.generate(PROMPTS[::2], params)) == expected
+        assert types[2] == graph, "after one prompt pass and one draft"
 
 
 def test_a_large_batch_stays_off_the_ai_cpu(npu, start):

@@ -62,7 +62,7 @@ def test_batches_of_one_to_nine_are_two_whole_graphs(model, monkeypatch, k):
                 drafts.clear()
                 assert_same(llm.generate(PROMPTS[:batch], GREEDY), plain)
             stats = llm.stats()
-            assert streams - npu.streams == sum(stats["graphs"].values()) == 12, "no graph is in pieces"
+            assert streams - npu.streams == sum(stats["graphs"].values()) == 18, "no graph is in pieces"
         assert npu.ai_cpu_ops == []
     assert (stats["eager_decode_steps"], stats["graph_replays"]) == (0, 2 * stats["decode_steps"])
     assert 0 < stats["accepted_tokens"] < stats["drafted_tokens"]
@@ -70,9 +70,16 @@ def test_batches_of_one_to_nine_are_two_whole_graphs(model, monkeypatch, k):
 
 
 @pytest.mark.slow
-def test_seeded_sampling_at_a_real_vocabulary(model):
+@pytest.mark.parametrize(
+    "options",
+    [
+        [{"top_k": 2000, "top_p": 0.9}, {"top_p": 0.5, "repetition_penalty": 1.2}, {"top_k": 3}],
+        [{"top_k": 20, "top_p": 0.95}, {"top_k": 128}, {"top_k": 3}],
+    ],
+    ids=["any options", "small top-k"],
+)
+def test_seeded_sampling_at_a_real_vocabulary(model, options):
     """The leaders are few, and this temperature spreads the rest of the mass over all other tokens."""
-    options = [{"top_k": 2000, "top_p": 0.9}, {"top_p": 0.5, "repetition_penalty": 1.2}, {"top_k": 3}]
     params = [SamplingParams(temperature=0.5, seed=seed, max_tokens=5, **each) for seed, each in enumerate(options)]
     few = OPTIONS | {"graph_config": {"capture_sizes": [9]}}
     with emulated() as npu:

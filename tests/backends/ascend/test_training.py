@@ -1,18 +1,26 @@
 """`specdec train` on the emulator."""
 
+import pytest
+
 from specdec import LLM
+from specdec.train.distil import Distiller
 from tests.support import eagle, models, training
 from tests.support.npu import emulated
 
 
-def test_a_head_trains_as_on_the_cpu_and_then_drafts(tmp_path):
+def test_a_head_trains_as_on_the_cpu_and_then_drafts(tmp_path, monkeypatch):
     target = models.add_tokenizer(models.make_model(tmp_path / "target", head_dim=64, num_hidden_layers=4))
     data = training.write_prompts(tmp_path / "prompts.jsonl", models.random_prompts(range(3, 27)))
-    options = {"data": data, "engine": {"dtype": "float16", "graph_config": {"capture_sizes": [8]}}}
-    expected = training.train(target, tmp_path / "cpu", **options)
-    with emulated() as npu:
+    options = {"data": data, "passes": 12, "engine": {"dtype": "float16", "graph_config": {"capture_sizes": [8]}}}
+    losses, learn = [], Distiller.learn
+    monkeypatch.setattr(Distiller, "learn", lambda *arguments: losses.append(learn(*arguments)) or losses[-1])
+
+    steps = training.train(target, tmp_path / "cpu", **options)["training_steps"]
+    with emulated():
         report = training.train(target, tmp_path / "head", backend="ascend", **options)
-        print(report, expected, npu.ai_cpu_ops)
         with LLM(target, backend="ascend", max_num_seqs=1, speculative_config=eagle.drafting(tmp_path / "head")) as llm:
             llm.generate(models.random_prompts([5]), eagle.hot(20))
             assert llm.stats()["accepted_tokens"] > 0
+    assert (report["backend"], report["training_steps"]) == ("ascend", steps)
+    assert losses[steps:] == pytest.approx(losses[:steps], rel=1e-3)
+    assert losses[-1] < 0.99 * losses[steps]

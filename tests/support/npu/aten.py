@@ -130,6 +130,8 @@ class _Launcher(TorchDispatchMode):
         kernel = device.faulty.get(op, op)
         if traits.written:
             device.launch(name, partial(_run, kernel), args, kwargs, [])
+            if not op._schema.returns:
+                return None
             written = [args[at] if at < len(args) else kwargs[key] for at, key in traits.written]
             return written[0] if len(written) == 1 else tuple(written)
         layouts = _layouts(op, _signature(args), _signature(tuple(kwargs.items())), device.dry)
@@ -201,8 +203,7 @@ def _reads_back(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
 
 
 def _run(kernel: Any, args: list[Any], kwargs: dict[str, Any], outputs: list[Tensor]) -> None:
-    results = kernel(*args, **kwargs)
-    for into, result in zip(outputs, [results] if isinstance(results, Tensor) else results, strict=False):
+    for into, result in zip(outputs, tensors_in([kernel(*args, **kwargs)]), strict=False):
         into.copy_(result)
 
 
