@@ -4,7 +4,7 @@ for case in select(CASES, "attention float32"):
     result = case.run(MyBackend)
 """
 
-from hal.conformance import dense, graphs, latent, members, paged, programs, recurrent, routed, tokens
+from hal.conformance import dense, graphs, latent, members, paged, programs, real, recurrent, routed, tokens
 from hal.conformance.case import Case, Result, Status, select
 
 CASES: tuple[Case, ...] = (
@@ -17,6 +17,7 @@ CASES: tuple[Case, ...] = (
     *tokens.CASES,
     *graphs.CASES,
     *programs.CASES,
+    *real.CASES,
 )
 
 __all__ = ["CASES", "Case", "Result", "Status", "select"]

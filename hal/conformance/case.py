@@ -14,6 +14,8 @@ from hal.backend import Backend, Capabilities
 from hal.conformance.rig import Mismatch, Rig, Unsupported, dtype_name
 from hal.ops.features import describe, lacking
 
+REAL = "real-"  # starts the variant of each case at real sizes
+
 
 class Status(enum.StrEnum):
     PASSED = "passed"
@@ -78,4 +80,15 @@ def variants(
         Case(f"{subject}/{variant}{suffix}", partial(check, **keywords), dtype, features)
         for variant, keywords in table.items()
         for suffix, dtype in dtypes.items()
+    ]
+
+
+def real_variants(
+    subject: str, check: Callable[..., None], table: Mapping[str, Mapping[str, object]], features: tuple[str, ...] = ()
+) -> list[Case]:
+    """Like `variants`, for cases at real sizes. These cost more, so they run in the default dtype and bfloat16 only."""
+    return [
+        Case(f"{subject}/{REAL}{variant}{suffix}", partial(check, **keywords), dtype, features)
+        for variant, keywords in table.items()
+        for suffix, dtype in (("", None), ("/bfloat16", torch.bfloat16))
     ]

@@ -15,7 +15,7 @@ from hal.graphs.registry import GraphRegistry
 from hal.ops.types import Batch, KVCache, Linear
 
 HIDDEN = 64
-REQUESTS, TOKENS = 4, 24  # the most in one step
+REQUESTS, TOKENS = 4, 24  # a decoder has room for at least this many in one step
 PASSES = {GraphType.TARGET: 1, GraphType.DRAFT: 3, GraphType.PREFILL: 1}
 
 Shapes = Mapping[GraphType, Sequence[tuple[int, int]]]
@@ -36,17 +36,22 @@ class _Inputs(NamedTuple):
 
 
 class Decoder:
-    """Four live requests whose blocks are all in use, so that a stray write or a wrong length shows."""
+    """Live requests whose blocks are all in use, so that a stray write or a wrong length shows."""
 
-    def __init__(self, rig: Rig, shapes: Shapes, eager_ops: Iterable[str] = (), mirrored: bool = True) -> None:
+    def __init__(
+        self, rig: Rig, shapes: Shapes, eager_ops: Iterable[str] = (), mirrored: bool = True, longest: int = LONGEST
+    ) -> None:
         self._rig, self._shapes, self._mirrored = rig, shapes, mirrored
         heads, kv_heads, size = shape = rig.ordinary_shape()
         self._head_size = size
         sizes = max(len(each) for each in shapes.values())
-        self._block_size = rig.settle(shape, 16, REQUESTS, LONGEST, sizes)
-        columns = -(-LONGEST // self._block_size)
-        self._tables = (rig.shuffled(REQUESTS * columns) + 1).view(REQUESTS, columns).to(torch.int32)
-        pages = (1 + REQUESTS * columns, self._block_size, kv_heads, size)
+        rectangles = [rectangle for each in shapes.values() for rectangle in each]
+        requests = max(REQUESTS, *(rows for rows, _ in rectangles))
+        tokens = max(TOKENS, *(rows * width for rows, width in rectangles))
+        self._block_size = rig.settle(shape, 16, requests, longest, sizes)
+        columns = -(-longest // self._block_size)
+        self._tables = (rig.shuffled(requests * columns) + 1).view(requests, columns).to(torch.int32)
+        pages = (1 + requests * columns, self._block_size, kv_heads, size)
         self._initial = KVCache(rig.randn(*pages), rig.randn(*pages))
         self._cache, self._eager_cache = rig.cache(self._initial), rig.cache(self._initial)
         self._written = torch.zeros(pages[:2], dtype=torch.bool)
@@ -59,14 +64,14 @@ class Decoder:
         self.registry = registry = GraphRegistry(rig.backend, eager_ops)
         rig.cleanup.callback(registry.close)
         self._buffers = [
-            registry.buffer("x", (TOKENS, HIDDEN), rig.dtype, per_token=True),
-            registry.buffer("rotary", (TOKENS, size), torch.float32, per_token=True),
-            registry.buffer("table", (REQUESTS, columns), torch.int32),
-            registry.buffer("starts", (REQUESTS,), torch.int32),
-            registry.buffer("mirror", (REQUESTS,), torch.int32, host=True),
+            registry.buffer("x", (tokens, HIDDEN), rig.dtype, per_token=True),
+            registry.buffer("rotary", (tokens, size), torch.float32, per_token=True),
+            registry.buffer("table", (requests, columns), torch.int32),
+            registry.buffer("starts", (requests,), torch.int32),
+            registry.buffer("mirror", (requests,), torch.int32, host=True),
         ]
         self._results = {
-            graph_type: registry.buffer(graph_type.value, (TOKENS, HIDDEN), rig.dtype, per_token=True, output=True)
+            graph_type: registry.buffer(graph_type.value, (tokens, HIDDEN), rig.dtype, per_token=True, output=True)
             for graph_type in shapes
         }
         for graph_type, graph_shapes in shapes.items():

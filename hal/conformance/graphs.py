@@ -13,6 +13,7 @@ from hal.conformance import latent, recurrent
 from hal.conformance.case import Case, variants
 from hal.conformance.decoder import Decoder, Shapes, Step
 from hal.conformance.dense import random_norm
+from hal.conformance.paged import LONGEST
 from hal.conformance.rig import Rig, Unsupported, mapped, require
 from hal.conformance.tokens import MIXED, REQUESTS, SLOTS, VOCABULARY, random_state
 from hal.errors import CaptureError
@@ -29,7 +30,7 @@ def require_graphs(rig: Rig) -> None:
         raise Unsupported("the backend has no graphs")
 
 
-def _capture(rig: Rig, fn: Callable[[], Any]) -> Graph[Any]:
+def capture(rig: Rig, fn: Callable[[], Any]) -> Graph[Any]:
     graph = rig.backend.capture(fn)
     rig.cleanup.callback(graph.close)
     return graph
@@ -39,11 +40,10 @@ def new_inputs(rig: Rig, op: str) -> None:
     """An op captured on one set of tensors is replayed with every one of them rewritten."""
     kernel, arguments = _bound(rig, op), _ARGUMENTS[op]
     static = rig.put(arguments(rig))
-    graph = _capture(rig, lambda: kernel(*static))
+    graph = capture(rig, lambda: kernel(*static))
     for _ in range(2):
         fresh = rig.put(arguments(rig))
-        for into, values in zip(_tensors(static), _tensors(fresh), strict=True):
-            into.copy_(values)
+        rewrite(static, fresh)
         replayed = _tensors((rig.get(graph.replay()), static))  # A recurrent op's state is among its arguments.
         for actual, eager in zip(replayed, _tensors((kernel(*fresh), fresh)), strict=True):
             (rig.close_to if eager.is_floating_point() else rig.same)("The replay on new inputs", actual, eager)
@@ -58,6 +58,12 @@ def _bound(rig: Rig, op: str) -> Callable[..., Any]:
         packed = rig.ops.pack_experts(rig.put(Experts(*(rig.randn(4, rows, 32, scale=1 / 6) for rows in (64, 32)))))
         return lambda x, *routing: rig.ops.experts(x, packed, *routing)
     return lambda *arguments: getattr(rig.ops, op)(*arguments)
+
+
+def rewrite(static: object, fresh: object) -> None:
+    """Copy each tensor in `fresh` into its counterpart in `static`."""
+    for into, values in zip(_tensors(static), _tensors(fresh), strict=True):
+        into.copy_(values)
 
 
 def _tensors(value: object) -> list[Tensor]:
@@ -112,7 +118,7 @@ def plain_torch(rig: Rig) -> None:
         total[1].add_(x[::2] * 2)
         return torch.where(x > 40, x, total.sum()).view(2, 3)
 
-    graph, expected = _capture(rig, accumulate), torch.zeros(2, 3, dtype=torch.int64)
+    graph, expected = capture(rig, accumulate), torch.zeros(2, 3, dtype=torch.int64)
     for _ in range(3):
         values = rig.randint(100, 6)
         x.copy_(rig.put(values))
@@ -132,16 +138,21 @@ def no_python(rig: Rig) -> None:
         calls.append(None)
         return x + 1
 
-    graph = _capture(rig, counted)
+    graph = capture(rig, counted)
     calls.clear()
     rig.get(graph.replay())
     require(not calls, "The function's Python ran again at replay.")
 
 
 def replays(
-    rig: Rig, shapes: Shapes, steps: Sequence[Step], eager_ops: Sequence[str] = (), up_front: bool = True
+    rig: Rig,
+    shapes: Shapes,
+    steps: Sequence[Step],
+    eager_ops: Sequence[str] = (),
+    up_front: bool = True,
+    longest: int = LONGEST,
 ) -> None:
-    decoder = Decoder(rig, shapes, eager_ops)
+    decoder = Decoder(rig, shapes, eager_ops, longest=longest)
     if up_front:
         decoder.capture_all()
     for step in steps:
@@ -200,7 +211,9 @@ def capture_after_close(rig: Rig) -> None:
         decoder.registry.close()
 
 
-def _guarded(case: Case) -> Case:
+def guarded(case: Case) -> Case:
+    """`case`, unsupported on a backend with no graphs."""
+
     def check(rig: Rig) -> None:
         require_graphs(rig)
         case.check(rig)
@@ -266,4 +279,4 @@ _CASES = [
         "graphs/capture", failed_capture, {"after-error": {"host_read": False}, "after-host-read": {"host_read": True}}
     ),
 ]
-CASES = [_guarded(case) for case in _CASES]
+CASES = [guarded(case) for case in _CASES]

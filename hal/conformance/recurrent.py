@@ -24,12 +24,12 @@ class Subject(NamedTuple):
     state: Tensor
 
 
-def conv(rig: Rig, channels: int, taps: int = 4, bias: bool = True) -> Subject:
+def conv(rig: Rig, channels: int, taps: int = 4, bias: bool = True, capacity: int = SLOTS) -> Subject:
     layer = Conv(rig.randn(taps, channels, scale=0.5), rig.randn(channels) if bias else None)
-    return Subject("conv", (channels,), layer, rig.randn(SLOTS, taps - 1, channels))
+    return Subject("conv", (channels,), layer, rig.randn(capacity, taps - 1, channels))
 
 
-def selective_scan(rig: Rig, channels: int, rank: int, size: int) -> Subject:
+def selective_scan(rig: Rig, channels: int, rank: int, size: int, capacity: int = SLOTS) -> Subject:
     layer = StateSpace(
         (random_norm(rig, rank), random_norm(rig, size, eps=2**-3), random_norm(rig, size, eps=2**-2)),
         rig.randn(channels, rank, scale=rank**-0.5),
@@ -37,16 +37,16 @@ def selective_scan(rig: Rig, channels: int, rank: int, size: int) -> Subject:
         -wide(rig.randn(channels, size)).exp(),
         wide(rig.randn(channels)),
     )
-    state = wide(rig.randn(SLOTS, channels, size))
+    state = wide(rig.randn(capacity, channels, size))
     return Subject("selective_scan", (channels, channels, rank + 2 * size), layer, state)
 
 
-def gated_delta(rig: Rig, heads: int, key_heads: int, key_size: int, value_size: int) -> Subject:
+def gated_delta(rig: Rig, heads: int, key_heads: int, key_size: int, value_size: int, capacity: int = SLOTS) -> Subject:
     layer = DeltaRule(
         wide(rig.randn(heads, mean=-2)), -wide(rig.randn(heads)).exp(), random_norm(rig, value_size, 2**-6)
     )
     columns = 2 * key_heads * key_size + heads * value_size, heads * (value_size + 2)
-    return Subject("gated_delta", columns, layer, wide(rig.randn(SLOTS, heads, key_size, value_size)))
+    return Subject("gated_delta", columns, layer, wide(rig.randn(capacity, heads, key_size, value_size)))
 
 
 def passes(rig: Rig, make: Callable[..., Subject], width: int, slots: list[int], kept: list[int], **sizes: int) -> None:
@@ -71,7 +71,7 @@ def passes(rig: Rig, make: Callable[..., Subject], width: int, slots: list[int],
     rig.close_to("The output of the kept tokens", actual[live], expected[live])
     reference(*exact, counts)
     advanced = {slot for slot, count in zip(slots, kept, strict=True) if count}
-    for slot in range(1, SLOTS):
+    for slot in range(1, len(after)):
         if slot in advanced:
             rig.close_to(f"The state of slot {slot}", after[slot], expected_state[slot])
         else:

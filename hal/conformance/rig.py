@@ -1,6 +1,7 @@
 """What a case works with: seeded inputs, the way to the device and back, and the comparisons."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, TypeVar
@@ -19,6 +20,7 @@ REFERENCE = Ops()
 # An element may be off by this share of its own size plus the tensor's root mean square.
 TOLERANCE = {torch.float64: 1e-9, torch.float32: 5e-5, torch.float16: 2**-7, torch.bfloat16: 2**-4}
 _PREFERRED = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+_MOST_IN_FLOAT64 = 2**21  # More random values than this are drawn in float32, which is several times faster.
 
 
 class Mismatch(Exception):
@@ -115,7 +117,8 @@ class Rig:
 
     def randn(self, *shape: int, scale: float = 1, mean: float = 0) -> Tensor:
         """Seeded normal values on the host, in the case's dtype."""
-        return (torch.randn(shape, generator=self.generator, dtype=torch.float64) * scale + mean).to(self.dtype)
+        drawn = torch.float64 if math.prod(shape) <= _MOST_IN_FLOAT64 else torch.float32
+        return torch.randn(shape, generator=self.generator, dtype=drawn).mul_(scale).add_(mean).to(self.dtype)
 
     def randint(self, high: int, *shape: int) -> Tensor:
         return torch.randint(high, shape, generator=self.generator)
@@ -171,11 +174,13 @@ class Rig:
     def same(self, what: str, actual: Tensor, expected: Tensor) -> None:
         """Require `actual` to equal `expected` exactly, NaN included."""
         actual, expected = self._comparable(what, actual, expected)
-        _require_none(what, differing(actual, expected), actual, expected)
+        if not torch.equal(actual, expected):
+            _require_none(what, differing(actual, expected), actual, expected)
 
     def _comparable(self, what: str, actual: Tensor, expected: Tensor) -> tuple[Tensor, Tensor]:
         require(actual.shape == expected.shape, f"{what} has shape {tuple(actual.shape)}, not {tuple(expected.shape)}.")
-        return self.get((actual, expected))
+        self.backend.fence()()
+        return actual.to("cpu"), expected.to("cpu")
 
 
 def _require_none(what: str, wrong: Tensor, actual: Tensor, expected: Tensor) -> None:

@@ -1,8 +1,10 @@
 """Cases for `route` and `experts`."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from hal.conformance.case import variants
 from hal.conformance.rig import REFERENCE, Rig, require, widened
@@ -10,11 +12,18 @@ from hal.ops.arithmetic import wide
 from hal.ops.types import Experts, Router
 
 
-def route(rig: Rig, tokens: int, hidden: int, experts: int, sigmoid: bool = False, **options: Any) -> None:
-    """The last token is NaN, which must spoil neither its choice's range nor any other token."""
+def route(
+    rig: Rig, tokens: int, hidden: int, experts: int, sigmoid: bool = False, margin: float = 0, **options: Any
+) -> None:
+    """The last token is NaN, which must spoil neither its choice's range nor any other token.
+
+    Among many tokens, rounding would decide some choices. Those that are closer than `margin` are left out.
+    """
     bias = wide(rig.randn(experts, scale=0.3, mean=-1)) if sigmoid else None  # Most merits are below zero.
     router = Router(rig.randn(experts, hidden, scale=hidden**-0.5), bias=bias, **options)
     x = rig.randn(tokens + 1, hidden)
+    if margin:
+        x = x[_closest_call(*widened((x, router))) > margin]
     x[-1] = torch.nan
     chosen, shares = rig.ops.route(*rig.input((x, router)))
     chosen, shares = rig.result(chosen, torch.int32), rig.result(shares, wide(x).dtype)
@@ -23,6 +32,17 @@ def route(rig: Rig, tokens: int, hidden: int, experts: int, sigmoid: bool = Fals
     rig.close_to("The shares", shares[:-1], expected[1])
     spoiled = chosen[-1].tolist()
     require(len(set(spoiled) & set(range(experts))) == router.count, f"The experts of a NaN token are {spoiled}.")
+
+
+def _closest_call(x: Tensor, router: Router) -> Tensor:
+    """For each token, the least gap between two experts, or two groups, whose order decides its choice."""
+    logits = x @ router.weight.T
+    merits = logits if router.bias is None else logits.sigmoid() + router.bias
+    ranked = [merits.gather(1, REFERENCE.route(x, replace(router, count=router.count + 1))[0].long())]
+    if router.kept_groups < router.groups:
+        groups = merits.unflatten(1, (router.groups, -1)).topk(2).values.sum(-1)
+        ranked.append(groups.topk(router.kept_groups + 1).values[:, -2:])
+    return torch.cat([-each.diff() for each in ranked], 1).amin(1)
 
 
 def experts(

@@ -1,8 +1,10 @@
 """Cases for `sample` and `lookup`, whose tokens must equal the reference's."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from hal.conformance.case import variants
 from hal.conformance.rig import REFERENCE, Rig, require, widened
@@ -24,27 +26,39 @@ _NEUTRAL = {
 }
 
 
-def random_state(rig: Rig, options: Options, size: int = VOCABULARY, bias: bool = False) -> SamplingState:
+class Draw(NamedTuple):
+    """The arguments of `sample`."""
+
+    logits: Tensor
+    state: SamplingState
+    slots: Tensor
+    pending: Tensor
+    vocabulary: Tensor | None
+
+
+def random_state(
+    rig: Rig, options: Options, size: int = VOCABULARY, bias: bool = False, slots: int = SLOTS
+) -> SamplingState:
     """Slots with two to four outputs each, in which each option that is not given is off."""
     tables = {}
     for name, neutral in _NEUTRAL.items():
         values = options.get(name, [neutral])
         dtype = torch.int64 if isinstance(neutral, int) else torch.float32
-        tables[name] = torch.tensor([values[slot % len(values)] for slot in range(SLOTS)], dtype=dtype)
-    prompts = rig.randint(50, SLOTS) + 1
+        tables[name] = torch.tensor([values[slot % len(values)] for slot in range(slots)], dtype=dtype)
+    prompts = rig.randint(50, slots) + 1
     return SamplingState(
-        lengths=prompts + 2 + rig.randint(3, SLOTS),
+        lengths=prompts + 2 + rig.randint(3, slots),
         prompt_lengths=prompts,
-        seed_low=rig.randint(2**32, SLOTS),
-        seed_high=rig.randint(2**32, SLOTS),
-        counts=(rig.randint(4, SLOTS, size) * rig.randint(2, SLOTS, size)).to(torch.int32),
-        flags=rig.randint(4, SLOTS, size).to(torch.int8),
-        bias=rig.randn(SLOTS, size, scale=2 * bias).float(),
+        seed_low=rig.randint(2**32, slots),
+        seed_high=rig.randint(2**32, slots),
+        counts=(rig.randint(4, slots, size) * rig.randint(2, slots, size)).to(torch.int32),
+        flags=rig.randint(4, slots, size).to(torch.int8),
+        bias=rig.randn(slots, size, scale=2 * bias).float(),
         **tables,
     )
 
 
-def sample(
+def random_draw(
     rig: Rig,
     options: Options,
     requests: int = REQUESTS,
@@ -55,23 +69,32 @@ def sample(
     lead: float = 0,
     bias: bool = False,
     tied: bool = False,
-) -> None:
-    """`columns` reduces the vocabulary, `lead` lifts the favourites, and `tied` rounds logits to whole numbers."""
+    leaders: Sequence[int] = (),
+) -> Draw:
+    """`columns` reduces the vocabulary, and `tied` rounds logits to whole numbers.
+
+    `lead` lifts the favourites, which are the columns in `leaders` or else random ones.
+    """
     vocabulary = rig.shuffled(size)[:columns] if columns else None
-    favourites = rig.shuffled(columns or size)[:_FAVOURITES]
+    favourites = torch.tensor(leaders) if leaders else rig.shuffled(columns or size)[:_FAVOURITES]
     logits = rig.randn(requests, rows, columns or size)
     logits[..., favourites] = logits[..., favourites] / 2 + lead
     logits[1::2] -= 2 * lead  # The repetition penalty treats negative scores differently.
-    drafts = favourites[rig.randint(_FAVOURITES, requests, pending)]
-    arguments = (
-        random_state(rig, options, size, bias),
-        rig.shuffled(SLOTS)[:requests],
+    drafts = favourites[rig.randint(len(favourites), requests, pending)]
+    slots = max(SLOTS, requests + 1)
+    return Draw(
+        logits.round() if tied else logits,
+        random_state(rig, options, size, bias, slots),
+        rig.shuffled(slots)[:requests],
         drafts if vocabulary is None else vocabulary[drafts],
         vocabulary,
     )
-    logits = logits.round() if tied else logits
-    actual = rig.result(rig.ops.sample(rig.input(logits), *rig.input(arguments)), torch.int64)
-    rig.same("The choice of tokens", actual, REFERENCE.sample(widened(logits), *arguments))
+
+
+def sample(rig: Rig, options: Options, **sizes: Any) -> None:
+    draw = random_draw(rig, options, **sizes)
+    actual = rig.result(rig.ops.sample(*rig.input(draw)), torch.int64)
+    rig.same("The choice of tokens", actual, REFERENCE.sample(widened(draw.logits), *draw[1:]))
 
 
 def sample_nan(rig: Rig) -> None:
@@ -85,9 +108,18 @@ def sample_nan(rig: Rig) -> None:
     rig.same("The choice beside NaN rows", actual[5:], REFERENCE.sample(widened(logits), *arguments)[5:])
 
 
-def lookup(rig: Rig, lengths: list[int], capacity: int, alphabet: int, count: int, shortest: int, longest: int) -> None:
-    """A small alphabet gives many matches of many lengths. What lies past a length matches too, and must not count."""
-    arguments = rig.randint(alphabet, len(lengths), capacity), torch.tensor(lengths), rig.shuffled(len(lengths))[1:]
+def lookup(
+    rig: Rig, lengths: list[int], capacity: int, alphabet: int, count: int, shortest: int, longest: int, apart: int = 1
+) -> None:
+    """A small alphabet gives many matches of many lengths. What lies past a length matches too, and must not count.
+
+    Token ids are multiples of `apart`.
+    """
+    arguments = (
+        rig.randint(alphabet, len(lengths), capacity) * apart,
+        torch.tensor(lengths),
+        rig.shuffled(len(lengths))[1:],
+    )
     drafts, counts = rig.ops.lookup(*rig.input(arguments), count, shortest, longest)
     expected = REFERENCE.lookup(*arguments, count, shortest, longest)
     rig.same("The number of drafts", rig.result(counts, torch.int64), expected[1])
