@@ -96,6 +96,14 @@ class Backend:
         """Free and total memory, or None if unknown: the cache then gets its default size unchecked."""
         return None
 
+    def describe(self) -> dict[str, str]:
+        """The chip, its driver and its libraries, for a conformance report. Leave out what names a machine or a user.
+
+        A plugin may use this name for something else, so a caller must be ready for any result.
+        """
+        chip = getattr(getattr(torch, self.device.type, None), "get_device_name", None)
+        return {"device": str(self.device), **({"chip": chip(self.device)} if chip else {})}
+
     def pin(self, host: torch.Tensor) -> torch.Tensor:
         """`host` in memory that the device can copy to and from without blocking."""
         return host

@@ -3,7 +3,10 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from importlib import metadata
 from typing import TypeVar
+
+import torch
 
 import hal
 from hal.ops.reference import check_kernels
@@ -50,6 +53,17 @@ class CpuBackend(hal.Backend):
 
     def memory(self) -> hal.Memory:
         return host_memory()
+
+    def describe(self) -> dict[str, str]:
+        from llvmlite.binding import get_host_cpu_name
+
+        return {
+            **super().describe(),
+            "chip": get_host_cpu_name(),
+            "vectors": torch.backends.cpu.get_cpu_capability(),
+            "threads": str(torch.get_num_threads()),
+            "numba": metadata.version("numba"),
+        }
 
     def record(self, params: hal.GraphParams) -> hal.Recording:
         from hal_cpu.recording import CpuRecording  # Numba comes with it

@@ -1,8 +1,10 @@
 """The CUDA device: its limits, memory, fences and graphs."""
 
+import ctypes
 from collections.abc import Callable
 
 import torch
+import triton
 
 import hal
 from hal_cuda.graphs import Pool
@@ -32,6 +34,19 @@ class CudaBackend(hal.Backend):
     def memory(self) -> hal.Memory:
         torch.cuda.empty_cache()  # so that torch's spare blocks count as free, and the graphs' pool does not
         return hal.Memory(*torch.cuda.mem_get_info(self.device))
+
+    def describe(self) -> dict[str, str]:
+        card, driver = torch.cuda.get_device_properties(self.device), ctypes.c_int()
+        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(driver))  # torch does not tell
+        return {
+            "device": str(self.device),
+            "chip": card.name,
+            "compute_capability": f"{card.major}.{card.minor}",
+            "memory": f"{card.total_memory / 2**30:.1f} GiB",
+            "driver": f"CUDA {driver.value // 1000}.{driver.value % 1000 // 10}",
+            "runtime": f"CUDA {torch.version.cuda}",
+            "triton": triton.__version__,
+        }
 
     def pin(self, host: torch.Tensor) -> torch.Tensor:
         return host.pin_memory()

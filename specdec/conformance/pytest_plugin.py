@@ -24,13 +24,14 @@ def pytest_configure(config: pytest.Config) -> None:
         return
     import hal
     from specdec.common import checks
-    from specdec.conformance.suite import factory
+    from specdec.conformance.tasks import Target
     from specdec.errors import SpecdecError
 
     try:
-        config.pluginmanager.register(_Kit(*factory(name, checks.json_object("--hal-backend-options", text))))
+        target = Target(name, checks.json_object("--hal-backend-options", text)).resolved()
     except (hal.HalError, SpecdecError) as error:
         raise pytest.UsageError(str(error)) from error
+    config.pluginmanager.register(_Kit(target.name, target.create))
 
 
 class _Kit:
