@@ -29,11 +29,12 @@ def conv(rig: Rig, channels: int, taps: int = 4, bias: bool = True, capacity: in
     return Subject("conv", (channels,), layer, rig.randn(capacity, taps - 1, channels))
 
 
-def selective_scan(rig: Rig, channels: int, rank: int, size: int, capacity: int = SLOTS) -> Subject:
+def selective_scan(rig: Rig, channels: int, rank: int, size: int, spread: float = 1, capacity: int = SLOTS) -> Subject:
+    """`spread` scales how much the steps vary."""
     layer = StateSpace(
         (random_norm(rig, rank), random_norm(rig, size, eps=2**-3), random_norm(rig, size, eps=2**-2)),
-        rig.randn(channels, rank, scale=rank**-0.5),
-        wide(rig.randn(channels, mean=-3)),
+        rig.randn(channels, rank, scale=spread * rank**-0.5),
+        wide(rig.randn(channels, scale=spread, mean=-3)),
         -wide(rig.randn(channels, size)).exp(),
         wide(rig.randn(channels)),
     )

@@ -9,6 +9,7 @@ import hal.conformance
 from hal.conformance import Case, Result, Status, select
 from hal.conformance.case import REAL
 from hal.conformance.timing import op_of
+from hal.interrupts import defer_interrupts
 from specdec.common.progress import progress
 from specdec.conformance import TIMEOUT, engine
 from specdec.conformance.report import Report
@@ -39,7 +40,8 @@ def run(
     def begin(step: str) -> None:
         report.running = step
         if save:
-            save(report)
+            with defer_interrupts():
+                save(report)
 
     with closing(Supervisor(Target(name, options), timeout, echo)) as supervisor:
         begin("loading the backend")
@@ -69,7 +71,7 @@ def run(
 
 
 def _to_time(cases: Sequence[Case], results: Sequence[Result], fatal: set[str]) -> list[Case]:
-    """Of each op's cases that ran and left the worker whole, those at real sizes, or else the first."""
+    """Of each op's cases that ran with no crash or hang, those at real sizes, or else the first."""
     by_op: dict[str, list[Case]] = {}
     for case, result in zip(cases, results, strict=True):
         if (op := op_of(case)) and result.status in (Status.PASSED, Status.FAILED) and case.name not in fatal:

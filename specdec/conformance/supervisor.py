@@ -32,11 +32,12 @@ class Supervisor:
         self._target, self._timeout, self._echo = target, timeout, echo
         self._last_call = LastCall()
         self._worker: Worker | None = None
+        self._suspect = False  # something failed in the worker since its device was last checked
         self._given_up: str | None = None
         self._quickest_pass: Result | None = None  # of an op: it shows whether the device still works
         self._hangs: Counter[str] = Counter()  # by subject
         self._hangs_in_a_row = 0
-        self.fatal: set[str] = set()  # the cases that cost a worker
+        self.fatal: set[str] = set()  # the cases that crashed or hung
 
     def load(self) -> str:
         """The backend's name. Raises `HalError` if it cannot be made."""
@@ -67,16 +68,13 @@ class Supervisor:
         except Lost as lost:
             result = Result(case.name, Status.FAILED, str(lost), lost.output, time.perf_counter() - start)
             self._hangs[subject] += lost.timed_out
+            self.fatal.add(case.name)
         if result.status is Status.PASSED:
             self._hangs_in_a_row = 0
             if op_of(case) and (not self._quickest_pass or result.seconds < self._quickest_pass.seconds):
                 self._quickest_pass = result
-        if result.status is not Status.FAILED:
-            return result, None
-        call = self._last_call.read()
-        if not self._worker or self._fault():
-            self.fatal.add(case.name)
-        return result, call
+        self._suspect = result.status is Status.FAILED
+        return result, self._last_call.read() if self._suspect else None
 
     def time_op(self, case: Case) -> Timing:
         try:
@@ -84,8 +82,7 @@ class Supervisor:
             timing = self._run(tasks.time_op, self._target, case.name)
         except (Lost, _GivenUp) as error:
             return Timing(case.name, error=str(error))
-        if timing.error:
-            self._fault()
+        self._suspect = bool(timing.error)
         return timing
 
     def describe(self) -> dict[str, str]:
@@ -100,22 +97,26 @@ class Supervisor:
             self._worker = None
 
     def _ensure_worker(self) -> None:
+        """Have a worker whose device works, or raise `_GivenUp`."""
         if self._hangs_in_a_row >= HANGS_IN_A_ROW:
-            raise _GivenUp(f"The worker timed out {HANGS_IN_A_ROW} times with no case passing in between.")
-        if not self._worker and not self._given_up:
-            for _ in range(_ATTEMPTS):
-                if not (fault := self._fault()):
-                    return
-            self._given_up = f"The device no longer works, even in a fresh process: {fault}"
+            self._given_up = f"The worker timed out {HANGS_IN_A_ROW} times with no case passing in between."
         if self._given_up:
             raise _GivenUp(self._given_up)
+        if self._worker and not (self._suspect and self._fault()):
+            return
+        for _ in range(_ATTEMPTS):
+            if not (fault := self._fault()):
+                return
+        self._given_up = f"The device no longer works, even in a fresh process: {fault}"
+        raise _GivenUp(self._given_up)
 
     def _fault(self) -> str | None:
         """What is wrong with the device in the worker, which is started if there is none, and closed on a fault."""
         try:
             if not self._worker:
                 self._start()
-            fault = self._run(tasks.check_device, self._target, self._quickest_pass and self._quickest_pass.name)
+            passed = self._quickest_pass.name if self._quickest_pass else None
+            fault = self._run(tasks.check_device, self._target, passed)
         except Lost as lost:
             return str(lost)
         if fault:

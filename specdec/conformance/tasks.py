@@ -62,9 +62,9 @@ def check_device(last_call: LastCall, target: Target, passed_before: str | None)
     def add(rig: Rig) -> None:
         rig.same("A sum", rig.put(torch.arange(4)) + 1, torch.arange(1, 5))
 
-    for case in (Case("add", add), *([_case(passed_before)] if passed_before else [])):
+    for case in (Case("backend/arithmetic", add), *([_case(passed_before)] if passed_before else [])):
         if (result := case.run(target.create)).status is Status.FAILED:
-            return result.detail
+            return f"{case.name}: {result.detail}"
     return None
 
 

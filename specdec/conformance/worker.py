@@ -4,7 +4,7 @@ This module imports no torch: the worker takes over its output first.
 """
 
 import faulthandler
-import multiprocessing
+import multiprocessing.process
 import os
 import signal
 import sys
@@ -94,6 +94,8 @@ class Worker:
                 os.killpg(cast(int, self._process.pid), signal.SIGKILL)
             self._process.join(_GRACE)
             self._output.close()
+            # One that is stuck in a driver outlives SIGKILL, and Python would wait for it at exit, for ever.
+            vars(multiprocessing.process)["_children"].discard(self._process)
 
     def _lost(self, cause: str, timed_out: bool) -> Lost:
         self._wait(_GRACE)

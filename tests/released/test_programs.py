@@ -56,6 +56,6 @@ def test_the_plugin_runs_every_model_on_its_own_ops(folder, plugin, model):
 
 @pytest.mark.slow
 def test_the_plugin_passes_the_kit(plugin):
-    statuses = {result.name: result.status.value for result in suite.run("frozen", {}).results}
+    statuses = {result.name: result.status.value for result in suite.run("frozen", {}, "!real-").results}
     assert [name for name, status in statuses.items() if status not in ("passed", "unsupported")] == []
     assert statuses["ops/attention/window/float32"] == "passed"

@@ -7,7 +7,8 @@ from hal.conformance.case import real_variants
 _BATCH = {"width": 2, "slots": list(range(299, 39, -2)), "kept": [at % 3 for at in range(130)], "capacity": 300}
 _PROMPT = {"width": 133, "slots": [4], "kept": [131]}
 _CONV = {"make": recurrent.conv}
-_SCAN = {"make": recurrent.selective_scan, "size": 16}
+# Among this many widely spread steps, the largest would magnify rounding past the tolerance.
+_SCAN = {"make": recurrent.selective_scan, "size": 16, "spread": 0.25}
 _DELTA = {"make": recurrent.gated_delta, "heads": 32, "key_heads": 16, "key_size": 128, "value_size": 128}
 _ROUTE = {"tokens": 300, "count": 8, "margin": 1e-4}
 
@@ -34,7 +35,8 @@ CASES = [
         "ops/selective_scan",
         recurrent.passes,
         {
-            "prompt": {**_SCAN, **_PROMPT, "channels": 5120, "rank": 160},
+            "verify": {**_SCAN, **recurrent.VERIFY, "channels": 5120, "rank": 160},
+            "prompt": {**_SCAN, **_PROMPT, "channels": 256, "rank": 160},
             "130-requests": {**_SCAN, **_BATCH, "channels": 64, "rank": 8},
         },
     ),
@@ -43,7 +45,7 @@ CASES = [
         recurrent.passes,
         {
             "verify": {**_DELTA, **recurrent.VERIFY},
-            "prompt": {**_DELTA, **_PROMPT},
+            "prompt": {**_DELTA, **_PROMPT, "width": 70, "kept": [67]},
             "130-requests": {**_DELTA, **_BATCH, "heads": 2, "key_heads": 1, "key_size": 32, "value_size": 32},
         },
     ),

@@ -8,10 +8,11 @@ import hal
 from hal.conformance import CASES, Status
 
 create = partial(hal.load_backend, "ascend")
-UNSUPPORTED = ("/float32", "/float64", "/odd-head-size", "/overlapped")
+UNSUPPORTED = ("/float32", "/float64", "/odd-head-size", "/overlapped", "/real-head-256")
+MARKED = [pytest.param(case, marks=[pytest.mark.slow] if "/real-" in case.name else []) for case in CASES]
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+@pytest.mark.parametrize("case", MARKED, ids=lambda case: case.name)
 def test_the_backend_conforms(npu, case):
     result = case.run(create)
     expected = Status.UNSUPPORTED if any(word in case.name for word in UNSUPPORTED) else Status.PASSED

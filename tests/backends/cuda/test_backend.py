@@ -39,6 +39,13 @@ def backend():
 
 
 @needs_gpu
+def test_it_describes_its_chip_and_driver(backend):
+    facts = backend.describe()
+    assert facts["chip"] == hal.Backend.describe(backend)["chip"] == torch.cuda.get_device_name()
+    assert int(facts["driver"].removeprefix("CUDA ").partition(".")[0]) >= 11
+
+
+@needs_gpu
 @pytest.mark.parametrize("swallowed", [False, True])
 def test_a_failed_capture_leaves_everything_usable(backend, swallowed):
     x = torch.ones(4, device=backend.device)

@@ -146,7 +146,7 @@ OWN = [
 ALL = [*CASES, *select(OWN + REAL_SIZES, "!float64")]
 if not GPU:  # The stand-in has no graphs, and is slow: the long attention cases run in float16 alone.
     ALL = [
-        *select(CASES, "ops/ !bfloat16"),
+        *select(CASES, "ops/ !bfloat16 !real-"),
         *select(OWN, "!attention/ !bfloat16 !float64"),
         *select(OWN, "attention/ /float16"),
         *select(OWN, "attention/far-blocks"),

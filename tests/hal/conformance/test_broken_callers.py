@@ -119,7 +119,7 @@ def test_the_kit_catches_padding_that_writes_to_a_live_slot(monkeypatch):
         buffer.view(len(values)).copy_(values)
 
     monkeypatch.setattr(StaticBuffer, "write", leave_stale_rows)
-    assert "Replay reached live state" in failures(cpu, "graphs/batches")["graphs/batches/padded"]
+    assert "Replay reached live state" in failures(cpu, "graphs/batches !real-")["graphs/batches/padded"]
 
 
 def test_the_kit_catches_padding_whose_block_table_names_a_live_block(monkeypatch):
@@ -129,7 +129,7 @@ def test_the_kit_catches_padding_whose_block_table_names_a_live_block(monkeypatc
         "buffer",
         lambda self, name, *a, **traits: buffer(self, name, *a, pad=name == "table", **traits),
     )
-    assert "Replay reached live state" in failures(cpu, "graphs/batches")["graphs/batches/padded"]
+    assert "Replay reached live state" in failures(cpu, "graphs/batches !real-")["graphs/batches/padded"]
 
 
 def test_the_kit_catches_capture_on_live_requests(monkeypatch):

@@ -8,15 +8,14 @@ from torch.nn import functional
 
 import hal
 from hal.ops import sampling
-from tests.support.kit import failures
+from tests.support.kit import failures, with_kernel
 
 SOUND = hal.Ops()
 
 
 def complaint_of(case, kernel):
     """What `case` says of a backend that has `kernel` for the case's op."""
-    ops = type("BrokenOps", (hal.Ops,), {case.partition("/")[0]: staticmethod(kernel)})
-    return failures(type("Broken", (hal.Backend,), {"ops": ops()}), f"ops/{case}")[f"ops/{case}"]
+    return failures(with_kernel(case.partition("/")[0], kernel), f"ops/{case}")[f"ops/{case}"]
 
 
 def no_causal_mask(queries, cache, batch, scale, window):

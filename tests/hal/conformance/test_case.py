@@ -11,14 +11,17 @@ from hal.conformance import CASES, Status, select
 from hal.ops.reference import KERNELS
 from tests.support.kit import failures
 
+SIZES = pytest.mark.parametrize("size", ["!real-", pytest.param("real-", marks=pytest.mark.slow)])
 
-def run(create, words=""):
+
+def run(create, words):
     return {case.name: case.run(create) for case in select(CASES, words)}
 
 
 def test_names_are_unique_and_cover_every_kernel():
     assert len({case.name for case in CASES}) == len(CASES)
     assert all(select(CASES, f"ops/{kernel}/") for kernel in KERNELS)
+    assert all(select(CASES, f"ops/{kernel}/real-") for kernel in KERNELS)
 
 
 def test_select_wants_every_word_and_no_negated_one():
@@ -26,14 +29,16 @@ def test_select_wants_every_word_and_no_negated_one():
     assert names == ["ops/attention/window/float64", "ops/attention/window/float32"]
 
 
-def test_a_bare_backend_passes_all_but_the_graphs_that_it_lacks():
-    for name, result in run(hal.Backend).items():
+@SIZES
+def test_a_bare_backend_passes_all_but_the_graphs_that_it_lacks(size):
+    for name, result in run(hal.Backend, size).items():
         expected = (Status.UNSUPPORTED, "the backend has no graphs") if "graphs/" in name else (Status.PASSED, "")
         assert (result.status, result.detail) == expected, name
 
 
-def test_the_example_vendor_passes_all_that_it_declares():
-    for name, result in run(Acme).items():
+@SIZES
+def test_the_example_vendor_passes_all_that_it_declares(size):
+    for name, result in run(Acme, size).items():
         declared = not name.endswith(("/float64", "/float16", "/overlapped"))
         assert result.status is (Status.PASSED if declared else Status.UNSUPPORTED), result
 
@@ -61,7 +66,7 @@ class Strict(Acme):
 
 
 def test_cases_adopt_what_settle_adjusts_and_report_what_it_refuses():
-    results = run(Strict, "!float64 !float32 !/float16")
+    results = run(Strict, "!float64 !float32 !/float16 !real-")
     assert not [result for result in results.values() if result.status is Status.FAILED]
     assert results["ops/attention/prompt/bfloat16"].status is Status.PASSED
     assert results["graphs/batches/padded"].status is Status.PASSED
@@ -116,3 +121,10 @@ def test_an_error_in_a_backend_fails_the_case_with_its_trace_and_the_backend_is_
 )
 def test_a_wrong_member_fails_its_case(members, case):
     assert list(failures(type("Broken", (hal.Backend,), members), "backend/")) == [case]
+
+
+def test_by_default_a_backend_describes_what_torch_knows(monkeypatch):
+    assert hal.Backend().describe() == {"device": "cpu"}
+    monkeypatch.setattr(torch.xpu, "get_device_name", lambda device: f"Chip {device.index}")
+    other = type("Other", (hal.Backend,), {"device": torch.device("xpu", 1)})
+    assert other().describe() == {"device": "xpu:1", "chip": "Chip 1"}

@@ -6,27 +6,10 @@ import sys
 
 import pytest
 
-import hal
 from specdec.cli import main
 from specdec.conformance.suite import CASES
 
 PLUGIN = "specdec.conformance.pytest_plugin"
-
-
-@pytest.fixture
-def broken_swiglu(monkeypatch):
-    """Every backend loaded meanwhile has a wrong activation, and a norm that raises text meant for a terminal."""
-
-    class Ops(hal.Ops):
-        def swiglu(self, x):
-            return x.chunk(2, -1)[0].clone()
-
-        def rms_norm(self, x, norm):
-            raise RuntimeError("\x1b[2J[bold]")
-
-    monkeypatch.setattr(
-        hal, "load_backend", lambda name: type("Broken", (hal.Backend,), {"name": name, "ops": Ops()})()
-    )
 
 
 def command(capsys, *arguments):
@@ -44,22 +27,25 @@ def test_the_table_tells_passed_from_unsupported(capsys):
 
 def test_json_lists_each_case_and_options_reach_the_backend(capsys):
     options = '{"sanitize": true}'
-    status, out, _ = command(capsys, "--backend", "cpu", "--backend-options", options, "-k", "graphs/replay", "--json")
+    status, out, _ = command(
+        capsys, "--backend", "cpu", "--backend-options", options, "-k", "graphs/replay !real-", "--json"
+    )
     report = json.loads(out)
     assert (status, report["conforms"], report["options"]) == (0, True, {"sanitize": True})
+    assert list(report) == ["backend", "options", "selection", "results", "unavailable", "conforms", "counts"]
+    assert list(report["results"][0]) == ["name", "status", "detail", "trace", "seconds"]
     statuses = {result["name"]: result["status"] for result in report["results"]}
     assert (statuses["graphs/replay/plain-torch"], statuses["graphs/replay/no-python"]) == ("passed", "unsupported")
     assert report["counts"] == {"passed": len(statuses) - 1, "failed": 0, "unsupported": 1, "not run": 0}
 
 
-@pytest.mark.usefixtures("broken_swiglu")
-def test_failures_exit_1_and_are_named(capsys, monkeypatch):
+def test_failures_exit_1_and_are_named(capsys, monkeypatch, faulty):
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
-    status, out, _ = command(capsys, "--backend", "acme", "-k", "ops/ one-row float32")
+    status, out, _ = command(capsys, *faulty(float32="wrong", float16="tell"), "-k", "swiglu/one-row")
     assert status == 1
     assert "Failed ops/swiglu/one-row/float32: The activation differs in" in out
-    assert r"RuntimeError: \x1b[2J[bold]" in out
-    assert "Backend 'acme' does not conform" in out
+    assert r"kernels \x1b[2J[bold]" in out
+    assert "Backend 'faulty' does not conform" in out
 
 
 def test_a_run_in_which_nothing_passed_is_no_pass(capsys):
@@ -81,6 +67,7 @@ def test_a_backend_that_cannot_be_loaded_exits_2_with_every_case_not_run(capsys,
     ("arguments", "cause"),
     [
         (["-k", "conv2d"], "No case matches 'conv2d'"),
+        *((["--timeout", seconds], "--timeout must be a number above 0") for seconds in ("0", "-1", "nan", "inf")),
         (["--backend-options", "[1]"], "must be a JSON object"),
         (["--backend-options", '{"sanitise": true}'], "Did you mean 'sanitize'?"),
     ],
@@ -119,9 +106,10 @@ def test_the_plugin_skips_what_is_unsupported(vendor_pytest):
     assert "unsupported (declared): a sanitizing backend" in out
 
 
-@pytest.mark.usefixtures("broken_swiglu")
+@pytest.mark.usefixtures("faulty")
 def test_the_plugin_fails_what_is_wrong(vendor_pytest):
-    status, out = vendor_pytest("--hal-backend", "acme", "-k", "swiglu/one-row/float32")
+    options = '--hal-backend-options={"folder": ".", "float32": "wrong"}'
+    status, out = vendor_pytest("--hal-backend", "faulty", options, "-k", "swiglu/one-row/float32")
     assert status == pytest.ExitCode.TESTS_FAILED
     assert "The activation differs in" in out
 
