@@ -144,8 +144,8 @@ class Pages:
         block_bytes = layer.PARTS * self.block_size * math.prod(layer.entry) * rig.dtype.itemsize
         wanted = min(max(blocks, slots // self.block_size + 2), _MOST_BYTES // block_bytes)
         self.blocks = max(wanted, 1 + sum(self._needs(lengths)))
-        self.cache: Any = layer.new_cache(rig.ops, self.blocks, self.block_size, rig.dtype, rig.backend.device)
-        self.parts = layer.parts(self.cache)
+        cache: Any = layer.new_cache(rig.ops, self.blocks, self.block_size, rig.dtype, rig.backend.device)
+        self.cache, self.parts = cache, layer.parts(cache)
 
     def batch(self, lengths: Sequence[int], width: int) -> Batch:
         """Requests in blocks from all over the cache. The first ends in its last block."""
