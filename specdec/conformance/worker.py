@@ -138,7 +138,7 @@ def _ending(status: int | None) -> str:
 
 
 def _serve(tasks: Connection, output: Connection, last_call: LastCall) -> None:
-    os.setsid()  # Ctrl-C then reaches the parent alone, which can end this process with all its children.
+    os.setpgrp()  # Ctrl-C then reaches the parent alone, which can end this process with all its children.
     for stream in (1, 2):
         os.dup2(output.fileno(), stream)
     sys.stdout = sys.stderr  # which is not block-buffered
