@@ -1,6 +1,6 @@
 """A process that runs the backend's code, so that a crash or a hang costs one task and not the run.
 
-This module imports no torch: the worker takes over its output first.
+This module imports no torch: the worker sets up its output and its threads first.
 """
 
 import faulthandler
@@ -142,6 +142,8 @@ def _serve(tasks: Connection, output: Connection, last_call: LastCall) -> None:
     for stream in (1, 2):
         os.dup2(output.fileno(), stream)
     sys.stdout = sys.stderr  # which is not block-buffered
+    # By default OpenMP's threads spin for milliseconds after each op, which wastes a busy host's cores.
+    os.environ.setdefault("GOMP_SPINCOUNT", "3000")
     faulthandler.enable()
     faulthandler.register(signal.SIGTERM, chain=True)
     threading.Thread(target=_end_with_parent, daemon=True).start()
