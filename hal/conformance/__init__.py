@@ -4,7 +4,7 @@ for case in select(CASES, "attention float32"):
     result = case.run(MyBackend)
 """
 
-from hal.conformance import dense, graphs, latent, members, paged, programs, real, recurrent, routed, tokens
+from hal.conformance import dense, features, graphs, latent, members, paged, programs, real, recurrent, routed, tokens
 from hal.conformance.case import Case, Result, Status, select
 
 CASES: tuple[Case, ...] = (
@@ -18,6 +18,7 @@ CASES: tuple[Case, ...] = (
     *graphs.CASES,
     *programs.CASES,
     *real.CASES,
+    *features.CASES,
 )
 
 __all__ = ["CASES", "Case", "Result", "Status", "select"]

@@ -31,6 +31,13 @@ def rms_norm(rig: Rig, tokens: int, size: int, scale: float = 1, eps: float = 2*
     rig.close_to("The norm", actual, REFERENCE.rms_norm(*widened(arguments)))
 
 
+def add_rms_norm(rig: Rig, tokens: int, size: int, scale: float = 1, eps: float = 2**-17) -> None:
+    arguments = rig.randn(tokens, size, scale=scale), rig.randn(tokens, size, scale=scale), random_norm(rig, size, eps)
+    actual, expected = rig.ops.add_rms_norm(*rig.input(arguments)), REFERENCE.add_rms_norm(*widened(arguments))
+    for what, one, wanted in zip(("The norm", "The sum"), actual, expected, strict=True):
+        rig.close_to(what, rig.result(one), wanted)
+
+
 def swiglu(rig: Rig, tokens: int, size: int, scale: float = 1) -> None:
     x = rig.randn(tokens, 2 * size, scale=scale)
     rig.close_to("The activation", rig.result(rig.ops.swiglu(rig.input(x))), REFERENCE.swiglu(widened(x)))

@@ -1,6 +1,7 @@
 """Cases for `rope_cache` and `attention`."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,6 +9,7 @@ from torch import Tensor
 from hal.conformance.case import variants
 from hal.conformance.dense import random_norm
 from hal.conformance.rig import REFERENCE, Rig, require, widened
+from hal.ops.reference import Ops
 from hal.ops.types import Batch, KVCache
 
 Shape = tuple[int, int, int]  # heads, KV heads, head size
@@ -30,6 +32,11 @@ def batch_of(
 def random_rotary(rig: Rig, tokens: int, size: int) -> Tensor:
     angles = rig.randn(tokens, size // 2, scale=3).float()
     return torch.cat([angles.cos(), angles.sin()], -1)
+
+
+def prepare(ops: Ops, wanted: bool, rotary: Tensor, batch: Batch, dtype: torch.dtype) -> dict[str, Any]:
+    """The keywords that hand an op the result of `prepare_rope`, if that is `wanted`."""
+    return {"prepared": ops.prepare_rope(rotary, batch, dtype)} if wanted else {}
 
 
 def _scene(
@@ -72,6 +79,7 @@ def rope_cache(
     padding: int = 0,
     turning: int | None = None,
     normed: bool = False,
+    prepared: bool = False,
 ) -> None:
     heads, kv_heads, size = shape
     before, batch = _scene(rig, shape, block_size, lengths, width, padding)
@@ -81,7 +89,10 @@ def rope_cache(
     norms = (random_norm(rig, size), random_norm(rig, size, eps=0.5)) if normed else None
 
     cache, wanted = rig.cache(before), widened(before)
-    queries = rig.ops.rope_cache(rig.input(qkv), rig.input(rotary), cache, rig.input(batch), rig.input(norms))
+    angles, where = rig.input((rotary, batch))
+    keywords = prepare(rig.ops, prepared, angles, where, rig.dtype)
+    for _ in range(1 + prepared):  # What was prepared must serve a second layer too.
+        queries = rig.ops.rope_cache(rig.input(qkv), angles, cache, where, rig.input(norms), **keywords)
     expected = REFERENCE.rope_cache(widened(qkv), rotary, wanted, batch, widened(norms))
     rig.close_to("The query tensor", rig.result(queries), expected)
 

@@ -50,11 +50,24 @@ def gated_delta(rig: Rig, heads: int, key_heads: int, key_size: int, value_size:
     return Subject("gated_delta", columns, layer, wide(rig.randn(capacity, heads, key_size, value_size)))
 
 
-def passes(rig: Rig, make: Callable[..., Subject], width: int, slots: list[int], kept: list[int], **sizes: int) -> None:
-    """A pass that keeps nothing, and then the same pass keeping some tokens, on views of one wide tensor."""
+def passes(
+    rig: Rig,
+    make: Callable[..., Subject],
+    width: int,
+    slots: list[int],
+    kept: list[int],
+    own_state: bool = False,
+    **sizes: int,
+) -> None:
+    """A pass that keeps nothing, and then the same pass keeping some tokens, on views of one wide tensor.
+
+    With `own_state`, the table is from `new_delta_state`.
+    """
     subject = make(rig, **sizes)
     joined, rows = rig.randn(len(slots) * width, sum(subject.columns)), torch.tensor(slots)
-    state, expected_state = rig.put(subject.state), widened(subject.state)
+    state = _own_table(rig, subject.state) if own_state else rig.put(subject.state)
+    before = subject.state.to(state.dtype)
+    expected_state = widened(before)
     given: Any = *rig.input(joined).split(subject.columns, 1), rig.input(subject.layer), state, rig.input(rows)
     exact: Any = *widened(joined).split(subject.columns, 1), widened(subject.layer), expected_state, rows
     op, reference = getattr(rig.ops, subject.op), getattr(REFERENCE, subject.op)
@@ -62,7 +75,7 @@ def passes(rig: Rig, make: Callable[..., Subject], width: int, slots: list[int],
     expected = reference(*exact, None)
     real = (rows > 0).repeat_interleave(width)
     rig.close_to("The output", rig.result(op(*given, None))[real], expected[real])
-    rig.same("After a pass that keeps nothing, the state", state, subject.state)
+    rig.same("After a pass that keeps nothing, the state", state, before)
 
     counts = torch.tensor(kept)
     actual, after = rig.result(op(*given, rig.input(counts))), rig.get(state)
@@ -76,7 +89,14 @@ def passes(rig: Rig, make: Callable[..., Subject], width: int, slots: list[int],
         if slot in advanced:
             rig.close_to(f"The state of slot {slot}", after[slot], expected_state[slot])
         else:
-            rig.same(f"Slot {slot} kept no token, but its state", after[slot], subject.state[slot])
+            rig.same(f"Slot {slot} kept no token, but its state", after[slot], before[slot])
+
+
+def _own_table(rig: Rig, contents: Tensor) -> Tensor:
+    state = rig.ops.new_delta_state(tuple(contents.shape), rig.dtype, rig.backend.device)
+    require(state.dtype in (rig.dtype, contents.dtype), f"A new state is {state.dtype}: neither wide nor the model's.")
+    rig.same("A new state", state, torch.zeros_like(contents))
+    return state.copy_(rig.put(contents))
 
 
 STEP = {"width": 1, "slots": [5, 2], "kept": [1, 1]}

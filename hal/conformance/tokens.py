@@ -91,19 +91,23 @@ def random_draw(
     )
 
 
-def sample(rig: Rig, options: Options, **sizes: Any) -> None:
+def promised(promise: str | None) -> dict[str, Any]:
+    return {promise: True} if promise else {}
+
+
+def sample(rig: Rig, options: Options, promise: str | None = None, **sizes: Any) -> None:
     draw = random_draw(rig, options, **sizes)
-    actual = rig.result(rig.ops.sample(*rig.input(draw)), torch.int64)
+    actual = rig.result(rig.ops.sample(*rig.input(draw), **promised(promise)), torch.int64)
     rig.same("The choice of tokens", actual, REFERENCE.sample(widened(draw.logits), *draw[1:]))
 
 
-def sample_nan(rig: Rig) -> None:
+def sample_nan(rig: Rig, options: Options, promise: str | None = None) -> None:
     """Rows of NaN or infinite logits, as padding may give, stay in range and leave their neighbours alone."""
     logits = rig.randn(REQUESTS, 4, VOCABULARY)
     logits[0], logits[1], logits[2, :, ::3], logits[3], logits[4, :, 5] = (*[torch.nan] * 3, -torch.inf, torch.inf)
     logits[5:, :, ::2] = -torch.inf
-    arguments = random_state(rig, MIXED), torch.arange(REQUESTS), rig.randint(VOCABULARY, REQUESTS, 3)
-    actual = rig.result(rig.ops.sample(rig.input(logits), *rig.input(arguments)), torch.int64)
+    arguments = random_state(rig, options), torch.arange(REQUESTS), rig.randint(VOCABULARY, REQUESTS, 3)
+    actual = rig.result(rig.ops.sample(rig.input(logits), *rig.input(arguments), **promised(promise)), torch.int64)
     require(((actual >= 0) & (actual < VOCABULARY)).all(), f"Tokens are out of range: {actual.tolist()}.")
     rig.same("The choice beside NaN rows", actual[5:], REFERENCE.sample(widened(logits), *arguments)[5:])
 
@@ -167,7 +171,7 @@ CASES = [
             "large-vocabulary": {"options": MIXED, "requests": 3, "rows": 2, "pending": 1, "size": 9001},
         },
     ),
-    *variants("ops/sample", sample_nan, {"nan-logits": {}}),
+    *variants("ops/sample", sample_nan, {"nan-logits": {"options": MIXED}}),
     *variants(
         "ops/lookup",
         lookup,

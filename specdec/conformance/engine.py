@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import hal
-from hal.conformance.case import Case
+from hal.conformance.case import Case, real_variants
 from hal.conformance.graphs import require_graphs
 from hal.conformance.rig import TOLERANCE, Rig, Unsupported, dtype_name, require
 from specdec.conformance.comparison import require_full_steps, require_same
@@ -50,6 +50,36 @@ SETUPS: dict[str, dict[str, Any]] = {
     "chunked-prefill": {"max_num_batched_tokens": 24},
 }
 
+# The second layer sees two tokens, so that a length off by one changes the token.
+_WINDOWED: dict[str, Any] = {
+    "model_type": "qwen2",
+    "use_sliding_window": True,
+    "sliding_window": 2,
+    "max_window_layers": 1,
+}
+# The families that are run with their own MTP heads, as changes to the config, at their published head sizes.
+_EVERY_EXPERT = {"n_routed_experts": 4, "num_experts_per_tok": 4}  # since rounding may change a choice among them
+MTP_FAMILIES: dict[str, dict[str, Any]] = {
+    "deepseek": {
+        **_EVERY_EXPERT,
+        "model_type": "deepseek_v3",
+        "num_key_value_heads": 4,
+        "head_dim": 64,
+        "q_lora_rank": 64,
+        "first_k_dense_replace": 1,
+        "moe_intermediate_size": 32,
+        "n_group": 1,
+        "topk_group": 1,
+    },
+    "qwen3.5": {
+        "model_type": "qwen3_5_text",
+        "head_dim": 256,
+        "layer_types": ["linear_attention", "full_attention"],
+        "linear_num_key_heads": 1,
+        "linear_num_value_heads": 2,
+    },
+}
+
 
 @dataclass(frozen=True)
 class _Run:
@@ -58,11 +88,11 @@ class _Run:
     stats: dict[str, Any]
 
 
-def same_as_plain(rig: Rig, drafter: Drafter | None, setup: Mapping[str, Any]) -> None:
+def same_as_plain(rig: Rig, drafter: Drafter | None, setup: Mapping[str, Any], family: str | None = None) -> None:
     graphed = setup.get("graph_config", {}).get("mode", "none") != "none"
     if graphed:
         require_graphs(rig)
-    job = _Job(rig)
+    job = _Job(rig, family)
     run = job.run(rig.create(), drafter, setup)
     _compare(rig, "Against plain eager decoding", run, job.run(rig.create(), None, SETUPS["none"]))
     if graphed:
@@ -101,14 +131,14 @@ def _check_acceptance(rig: Rig, drafter: Drafter, run: _Run) -> None:
 class _Job:
     """The same prompts for the same model, on any backend and with any options."""
 
-    def __init__(self, rig: Rig) -> None:
-        heads, kv_heads, head_size = shape = rig.ordinary_shape()
-        rig.settle(shape, 16, SEATS, CONTEXT)
+    def __init__(self, rig: Rig, family: str | None = None) -> None:
+        own = MTP_FAMILIES[family] if family else _WINDOWED
+        heads, kv_heads, head_size = rig.ordinary_shape()
+        rig.settle((heads, kv_heads, max(head_size, own.get("head_dim", 0))), 16, SEATS, CONTEXT)
         self._dtype = rig.dtype
         self._folder = Path(rig.cleanup.enter_context(tempfile.TemporaryDirectory()))
         self._prompts = [{"prompt_token_ids": rig.randint(VOCABULARY, length).tolist()} for length in PROMPT_LENGTHS]
         self._config = {
-            "model_type": "qwen2",
             "vocab_size": VOCABULARY,
             "hidden_size": 64,
             "intermediate_size": 80,
@@ -117,11 +147,8 @@ class _Job:
             "num_key_value_heads": kv_heads,
             "head_dim": head_size,
             "max_position_embeddings": CONTEXT,
-            # The second layer sees two tokens, so that a length off by one changes the token.
-            "use_sliding_window": True,
-            "sliding_window": 2,
-            "max_window_layers": 1,
             "initializer_range": 0.15,  # large enough for attention to be sharp and to decide the token
+            **own,
         }
 
     def run(self, backend: hal.Backend, drafter: Drafter | None, setup: Mapping[str, Any]) -> _Run:
@@ -155,6 +182,11 @@ CASES = [
         for name, drafter in DRAFTERS.items()
         for variant, setup in SETUPS.items()
         if drafter or variant != "none"
+    ),
+    *real_variants(
+        "engine/mtp",
+        partial(same_as_plain, drafter=Drafter("mtp"), setup=SETUPS["padded"]),
+        {family: {"family": family} for family in MTP_FAMILIES},
     ),
     *(
         Case(

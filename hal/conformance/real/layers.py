@@ -4,12 +4,12 @@ from hal.conformance import dense, recurrent, routed
 from hal.conformance.case import real_variants
 
 # 130 requests of two tokens, in slots up to 299.
-_BATCH = {"width": 2, "slots": list(range(299, 39, -2)), "kept": [at % 3 for at in range(130)], "capacity": 300}
+BATCH = {"width": 2, "slots": list(range(299, 39, -2)), "kept": [at % 3 for at in range(130)], "capacity": 300}
 _PROMPT = {"width": 133, "slots": [4], "kept": [131]}
 _CONV = {"make": recurrent.conv}
 # Among this many widely spread steps, the largest would magnify rounding past the tolerance.
 _SCAN = {"make": recurrent.selective_scan, "size": 16, "spread": 0.25}
-_DELTA = {"make": recurrent.gated_delta, "heads": 32, "key_heads": 16, "key_size": 128, "value_size": 128}
+DELTA = {"make": recurrent.gated_delta, "heads": 32, "key_heads": 16, "key_size": 128, "value_size": 128}
 _ROUTE = {"tokens": 300, "count": 8, "margin": 1e-4}
 
 CASES = [
@@ -29,7 +29,7 @@ CASES = [
     *real_variants(
         "ops/conv",
         recurrent.passes,
-        {"prompt": {**_CONV, **_PROMPT, "channels": 8192}, "130-requests": {**_CONV, **_BATCH, "channels": 256}},
+        {"prompt": {**_CONV, **_PROMPT, "channels": 8192}, "130-requests": {**_CONV, **BATCH, "channels": 256}},
     ),
     *real_variants(
         "ops/selective_scan",
@@ -37,16 +37,16 @@ CASES = [
         {
             "verify": {**_SCAN, **recurrent.VERIFY, "channels": 5120, "rank": 160},
             "prompt": {**_SCAN, **_PROMPT, "channels": 256, "rank": 160},
-            "130-requests": {**_SCAN, **_BATCH, "channels": 64, "rank": 8},
+            "130-requests": {**_SCAN, **BATCH, "channels": 64, "rank": 8},
         },
     ),
     *real_variants(
         "ops/gated_delta",
         recurrent.passes,
         {
-            "verify": {**_DELTA, **recurrent.VERIFY},
-            "prompt": {**_DELTA, **_PROMPT, "width": 70, "kept": [67]},
-            "130-requests": {**_DELTA, **_BATCH, "heads": 2, "key_heads": 1, "key_size": 32, "value_size": 32},
+            "verify": {**DELTA, **recurrent.VERIFY},
+            "prompt": {**DELTA, **_PROMPT, "width": 70, "kept": [67]},
+            "130-requests": {**DELTA, **BATCH, "heads": 2, "key_heads": 1, "key_size": 32, "value_size": 32},
         },
     ),
     *real_variants(

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from hal.conformance.dense import random_norm
-from hal.conformance.paged import batch_of, random_rotary
+from hal.conformance.paged import batch_of, prepare, random_rotary
 from hal.conformance.rig import Rig
+from hal.ops.latent import pages_of
 from hal.ops.reference import Ops
-from hal.ops.types import Batch, KVCache
+from hal.ops.types import Batch, KVCache, LatentCache
 
 FAR = 2**16 + 64  # blocks or slots, so that the last ids need more than 16 bits
 _MOST_BYTES = 270 * 10**6
@@ -29,6 +30,7 @@ class Grouped:
     size: int
     turning: int | None = None  # channels, if not all
     window: int | None = None
+    prepared: bool = False  # by `prepare_rope`
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -45,6 +47,10 @@ class Grouped:
     def parts(self, cache: KVCache) -> tuple[Tensor, ...]:
         return cache.keys, cache.values
 
+    def by_part(self, entries: Sequence[Tensor]) -> Sequence[Tensor]:
+        """`PARTS` tensors of entries, as one for each of `parts`."""
+        return entries
+
     def joined(self, parts: Sequence[Tensor]) -> KVCache:
         return KVCache(*parts)
 
@@ -55,7 +61,7 @@ class Grouped:
 
     def write(self, ops: Ops, tokens: tuple[Any, ...], cache: KVCache, batch: Batch) -> Tensor:
         qkv, rotary, norms = tokens
-        return ops.rope_cache(qkv, rotary, cache, batch, norms)
+        return ops.rope_cache(qkv, rotary, cache, batch, norms, **prepare(ops, self.prepared, rotary, batch, qkv.dtype))
 
     def laid_out(self, queries: Tensor) -> tuple[Tensor, ...]:
         """(tokens, heads, size) as `attend` takes it."""
@@ -79,6 +85,8 @@ class Latent:
     heads: int
     latent: int = 512
     turning: int = 64
+    split: bool = False
+    prepared: bool = False
 
     @property
     def size(self) -> int:
@@ -88,11 +96,17 @@ class Latent:
     def entry(self) -> tuple[int, ...]:
         return (self.size,)
 
-    def new_cache(self, ops: Ops, blocks: int, block_size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-        return ops.new_latent_cache((blocks, block_size, self.size), dtype, device)
+    def new_cache(
+        self, ops: Ops, blocks: int, block_size: int, dtype: torch.dtype, device: torch.device
+    ) -> LatentCache:
+        keywords = {"split": self.latent} if self.split else {}
+        return ops.new_latent_cache((blocks, block_size, self.size), dtype, device, **keywords)
 
-    def parts(self, cache: Tensor) -> tuple[Tensor, ...]:
-        return (cache,)
+    def parts(self, cache: LatentCache) -> tuple[Tensor, ...]:
+        return pages_of(cache)
+
+    def by_part(self, entries: Sequence[Tensor]) -> Sequence[Tensor]:
+        return entries[0].split([self.latent, self.turning], -1) if self.split else entries
 
     def joined(self, parts: Sequence[Tensor]) -> Tensor:
         return parts[0]
@@ -101,14 +115,16 @@ class Latent:
         queries, rows = rig.randn(tokens, self.heads, 128 + self.turning), rig.randn(tokens, self.size, scale=2)
         return queries, rows, random_rotary(rig, tokens, self.turning), random_norm(rig, self.latent)
 
-    def write(self, ops: Ops, tokens: tuple[Any, ...], cache: Tensor, batch: Batch) -> Tensor:
+    def write(self, ops: Ops, tokens: tuple[Any, ...], cache: LatentCache, batch: Batch) -> Tensor:
         queries, rows, rotary, norm = tokens
-        return ops.latent_cache(queries, rows, rotary, norm, cache, batch)
+        return ops.latent_cache(
+            queries, rows, rotary, norm, cache, batch, **prepare(ops, self.prepared, rotary, batch, rows.dtype)
+        )
 
     def laid_out(self, queries: Tensor) -> tuple[Tensor, ...]:
         return tuple(part.contiguous() for part in queries.transpose(0, 1).split([self.latent, self.turning], 2))
 
-    def attend(self, ops: Ops, queries: tuple[Tensor, ...], cache: Tensor, batch: Batch) -> Tensor:
+    def attend(self, ops: Ops, queries: tuple[Tensor, ...], cache: LatentCache, batch: Batch) -> Tensor:
         return ops.latent_attention(queries[0], queries[1], cache, batch, _scale(self.size))
 
     def by_token(self, output: Tensor) -> Tensor:
@@ -138,7 +154,7 @@ class Pages:
         blocks: int = 0,
         graphs: int = 0,
     ) -> None:
-        self._rig = rig
+        self._rig, self._layer = rig, layer
         self.block_size = rig.settle(layer.shape, block_size, len(lengths), max(lengths), graphs)
         self.columns = max(self._needs(lengths))
         block_bytes = layer.PARTS * self.block_size * math.prod(layer.entry) * rig.dtype.itemsize
@@ -156,7 +172,7 @@ class Pages:
 
     def store(self, table: Tensor, entries: Sequence[Tensor]) -> None:
         """Put one request's entries, (length, ...) for each part, in its blocks. NaN fills up the last."""
-        for pages, own in zip(self.parts, entries, strict=True):
+        for pages, own in zip(self.parts, self._layer.by_part(entries), strict=True):
             rest = own.new_full((-len(own) % self.block_size, *own.shape[1:]), torch.nan)
             blocks = torch.cat([own, rest]).unflatten(0, (-1, self.block_size))
             pages[self._rig.put(table[: len(blocks)].long())] = self._rig.put(blocks)

@@ -8,16 +8,17 @@ from torch import Tensor
 
 from hal.conformance.case import REAL, real_variants, variants
 from hal.conformance.rig import REFERENCE, Rig, require, widened
-from hal.conformance.tokens import MIXED, Draw, Options, lookup, random_draw
+from hal.conformance.tokens import MIXED, Draw, Options, lookup, promised, random_draw
 
 QWEN = 151936
 # What float32 may get wrong: a score, and the mass of many thousands of tokens.
 SCORE_SLACK, MASS_SLACK = 1e-4, 1e-3
 
 
-def sample(rig: Rig, options: Options, **sizes: Any) -> None:
+def sample(rig: Rig, options: Options, promise: str | None = None, **sizes: Any) -> None:
     draw = random_draw(rig, options, **sizes)
-    check_tokens("The choice of tokens", draw, rig.result(rig.ops.sample(*rig.input(draw)), torch.int64))
+    actual = rig.result(rig.ops.sample(*rig.input(draw), **promised(promise)), torch.int64)
+    check_tokens("The choice of tokens", draw, actual)
 
 
 def check_tokens(what: str, draw: Draw, actual: Tensor) -> None:
@@ -52,7 +53,7 @@ def _changes_scores(draw: Draw) -> bool:
     return any(table[draw.slots].any() for table in tables)
 
 
-def _edges(size: int) -> list[int]:
+def token_edges(size: int) -> list[int]:
     """Tokens on both sides of what 16 and 17 bits hold, and in the last tile."""
     return [2**16 - 1, 2**16, 2**17, size - 70, size - 1]
 
@@ -68,14 +69,14 @@ CASES = [
                 "rows": 2,
                 "size": 151665,
                 "lead": 6,
-                "leaders": _edges(151665),
+                "leaders": token_edges(151665),
             },
             "every-option": {
                 "options": MIXED,
                 "rows": 2,
                 "size": QWEN,
                 "lead": 12,
-                "leaders": _edges(QWEN),
+                "leaders": token_edges(QWEN),
                 "bias": True,
             },
             "temperature": {"options": {"temperature": [1, 0.6]}, "requests": 4, "rows": 2, "size": 248320},

@@ -8,7 +8,7 @@ import hal
 from hal.conformance import CASES, Status
 
 create = partial(hal.load_backend, "ascend")
-UNSUPPORTED = ("/float32", "/float64", "/odd-head-size", "/overlapped", "/real-head-256")
+UNSUPPORTED = ("/float32", "/float64", "/overlapped")
 MARKED = [pytest.param(case, marks=[pytest.mark.slow] if "/real-" in case.name else []) for case in CASES]
 
 

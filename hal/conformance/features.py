@@ -1,0 +1,143 @@
+"""Cases for the op features, small and at real sizes."""
+
+from collections.abc import Callable, Mapping
+
+from hal.conformance import dense, latent, paged, recurrent, tokens
+from hal.conformance.case import Case, real_variants, variants
+from hal.conformance.graphs import guarded
+from hal.conformance.paged import GROUPED, edges, past_one_block
+from hal.conformance.real import attention, caches, graphs, layers
+from hal.conformance.real import tokens as real_tokens
+from hal.conformance.real.pages import FAR, Grouped, Latent
+from hal.conformance.real.tokens import QWEN, token_edges
+
+Table = Mapping[str, Mapping[str, object]]
+
+
+def _small(subject: str, check: Callable[..., None], features: str, table: Table, **common: object) -> list[Case]:
+    rows = {name: {**common, **row} for name, row in table.items()}
+    return variants(subject, check, rows, each_dtype=True, features=tuple(features.split()))
+
+
+def _real(subject: str, check: Callable[..., None], features: str, table: Table, **common: object) -> list[Case]:
+    rows = {name: {**common, **row} for name, row in table.items()}
+    return real_variants(subject, check, rows, features=tuple(features.split()))
+
+
+_PADDED = {"lengths": edges(3), "width": 3, "padding": 2}
+_DEEPSEEK = {"shape": (4, 512, 64), "block_size": 16}
+_SPLIT: Table = {
+    "split-padded": {**_DEEPSEEK, **_PADDED},
+    "split-odd-sizes": {"shape": (3, 24, 6), "block_size": 5, "lengths": lambda block: [19, block + 45], "width": 19},
+}
+_DELTA = {"make": recurrent.gated_delta, "heads": 4, "key_heads": 2, "key_size": 128, "value_size": 64}
+_PROMISES: dict[str, tokens.Options] = {
+    "greedy": {"temperature": [0], "top_k": [0, 2], "top_p": [1, 0.5, 0.9]},
+    "small_top_k": {"temperature": [1, 0, 0.6, 2], "top_k": [128, 3, 20], "top_p": [1, 0.9], "min_p": [0, 0, 0.1]},
+}
+
+
+def _promises(feature: str) -> list[Case]:
+    name, common = f"promised-{feature.replace('_', '-')}", {"options": _PROMISES[feature], "promise": feature}
+    draft = {"rows": 1, "pending": 2, "size": 3001, "columns": 2003}
+    real = {"rows": 2, "size": QWEN, "lead": 6, "leaders": token_edges(QWEN)}
+    return [
+        *_small(
+            "ops/sample", tokens.sample, feature, {f"{name}-ties": {"tied": True}, f"{name}-draft": draft}, **common
+        ),
+        *variants("ops/sample", tokens.sample_nan, {f"{name}-nan": common}, features=(feature,)),
+        *_real("ops/sample", real_tokens.sample, feature, {name: real}, **common),
+    ]
+
+
+CASES = [
+    *_small(
+        "ops/add_rms_norm",
+        dense.add_rms_norm,
+        "add_rms_norm",
+        {
+            "odd-large-values": {"tokens": 19, "size": 75, "scale": 300},
+            "one-row-large-eps": {"tokens": 1, "size": 1152, "scale": 0.03, "eps": 2**-10},
+        },
+    ),
+    *_real("ops/add_rms_norm", dense.add_rms_norm, "add_rms_norm", {"width": {"tokens": 300, "size": 7168}}),
+    *_small(
+        "ops/prepare_rope",
+        paged.rope_cache,
+        "prepared_rope",
+        {"padded": {"normed": True}, "partial-rotary": {"turning": 32}, "no-rotary": {"turning": 0}},
+        **GROUPED,
+        **_PADDED,
+        prepared=True,
+    ),
+    *_small(
+        "ops/prepare_rope", latent.latent_cache, "prepared_rope", {"latent": _SPLIT["split-padded"]}, prepared=True
+    ),
+    *_real(
+        "ops/prepare_rope",
+        caches.write,
+        "prepared_rope",
+        {"far-slots": {"layer": Grouped(4, 2, 64, prepared=True), "lengths": [300, 77], "width": 70, "slots": 2 * FAR}},
+    ),
+    *_small("ops/latent_cache", latent.latent_cache, "split_latent_cache", _SPLIT, split=True),
+    *_real(
+        "ops/latent_cache",
+        caches.write,
+        "split_latent_cache prepared_rope",
+        {"split-far-slots": {"lengths": [300, 77], "width": 70, "slots": FAR}},
+        layer=Latent(16, split=True, prepared=True),
+    ),
+    *_small(
+        "ops/latent_attention",
+        latent.latent_attention,
+        "split_latent_cache",
+        {
+            **_SPLIT,
+            "split-decode-3-heads": {"shape": (3, 512, 64), "block_size": 16, "lengths": edges(1), "width": 1},
+            "split-shared-blocks": {**_DEEPSEEK, "lengths": past_one_block, "width": 4, "shared": True},
+        },
+        split=True,
+    ),
+    *_real(
+        "ops/latent_attention",
+        attention.attention,
+        "split_latent_cache",
+        {
+            "split-decode": {"layer": Latent(128, split=True), "lengths": [4100, 1025], "width": 1},
+            "split-verify": {"lengths": [3100, 1026, 7], "width": 4, "slots": FAR},
+            "split-chunk": {"lengths": [2600], "width": 70},
+            "split-70-requests": {"lengths": attention.mixed_lengths(70, 2), "width": 2},
+        },
+        layer=Latent(16, split=True),
+    ),
+    *map(
+        guarded,
+        _real(
+            "graphs/lengths",
+            graphs.new_lengths,
+            "split_latent_cache",
+            {"split-latent": {"layer": Latent(16, split=True), "width": 2}},
+        ),
+    ),
+    *_small(
+        "ops/gated_delta",
+        recurrent.passes,
+        "delta_state",
+        {"own-state-step": recurrent.STEP, "own-state-verify": recurrent.VERIFY, "own-state-prompt": recurrent.PROMPT},
+        **_DELTA,
+        own_state=True,
+    ),
+    *_real(
+        "ops/gated_delta",
+        recurrent.passes,
+        "delta_state",
+        {
+            "own-state-verify": recurrent.VERIFY,
+            "own-state-prompt": {"width": 70, "slots": [4, 1], "kept": [67, 0]},
+            "own-state-130-requests": {**layers.BATCH, "heads": 2, "key_heads": 1, "key_size": 32, "value_size": 32},
+        },
+        **layers.DELTA,
+        own_state=True,
+    ),
+    *(case for feature in _PROMISES for case in _promises(feature)),
+]
