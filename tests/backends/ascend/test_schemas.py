@@ -51,6 +51,18 @@ def test_an_emulated_function_has_the_real_signature(signatures, name, function)
     assert defaults == [ast.literal_eval(each) for each in real.defaults]
 
 
+@pytest.mark.parametrize(
+    ("member", "text"),
+    [
+        ("lib/libtorch_npu.so", b"\0_weak_ref_tensor\0"),
+        ("lib/libtorch_npu.so", b"\0abort_hccl_comm\0"),
+        ("npu/utils.py", b'def get_cann_version(module="CANN")'),
+    ],
+)
+def test_a_name_with_no_schema_is_in_the_wheel(member, text):
+    assert text in wheel.load().read(member)
+
+
 @pytest.mark.parametrize("keywords", [{"eps": 1e-5}, {"epsilon": "small"}], ids=["name", "type"])
 def test_a_call_that_does_not_fit_the_schema_fails(backend, keywords):
     import torch_npu

@@ -11,7 +11,7 @@ import hal
 from examples.acme.hal_acme import Acme, AcmeOps
 from hal.conformance import Case, Status
 from hal.conformance.rig import REFERENCE, Rig, widened
-from hal.ops.features import FEATURES, LAYOUTS, OPS
+from hal.ops.features import FEATURES, LAYOUTS, OPS, OPT_IN
 from tests.support.npu import emulated
 
 
@@ -166,6 +166,23 @@ def test_a_feature_for_speed_is_switched_off_instead():
 def test_a_feature_for_speed_is_granted_on_ops_that_fell_back(monkeypatch):
     monkeypatch.setitem(FEATURES, "tree", ("rope_cache", "attention"))
     assert having(OldOps()).negotiate_ops(["gain"], ["tree", "shift"])[1] == {"gain", "tree"}
+
+
+def test_an_opt_in_feature_needs_a_claim_and_ops_that_did_not_fall_back():
+    @hal.supports("prepared_rope")
+    def prepare_rope(rotary, batch, dtype):
+        return ()
+
+    def granted(kind, required=(), **members):
+        ops = kind()
+        vars(ops).update(members)
+        return having(ops).negotiate_ops(required, OPT_IN)[1] - set(required)
+
+    assert granted(hal.Ops) == set()
+    assert granted(hal.Ops, add_rms_norm=lambda x, y: "a released plugin's own helper") == set()
+    assert granted(hal.Ops, prepare_rope=prepare_rope) == {"prepared_rope"}
+    assert granted(OldOps, prepare_rope=prepare_rope) == set()
+    assert granted(OldOps, ["gain"], prepare_rope=prepare_rope) == set()
 
 
 class Child(NewOps):
