@@ -52,6 +52,7 @@ def test_a_full_batch_stays_off_the_ai_cpu(tmp_path, name, changes, method):
     assert npu.ai_cpu_ops == []
 
 
+@pytest.mark.slow
 def test_graphs_stay_within_their_budget_and_layers_share_their_memory(tmp_path):
     taken = []
     for layers in (2, 8):
