@@ -53,7 +53,7 @@ def _claim(index: int, count: int) -> AbstractContextManager[object]:
     return nullcontext()
 
 
-def _create(max_graphs: int = MAX_GRAPHS, state_dtype: str = "bfloat16") -> hal.Backend:
+def _create(max_graphs: int = MAX_GRAPHS, state_dtype: str = "float32") -> hal.Backend:
     from hal_ascend.backend import AscendBackend
 
     return AscendBackend(max_graphs, state_dtype)

@@ -1,4 +1,7 @@
-"""The gated delta rule on torch_npu's two kernels. Both take bfloat16 alone, and a state with its values first."""
+"""The gated delta rule in three forms: torch_npu's two kernels, and matrix products for a float32 state.
+
+The kernels take bfloat16 alone, and a state with its values first.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -9,6 +12,8 @@ from torch import Tensor
 from torch.nn import functional
 
 import hal
+
+_SOLVED_AT_ONCE = 16  # tokens
 
 
 class _Inputs(NamedTuple):
@@ -25,6 +30,55 @@ def new_state(shape: tuple[int, ...], device: torch.device) -> Tensor:
     """A table that `stepped` updates in place."""
     slots, heads, key_size, value_size = shape
     return torch.zeros(slots, heads, value_size, key_size, dtype=torch.bfloat16, device=device).mT
+
+
+def solved(
+    qkv: Tensor, gates: Tensor, layer: hal.DeltaRule, state: Tensor, slots: Tensor, kept: Tensor | None
+) -> Tensor:
+    """`gated_delta` on a float32 table. It reads and writes the state once for several tokens, not for each."""
+    requests, heads = len(slots), state.shape[1]
+    inputs = _inputs(qkv, gates, layer, state, kept, lambda x: x.unflatten(0, (requests, -1)))
+    # Each becomes (requests, heads, tokens, channels).
+    queries, keys = (x.transpose(1, 2).float().repeat_interleave(heads // x.shape[2], 1) for x in inputs[:2])
+    parts = queries, keys, inputs.values.transpose(1, 2), *(x.mT[..., None] for x in inputs[3:])
+    runs = list(zip(*(x.split(_SOLVED_AT_ONCE, 2) for x in parts), strict=True))
+    memory, outputs = state.index_select(0, slots), []
+    for at, run in enumerate(runs):
+        output, memory = _solve(memory, *run, advance=kept is not None or at + 1 < len(runs))
+        outputs.append(output.transpose(1, 2).to(qkv.dtype))
+    if kept is not None:
+        state[slots] = memory
+    return _gated(torch.cat(outputs, 1).flatten(0, 1).contiguous(), gates, layer)
+
+
+def _solve(
+    memory: Tensor,
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    strengths: Tensor,
+    log_decays: Tensor,
+    *,
+    advance: bool,
+) -> tuple[Tensor, Tensor]:
+    """The outputs of a run of tokens, and `memory`, which is the state after them if `advance`.
+
+    A token writes its value less what the state holds for its key, and that depends on what earlier tokens wrote.
+    So the writes are the solution of a triangular system.
+    """
+    since_start = log_decays.cumsum(2)
+    from_start, between = since_start.exp(), (since_start - since_start.mT).clamp(max=0).exp().tril()
+    both = torch.cat([queries * keys.shape[3] ** -0.5, keys], 2)
+    read, held = (both @ memory).chunk(2, 2)
+    query_overlaps, key_overlaps = (both @ keys.mT).chunk(2, 2)
+    writes, earlier = strengths * (values - from_start * held), (strengths * between * key_overlaps).tril(-1)
+    for at in range(keys.shape[2] - 1):
+        writes = torch.addcmul(writes, earlier[..., at, None], writes[:, :, at, None], value=-1)
+    output = from_start * read + (between * query_overlaps) @ writes
+    if advance:
+        decayed, faded = memory * from_start[:, :, -1:], keys.mT * between[:, :, -1:]
+        memory = torch.baddbmm(*(x.flatten(0, 1) for x in (decayed, faded, writes))).view(memory.shape)
+    return output, memory
 
 
 def stepped(

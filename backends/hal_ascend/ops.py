@@ -69,7 +69,7 @@ class AscendOps(hal.Ops):
         sizes, narrow = (heads, key_size, value_size), dtype == torch.bfloat16
         chunks = narrow and not self._trials.delta_chunks(sizes).failure
         steps = narrow and self._narrow_state and not self._trials.delta_steps(sizes).failure
-        slow = "the recurrent kernel" if steps else "the reference op"
+        slow = "the recurrent kernel" if steps else "float32 matrix products"
         self._say(
             f"The gated delta state is {'bfloat16' if steps else 'float32'}. Steps run on {slow}, "
             f"and prompts on {'the chunked kernel' if chunks else slow}."
@@ -152,7 +152,7 @@ class AscendOps(hal.Ops):
             and not self._trials.delta_chunks((heads, key_size, value_size)).failure
         ):
             return delta.chunked(qkv, gates, layer, state, slots, kept)
-        run = delta.stepped if state.dtype == torch.bfloat16 else super().gated_delta
+        run = delta.stepped if state.dtype == torch.bfloat16 else delta.solved
         return run(qkv, gates, layer, state, slots, kept)
 
     def route(self, x: Tensor, router: hal.Router) -> tuple[Tensor, Tensor]:

@@ -10,6 +10,7 @@ import hal
 from hal_ascend.limits import BLOCK_SIZE
 
 _ALIGNMENT = 32  # of head sizes and turned channels, for the kernel that turns queries and keys at once
+_BUFFER_BYTES = 190 * 1024  # of a core, less a margin
 
 
 class Prepared(NamedTuple):
@@ -58,14 +59,16 @@ def _rotate(queries: Tensor, keys: Tensor, prepared: Prepared) -> tuple[Tensor, 
     size, channels = queries.shape[2], prepared.cos_sin.shape[1]
     if not channels:
         return queries.clone(memory_format=torch.contiguous_format), keys.contiguous()
-    if size % _ALIGNMENT or channels % _ALIGNMENT:
+    # Some versions of the kernel divide by zero if one token's heads do not fit the buffer.
+    fits = queries.shape[1] * (8 * channels + size) * 4 <= _BUFFER_BYTES
+    if size % _ALIGNMENT or channels % _ALIGNMENT or not fits:
         cos, sin = (torch.cat([half, half], -1)[None, :, None] for half in prepared.cos_sin.chunk(2, -1))
-        return _rotate_unaligned(queries, cos, sin), _rotate_unaligned(keys, cos, sin)
+        return _rotate_one(queries, cos, sin), _rotate_one(keys, cos, sin)
     turned = torch_npu.npu_mrope(prepared.rows, queries.flatten(1), keys.flatten(1), prepared.cos_sin, size)
     return turned[0].view(queries.shape), turned[1].view(keys.shape)
 
 
-def _rotate_unaligned(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+def _rotate_one(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     channels = cos.shape[-1]
     turned = torch_npu.npu_rotary_mul(heads[None, ..., :channels].contiguous(), cos, sin)[0]
     return turned if channels == heads.shape[-1] else torch.cat([turned, heads[..., channels:]], -1)

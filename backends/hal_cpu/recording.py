@@ -13,6 +13,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 import hal
 from hal.graphs.cuts import uncut
+from hal.ops.features import present
 from hal.ops.reference import KERNELS, intercept
 from hal.tracing.memory import Layout, address, is_dense, outputs
 from hal.tracing.tracer import Tracer
@@ -42,7 +43,7 @@ class CpuRecording(hal.Recording):
         self._program: Callable[[], None] | None = None
 
     def begin(self) -> None:
-        for name in frozenset(KERNELS) - self._cuts:
+        for name in present(self._ops, frozenset(KERNELS) - self._cuts):
             op = getattr(type(self._ops), name)
             if op is not getattr(hal.Ops, name) and not hasattr(op, "recordable"):
                 self._tracing.enter_context(intercept(self._ops, [name], partial(self._kernel, name)))

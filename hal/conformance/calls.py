@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from hal.conformance.rig import dtype_name
-from hal.ops.features import OPS
+from hal.ops.features import OPS, present
 from hal.ops.reference import Ops
 
 _PARAMETERS = {op: list(inspect.signature(getattr(Ops, op)).parameters)[1:] for op in OPS}
@@ -49,7 +49,7 @@ class Watcher:
     def watching(self, ops: Ops) -> Iterator[None]:
         """Unlike `intercept`, it covers the ops of load time too, and leaves the ops' features as they are."""
         own = {name: op for name, op in vars(ops).items() if name in OPS}
-        for name in OPS:
+        for name in present(ops, OPS):
             op = getattr(ops, name)
             watched = vars(ops)[name] = partial(self._call, name, op)
             # By these two, `hal.ops.features` tells whether an op is overridden and what it declares.

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from hal.graphs.cuts import cutting, uncut
+from hal.ops.features import present
 from hal.ops.reference import KERNELS, Ops
 from hal.tracing.lines import user_line
 from hal.tracing.tracer import Tracer
@@ -32,7 +33,7 @@ def refuse_host_reads(fn: Callable[[], object], ops: Ops, device: torch.device) 
         return result
 
     with ExitStack() as stack:
-        stack.enter_context(cutting(ops, frozenset(KERNELS), exempt))
+        stack.enter_context(cutting(ops, frozenset(present(ops, KERNELS)), exempt))
         stack.callback(tracer.stop)
         tracer.start()
         fn()

@@ -23,6 +23,8 @@ FEATURES: dict[str, tuple[str, ...]] = {
 }
 # These suit some devices and would slow others, so they are granted only where one of their ops declares them.
 OPT_IN = frozenset({"add_rms_norm", "prepared_rope", "split_latent_cache", "delta_state", "greedy", "small_top_k"})
+# The ops that came after version 1, and the feature that each came with.
+_LATER_OPS = {"add_rms_norm": "add_rms_norm", "prepare_rope": "prepared_rope", "new_delta_state": "delta_state"}
 
 # Ops that share a layout of weights or cache, which no other backend's ops can read.
 LAYOUTS = (
@@ -67,6 +69,12 @@ def lacking(ops: Ops, features: Iterable[str]) -> dict[str, list[str]]:
 def is_declared(ops: Ops, feature: str) -> bool:
     """By any of the feature's ops."""
     return any(feature in _claims(getattr(ops, name)) for name in FEATURES[feature])
+
+
+def present(ops: Ops, names: Iterable[str]) -> list[str]:
+    """`names`, less each later op's name that a plugin written before that op uses for something else."""
+    taken = {name for name, feature in _LATER_OPS.items() if name in lacking(ops, [feature]).get(feature, ())}
+    return [name for name in names if name not in taken]
 
 
 def describe(ops: Ops, lacks: dict[str, list[str]]) -> str:

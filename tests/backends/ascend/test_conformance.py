@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 
 import hal
-from hal.conformance import CASES, Status
+from hal.conformance import CASES, Status, select
 
 create = partial(hal.load_backend, "ascend")
 UNSUPPORTED = ("/float32", "/float64", "/overlapped")
@@ -17,4 +17,11 @@ def test_the_backend_conforms(npu, case):
     result = case.run(create)
     expected = Status.UNSUPPORTED if any(word in case.name for word in UNSUPPORTED) else Status.PASSED
     assert result.status is expected, result.trace or result.detail
+    assert npu.ai_cpu_ops == []
+
+
+@pytest.mark.parametrize("case", select(CASES, "own-state bfloat16"), ids=lambda case: case.name)
+def test_a_bfloat16_state_conforms(npu, case):
+    result = case.run(partial(create, state_dtype="bfloat16"))
+    assert result.status is Status.PASSED, result.trace or result.detail
     assert npu.ai_cpu_ops == []

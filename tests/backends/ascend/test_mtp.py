@@ -17,6 +17,7 @@ MAKERS = {"deepseek": published.make_deepseek, "qwen3.5": published.make_qwen35}
 PROMPTS = models.random_prompts([5, 40, 2, 125, 7, 3, 9, 4, 6], vocabulary=published.VOCABULARY)
 GREEDY = SamplingParams(temperature=0, max_tokens=7, logprobs=2)
 OPTIONS = {"backend": "ascend", "dtype": "bfloat16", "max_num_seqs": 9}
+NARROW = {"backend_options": {"state_dtype": "bfloat16"}}
 ROUNDING = BOUND[torch.bfloat16]
 
 
@@ -113,10 +114,10 @@ def test_latent_attention_goes_by_what_the_kernel_takes(tmp_path, monkeypatch, c
 @pytest.mark.parametrize(
     ("traits", "options", "state", "kernels"),
     [
-        ({}, {}, "bfloat16", {delta.RECURRENT, delta.CHUNKED}),
-        ({"least_log_decay": -1}, {}, "bfloat16", {delta.RECURRENT}),
-        ({}, {"backend_options": {"state_dtype": "float32"}}, "float32", {delta.CHUNKED}),
-        ({}, {"dtype": "float16"}, "float32", set()),
+        ({}, {}, "float32", {delta.CHUNKED}),
+        ({"least_log_decay": -1}, {}, "float32", set()),
+        ({}, NARROW, "bfloat16", {delta.RECURRENT, delta.CHUNKED}),
+        ({}, NARROW | {"dtype": "float16"}, "float32", set()),
     ],
     ids=["default", "fast decay overflows", "asked for", "float16"],
 )

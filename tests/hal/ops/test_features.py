@@ -10,6 +10,7 @@ import torch
 import hal
 from examples.acme.hal_acme import Acme, AcmeOps
 from hal.conformance import Case, Status
+from hal.conformance.calls import Watcher
 from hal.conformance.rig import REFERENCE, Rig, widened
 from hal.ops.features import FEATURES, LAYOUTS, OPS, OPT_IN
 from tests.support.npu import emulated
@@ -183,6 +184,21 @@ def test_an_opt_in_feature_needs_a_claim_and_ops_that_did_not_fall_back():
     assert granted(hal.Ops, prepare_rope=prepare_rope) == {"prepared_rope"}
     assert granted(OldOps, prepare_rope=prepare_rope) == set()
     assert granted(OldOps, ["gain"], prepare_rope=prepare_rope) == set()
+
+
+def test_a_plugins_own_use_of_a_later_ops_name_is_left_alone():
+    class Older(hal.Ops):
+        prepare_rope = False
+        add_rms_norm = property(lambda self: 3)
+
+        def swiglu(self, x):
+            return x * (self.add_rms_norm + self.prepare_rope)
+
+    backend = having(Older(), hal.load_backend("cpu"))
+    assert backend.negotiate_ops(optional=OPT_IN)[1] == set()
+    fast = hal.graphed(lambda x: backend.ops.swiglu(x), backend=backend, sizes=(2,))
+    with Watcher(lambda call: None, lambda: None).watching(backend.ops):
+        assert fast(torch.ones(2, 1)).tolist() == [[3], [3]]
 
 
 class Child(NewOps):

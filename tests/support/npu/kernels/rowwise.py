@@ -74,6 +74,8 @@ def mrope(device, positions, query, key, cos_sin_cache, head_size):
         require(
             x.ndim == 2 and len(x) == len(positions) and x.shape[1] % head_size == 0, "npu_mrope: takes (T, N * D)."
         )
+    heads = max(query.shape[1], key.shape[1]) // head_size
+    require(heads * (8 * channels + head_size) * 4 <= 192 * 1024, f"npu_mrope: {heads} heads overflow a core's buffer.")
     outputs = device.empty(query.shape, query.dtype), device.empty(key.shape, key.dtype)
 
     def run(positions, inputs, table, outputs):
