@@ -28,7 +28,8 @@ def latent_cache(queries: Tensor, rows: Tensor, rotary: Tensor, norm: Norm, cach
 
 def latent_attention(absorbed: Tensor, turned: Tensor, cache: LatentCache, batch: Batch, scale: float) -> Tensor:
     (heads, _, latent), width, device = absorbed.shape, batch.width, absorbed.device
-    rows = wide(torch.cat([pages[batch.block_table].flatten(1, 2) for pages in pages_of(cache)], 2))
+    gathered = [pages[batch.block_table].flatten(1, 2) for pages in pages_of(cache)]
+    rows = wide(gathered[0] if len(gathered) == 1 else torch.cat(gathered, 2))  # `cat` would copy even one
     requests, capacity, _ = rows.shape
     at = torch.arange(capacity, device=device)
     rows = rows.masked_fill((at >= batch.lengths[:, None])[..., None], 0)
