@@ -10,7 +10,19 @@ from hal.graphs.plan import CapturePlan
 from hal.graphs.registry import GraphRegistry
 from hal.ops.features import supports
 from hal.ops.reference import Ops
-from hal.ops.types import Batch, Conv, DeltaRule, Experts, KVCache, Linear, Norm, Router, SamplingState, StateSpace
+from hal.ops.types import (
+    Batch,
+    Conv,
+    DeltaRule,
+    Experts,
+    KVCache,
+    Linear,
+    Norm,
+    Router,
+    SamplingState,
+    Spans,
+    StateSpace,
+)
 from hal.plugins import BackendInfo, claim_device, hookimpl, list_backends, load_backend
 
 __all__ = [
@@ -36,6 +48,7 @@ __all__ = [
     "Recording",
     "Router",
     "SamplingState",
+    "Spans",
     "StateSpace",
     "Workload",
     "claim_device",

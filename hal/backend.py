@@ -55,6 +55,9 @@ class Workload:
     max_num_seqs: int
     graph_sizes: int
     workspace_bytes: int = field(default=0, compare=False)  # that a pass's kernels need besides their tensors
+    # What the kernels hold while they run. The defaults are the reference's, which works on wide copies.
+    sampler_bytes: int = field(default=32, compare=False)  # for each logit
+    wide_activations: bool = field(default=True, compare=False)
     # These it can only accept or refuse.
     attention_shapes: tuple[tuple[int, int, int], ...]  # (heads, KV heads, head size) of `attention` calls, if any
     graphs_per_size: int  # recordings: each piece of a piecewise graph counts

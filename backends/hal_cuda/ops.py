@@ -3,12 +3,23 @@
 import torch
 from torch import Tensor
 
-from hal import Batch, Conv, DeltaRule, Experts, HalError, KVCache, Linear, Norm, Ops, Router, SamplingState, StateSpace
-from hal_cuda.kernels import attention, conv, experts, latent, linear, lookup, rope, route, rowwise, sampling, scans
+from hal import (
+    Batch,
+    Experts,
+    HalError,
+    KVCache,
+    Linear,
+    Norm,
+    Ops,
+    Router,
+    SamplingState,
+)
+from hal_cuda.kernels import attention, experts, latent, linear, lookup, rope, route, rowwise, sampling
 from hal_cuda.kernels.card import Card
+from hal_cuda.recurrent_ops import RecurrentOps
 
 
-class CudaOps(Ops):
+class CudaOps(RecurrentOps):
     """The kernels accumulate in float32, so float64 is left to the reference."""
 
     def __init__(self, card: Card) -> None:
@@ -63,32 +74,6 @@ class CudaOps(Ops):
         if absorbed.dtype == torch.float64 or too_wide:
             return super().latent_attention(absorbed, turned, cache, batch, scale)
         return latent.latent_attention(self._card, absorbed, turned, cache, batch, scale)
-
-    def conv(self, x: Tensor, layer: Conv, state: Tensor, slots: Tensor, kept: Tensor | None) -> Tensor:
-        if x.dtype == torch.float64:
-            return super().conv(x, layer, state, slots, kept)
-        return conv.conv(self._card, x, layer, state, slots, kept)
-
-    def selective_scan(
-        self,
-        x: Tensor,
-        gate: Tensor,
-        selection: Tensor,
-        layer: StateSpace,
-        state: Tensor,
-        slots: Tensor,
-        kept: Tensor | None,
-    ) -> Tensor:
-        if x.dtype == torch.float64 or state.shape[2] > scans.MAX_STATE_SIZE:
-            return super().selective_scan(x, gate, selection, layer, state, slots, kept)
-        return scans.selective_scan(self._card, x, gate, selection, layer, state, slots, kept)
-
-    def gated_delta(
-        self, qkv: Tensor, gates: Tensor, layer: DeltaRule, state: Tensor, slots: Tensor, kept: Tensor | None
-    ) -> Tensor:
-        if qkv.dtype == torch.float64 or max(state.shape[2:]) > scans.MAX_STATE_SIZE:
-            return super().gated_delta(qkv, gates, layer, state, slots, kept)
-        return scans.gated_delta(self._card, qkv, gates, layer, state, slots, kept)
 
     def route(self, x: Tensor, router: Router) -> tuple[Tensor, Tensor]:
         if x.dtype == torch.float64:

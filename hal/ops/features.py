@@ -16,22 +16,35 @@ F = TypeVar("F", bound=Callable[..., Any])
 FEATURES: dict[str, tuple[str, ...]] = {
     "add_rms_norm": ("add_rms_norm",),
     "prepared_rope": ("prepare_rope", "rope_cache", "latent_cache"),
-    "split_latent_cache": ("new_latent_cache", "latent_cache", "latent_attention"),
+    "split_latent_cache": ("new_latent_cache", "latent_cache", "latent_attention", "expanded_attention"),
     "delta_state": ("new_delta_state", "gated_delta"),
     "greedy": ("sample",),
     "small_top_k": ("sample",),
+    "expanded_attention": ("expanded_attention",),
+    "ragged": (
+        *("prepare_rope", "rope_cache", "attention", "latent_cache", "latent_attention", "expanded_attention"),
+        *("conv", "selective_scan", "gated_delta"),
+    ),
 }
 # These suit some devices and would slow others, so they are granted only where one of their ops declares them.
-OPT_IN = frozenset({"add_rms_norm", "prepared_rope", "split_latent_cache", "delta_state", "greedy", "small_top_k"})
+OPT_IN = frozenset(
+    {"add_rms_norm", "prepared_rope", "split_latent_cache", "delta_state", "greedy", "small_top_k"}
+    | {"expanded_attention", "ragged"}
+)
 # The ops that came after version 1, and the feature that each came with.
-_LATER_OPS = {"add_rms_norm": "add_rms_norm", "prepare_rope": "prepared_rope", "new_delta_state": "delta_state"}
+_LATER_OPS = {
+    "add_rms_norm": "add_rms_norm",
+    "prepare_rope": "prepared_rope",
+    "new_delta_state": "delta_state",
+    "expanded_attention": "expanded_attention",
+}
 
 # Ops that share a layout of weights or cache, which no other backend's ops can read.
 LAYOUTS = (
     ("pack", "linear"),
     ("pack_experts", "experts"),
     ("new_cache", "rope_cache", "attention"),
-    ("new_latent_cache", "latent_cache", "latent_attention"),
+    ("new_latent_cache", "latent_cache", "latent_attention", "expanded_attention"),
     ("new_delta_state", "gated_delta"),
 )
 OPS = frozenset(KERNELS).union(*LAYOUTS)

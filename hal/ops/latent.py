@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from hal.ops import ragged
 from hal.ops.arithmetic import SCORES_AT_ONCE, normalise, rotate, wide
 from hal.ops.types import Batch, LatentCache, Norm
 
@@ -27,6 +28,12 @@ def latent_cache(queries: Tensor, rows: Tensor, rotary: Tensor, norm: Norm, cach
 
 
 def latent_attention(absorbed: Tensor, turned: Tensor, cache: LatentCache, batch: Batch, scale: float) -> Tensor:
+    if batch.spans:
+        return ragged.attend(
+            lambda one, other, rectangle: latent_attention(one, other, cache, rectangle, scale),
+            *(batch, batch.spans, absorbed, turned),
+            axis=1,
+        )
     (heads, _, latent), width, device = absorbed.shape, batch.width, absorbed.device
     gathered = [pages[batch.block_table].flatten(1, 2) for pages in pages_of(cache)]
     rows = wide(gathered[0] if len(gathered) == 1 else torch.cat(gathered, 2))  # `cat` would copy even one
@@ -42,6 +49,15 @@ def latent_attention(absorbed: Tensor, turned: Tensor, cache: LatentCache, batch
         weights = scores.masked_fill(at > own, -torch.inf).softmax(-1)
         parts.append(torch.einsum("hbqk,bkc->hbqc", weights, rows[..., :latent]).to(absorbed.dtype))
     return torch.cat(parts, 2).flatten(1, 2).contiguous()
+
+
+def expanded_attention(
+    queries: Tensor, turned: Tensor, keys: Tensor, values: Tensor, cache: LatentCache, batch: Batch, scale: float
+) -> Tensor:
+    """By the absorbed form, which is the same sum in another order."""
+    absorbed = torch.bmm(wide(queries[..., : keys.shape[1]]).transpose(0, 1), wide(keys))
+    mixed = latent_attention(absorbed, wide(turned), cache, batch, scale)
+    return torch.bmm(mixed, wide(values).mT).transpose(0, 1).flatten(1).to(queries.dtype).contiguous()
 
 
 def attention_by_lengths(

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from hal.errors import HalError, unknown
-from hal.ops import experts, latent, recurrent, sampling
+from hal.ops import experts, latent, ragged, recurrent, sampling
 from hal.ops.arithmetic import SCORES_AT_ONCE, normalise, rotate, wide
 from hal.ops.types import (
     Batch,
@@ -23,6 +23,7 @@ from hal.ops.types import (
     Norm,
     Router,
     SamplingState,
+    Spans,
     StateSpace,
 )
 
@@ -37,6 +38,7 @@ KERNELS = (
     "attention",
     "latent_cache",
     "latent_attention",
+    "expanded_attention",
     "sample",
     "lookup",
     "conv",
@@ -146,6 +148,13 @@ class Ops:
 
         The token at index i sees keys j with i - window < j <= i. Entries from a request's length on may be NaN.
         """
+        if batch.spans:
+            return ragged.attend(
+                lambda rows, rectangle: Ops.attention(self, rows, cache, rectangle, scale, window),
+                batch,
+                batch.spans,
+                queries,
+            )
         device, width = queries.device, batch.width
         keys, values = (wide(pages[batch.block_table].flatten(1, 2)) for pages in (cache.keys, cache.values))
         requests, capacity, kv_heads, size = keys.shape
@@ -190,14 +199,37 @@ class Ops:
         """
         return latent.latent_attention(absorbed, turned, cache, batch, scale)
 
-    def conv(self, x: Tensor, layer: Conv, state: Tensor, slots: Tensor, kept: Tensor | None) -> Tensor:
+    def expanded_attention(
+        self,
+        queries: Tensor,
+        turned: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        cache: LatentCache,
+        batch: Batch,
+        scale: float,
+    ) -> Tensor:
+        """`latent_attention` with the products on either side, for prompts -> (tokens, heads * value size).
+
+        `queries` and `turned` are as `latent_cache` takes and gives them. `keys`, (heads, head size - r, latent size),
+        and `values`, (heads, value size, latent size), expand a latent to each head's key and value. For many queries,
+        that takes less arithmetic than applying them to the queries and the results.
+        """
+        return latent.expanded_attention(queries, turned, keys, values, cache, batch, scale)
+
+    def conv(
+        self, x: Tensor, layer: Conv, state: Tensor, slots: Tensor, kept: Tensor | None, *, spans: Spans | None = None
+    ) -> Tensor:
         """(tokens, channels) -> SiLU of their convolution. `state` is (slots, taps - 1, channels): the last inputs.
 
         This holds for the two scans too. Tokens are a rectangle, equally many for each of the int64 `slots`, and
         their rows may be any distance apart. With no `kept`, `state` stays as it is. With int64 (requests,) counts,
         each request's state advances by exactly its first `kept` tokens, and its later outputs are merely finite.
-        A slot that repeats is scratch: its state and outputs need only stay finite.
+        A slot that repeats is scratch: its state and outputs need only stay finite. With `spans` the tokens are ragged,
+        and `kept` is each request's whole count.
         """
+        if spans:
+            return ragged.recur(lambda rows: recurrent.conv(rows, layer, state, slots, kept), spans, x)
         return recurrent.conv(x, layer, state, slots, kept)
 
     def selective_scan(
@@ -209,23 +241,41 @@ class Ops:
         state: Tensor,
         slots: Tensor,
         kept: Tensor | None,
+        *,
+        spans: Spans | None = None,
     ) -> Tensor:
         """Mamba's scan of (tokens, channels), times SiLU of `gate`. `state` is wide (slots, channels, state size).
 
-        `selection` is (tokens, [low-rank step ; B ; C]), before their norms. See `conv` for `slots` and `kept`.
+        `selection` is (tokens, [low-rank step ; B ; C]), before their norms. See `conv` for the others.
         """
+        if spans:
+            return ragged.recur(
+                lambda *rows: recurrent.selective_scan(*rows, layer, state, slots, kept), spans, x, gate, selection
+            )
         return recurrent.selective_scan(x, gate, selection, layer, state, slots, kept)
 
     def gated_delta(
-        self, qkv: Tensor, gates: Tensor, layer: DeltaRule, state: Tensor, slots: Tensor, kept: Tensor | None
+        self,
+        qkv: Tensor,
+        gates: Tensor,
+        layer: DeltaRule,
+        state: Tensor,
+        slots: Tensor,
+        kept: Tensor | None,
+        *,
+        spans: Spans | None = None,
     ) -> Tensor:
         """The gated delta rule, normed and gated -> (tokens, heads * value size).
 
         `state` is (slots, heads, key size, value size): wide, or else from `new_delta_state`. `qkv` is (tokens,
         [queries ; keys ; values]), where neighbouring heads may share a query and a key. `gates` is (tokens, [output
         gate ; each head's strength ; each head's step]), before their SiLU, sigmoid and softplus. See `conv` for
-        `slots` and `kept`.
+        the others.
         """
+        if spans:
+            return ragged.recur(
+                lambda *rows: recurrent.gated_delta(*rows, layer, state, slots, kept), spans, qkv, gates
+            )
         return recurrent.gated_delta(qkv, gates, layer, state, slots, kept)
 
     def route(self, x: Tensor, router: Router) -> tuple[Tensor, Tensor]:

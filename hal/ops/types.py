@@ -3,7 +3,7 @@
 A "wide" tensor is float32, or float64 in a float64 model.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 from torch import Tensor
@@ -95,11 +95,27 @@ LatentCache = Tensor | tuple[Tensor, Tensor]
 
 
 @dataclass(frozen=True)
+class Spans:
+    """The rows of a ragged call, in which each request has a count of its own. It comes with the feature `ragged`.
+
+    Request b has rows `offsets[b]` up to `offsets[b + 1]`, and padding has none. Rows before the first offset or from
+    the last on are no request's: they may hold NaN, and attention and the recurrences give zeros for them.
+    """
+
+    offsets: Tensor  # (requests + 1,) int32, never falling
+    longest: int  # no request has more rows
+    host: tuple[int, ...] | None = None  # `offsets` on the host, or None in a graph
+
+
+@dataclass(frozen=True)
 class Batch:
-    """Where a pass's tokens sit in the cache. Every pass is a rectangle: `width` consecutive tokens a request.
+    """Where a call's tokens sit in the cache. They are a rectangle: `width` consecutive tokens a request.
 
     Token j of request b is row `b * width + j`, and has index `lengths[b] - width + j` in its sequence. Padding
     has valid lengths and table entries too, and writes to the scratch block, the only place where slots repeat.
+
+    With `spans`, a request's rows are those given there, the last has index `lengths[b] - 1`, and `width` is
+    `spans.longest`. Every row still has a cache slot, and is written to it. `mirror` is set wherever `spans.host` is.
     """
 
     width: int
@@ -108,6 +124,7 @@ class Batch:
     cache_slots: Tensor  # (requests * width,) int64: block * block size + offset
     mirror: Tensor | None = None  # (requests,) on the host; the caller rewrites it before each replay
     mirror_offset: int = 0  # lengths = mirror + mirror_offset
+    spans: Spans | None = field(default=None, kw_only=True)
 
     def host_lengths(self) -> list[int]:
         """`lengths` as they now stand, without asking the device. Call it again for every replay."""

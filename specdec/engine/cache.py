@@ -20,6 +20,11 @@ class CacheManager:
         self._block_size, self._prefix_caching, self._needs = block_size, prefix_caching, needs
         self._tainted: set[int] = set()
 
+    @property
+    def free_blocks(self) -> int:
+        """For each cache group."""
+        return self.pool.free
+
     def allocate(self, request: Request, tokens: int) -> tuple[BlockTable, int] | None:
         """A table with room for `tokens`, and how many of them it holds already. None if there is no room."""
         shared = [] if request.suspect else self._cached_prefix(request)
@@ -59,12 +64,12 @@ class CacheManager:
         tainted, self._tainted = sorted(self._tainted), set()
         return tainted
 
-    def unsent(self, slot: int, table: BlockTable) -> list[tuple[int, int, int]]:
+    def unsent(self, slot: int, table: BlockTable) -> list[tuple[int, int, int, int]]:
         """The entries that the device's copy of `table` lacks, as in `StepPlan.new_blocks`. Each is given once."""
         if (first := table.sent) == len(table.blocks):
             return []
         table.sent = len(table.blocks)
-        return [(slot, place, table.blocks[place]) for place in range(first, table.sent)]
+        return [(0, slot, place, table.blocks[place]) for place in range(first, table.sent)]
 
     def _blocks_for(self, tokens: int) -> int:
         return -(-tokens // self._block_size)

@@ -9,8 +9,6 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from specdec.engine import non_finite
-from specdec.engine.blocks import BlockPool
-from specdec.engine.cache import CacheManager
 from specdec.engine.depth import DepthChooser
 from specdec.engine.executor import Executor
 from specdec.engine.plan import SlotResult, StepResult
@@ -96,7 +94,7 @@ class Engine:
                 **asdict(self._counters),
                 **self.executor.stats(),
                 "num_blocks": spec.num_blocks,
-                "free_blocks": self.scheduler.cache.pool.free,
+                "free_blocks": self.scheduler.cache.free_blocks,
             }
 
     def close(self) -> None:
@@ -222,8 +220,5 @@ class Engine:
         request.on_update()
 
     def _start_afresh(self) -> None:
-        spec = self.spec
-        pool = BlockPool(spec.num_blocks, spec.oversubscribed_blocks)
-        cache = CacheManager(pool, spec.block_size, spec.prefix_caching, spec.cache_needs)
-        self.scheduler = Scheduler(cache, spec.max_num_seqs, spec.token_budget, spec.cache_needs)
+        self.scheduler = Scheduler.of(self.spec)
         self._in_flight, self._live = None, set()

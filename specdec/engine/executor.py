@@ -25,12 +25,21 @@ class CacheNeeds:
     catch_up: CatchUp = CatchUp.NOTHING
 
 
+@dataclass(frozen=True)
+class CacheGroup:
+    """Layers that share a block table. All groups take their blocks from one pool."""
+
+    window: int | None = None  # the token at index i reads entries above i - window; None if all are kept
+    drafter: bool = False  # some of its layers are the drafter's
+
+
 @dataclass(frozen=True, kw_only=True)
 class Depth:
     """A number of tokens to draft that the workers are ready for."""
 
     weight_bytes: int  # that such a step reads, which bounds how cheap it can be
     graphed_requests: int  # the largest batch that has a graph
+    mixes: bool = True  # a step that also reads prompts loses no graph by it
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +54,9 @@ class WorkerSpec:
     max_num_seqs: int
     token_budget: int
     block_size: int
-    num_blocks: int
+    num_blocks: int  # for each cache group
+    cache_groups: tuple[CacheGroup, ...] = (CacheGroup(),)
+    snapshots: int | None = None  # places for copies of a slot's recurrent state, or None if there is no such state
     oversubscribed_blocks: bool
     prefix_caching: bool
     drafter: str | None

@@ -38,11 +38,13 @@ class StepPlan:
     depth: int  # tokens drafted for each decoding request
     wiped_blocks: list[int] = field(default_factory=list)  # to fill with zeros
     admissions: list[Admission] = field(default_factory=list)
-    new_blocks: list[tuple[int, int, int]] = field(default_factory=list)  # slot, place in its table, block
+    restores: list[tuple[int, int]] = field(default_factory=list)  # slot, and the snapshot of state that it starts from
+    new_blocks: list[tuple[int, int, int, int]] = field(default_factory=list)  # cache group, slot, place, block
     catch_ups: list[Chunk] = field(default_factory=list)  # for the drafter alone
     decode_slots: list[int] = field(default_factory=list)
     decode_starts: list[int] = field(default_factory=list)  # each one's last token, unless drafts are in flight
-    prefills: list[Chunk] = field(default_factory=list)
+    prefills: list[Chunk] = field(default_factory=list)  # at most one for each slot; they share the decodes' pass
+    snapshots: list[tuple[int, int]] = field(default_factory=list)  # slot, and the snapshot that its state is copied to
     logprobs: dict[int, int] = field(default_factory=dict)  # slot -> how many alternatives it wants, if it asked
 
 

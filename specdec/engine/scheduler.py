@@ -3,8 +3,9 @@
 from collections import OrderedDict
 from dataclasses import dataclass, field
 
+from specdec.engine.blocks import BlockPool
 from specdec.engine.cache import CacheManager
-from specdec.engine.executor import CacheNeeds, CatchUp
+from specdec.engine.executor import CacheNeeds, CatchUp, WorkerSpec
 from specdec.engine.plan import Chunk, StepPlan
 from specdec.engine.request import Placement, Request
 
@@ -45,6 +46,12 @@ class Scheduler:
         self._catches_up = needs.catch_up is not CatchUp.NOTHING
         self._skips = needs.catch_up is CatchUp.SKIPPED_TOKENS
 
+    @classmethod
+    def of(cls, spec: WorkerSpec) -> "Scheduler":
+        pool = BlockPool(spec.num_blocks, spec.oversubscribed_blocks)
+        cache = CacheManager(pool, spec.block_size, spec.prefix_caching, spec.cache_needs)
+        return cls(cache, spec.max_num_seqs, spec.token_budget, spec.cache_needs)
+
     def add(self, request: Request) -> None:
         self.waiting[request] = None
 
@@ -79,8 +86,17 @@ class Scheduler:
             for request in self.running
         )
 
-    def schedule(self, depth: int) -> Schedule:
-        """The token budget must hold 1 + `depth` tokens for each running request."""
+    @property
+    def has_prompts(self) -> bool:
+        """Whether the next step would read a prompt, given room in the cache."""
+        unread = (placement.computed < placement.prefill_end for placement in self.running.values())
+        return bool(self.waiting and self._slots) or any(unread)
+
+    def schedule(self, depth: int, prompt_tokens: int | None = None) -> Schedule:
+        """The token budget must hold 1 + `depth` tokens for each running request.
+
+        If any request decodes, the step reads at most `prompt_tokens` of the prompts.
+        """
         schedule = Schedule(plan := StepPlan(depth))
         for request, placement in list(self.running.items()):
             # Each pass in flight adds at least one token.
@@ -90,6 +106,8 @@ class Scheduler:
                 self._decode(request, placement, schedule)
 
         budget = self._token_budget - (1 + depth) * len(plan.decode_slots)
+        if plan.decode_slots and prompt_tokens is not None:
+            budget = min(budget, prompt_tokens)
         for request, placement in self.running.items():
             budget -= self._prefill(request, placement, budget, schedule)
         while budget and not schedule.preemptions and (admitted := self._admit(schedule)):

@@ -74,10 +74,10 @@ class Slots:
             if entries:
                 table[slot][self._upload(list(entries))] = self._upload(list(entries.values()), table.dtype)
 
-    def map_blocks(self, entries: Sequence[tuple[int, int, int]]) -> None:
+    def map_blocks(self, entries: Sequence[tuple[int, int, int, int]]) -> None:
         """Write (slot, place, block) entries into the block table."""
         if entries:
-            slots, places, blocks = self._upload(entries).unbind(1)
+            _, slots, places, blocks = self._upload(entries).unbind(1)
             self.block_table[slots, places] = blocks.to(torch.int32)
 
     def running(

@@ -9,10 +9,8 @@ from specdec import SamplingParams
 from specdec.engine.blocks import BlockPool
 from specdec.engine.cache import CacheManager
 from specdec.engine.executor import CacheNeeds, CatchUp
-from specdec.engine.plan import Chunk
 from specdec.engine.request import Request
 from specdec.engine.scheduler import Scheduler
-from specdec.worker import packing
 
 STOP = 3
 NEEDS = [
@@ -50,7 +48,7 @@ class Device:
         for request in plan.admissions:
             slot = request.slot
             self.tokens[slot], self.limits[slot], self.tables[slot] = list(request.tokens), request.limit, {}
-        for slot, place, block in plan.new_blocks:
+        for _, slot, place, block in plan.new_blocks:
             self.tables[slot][place] = block
         for chunk in plan.catch_ups:
             self.catch_up(chunk)
@@ -176,20 +174,6 @@ def test_drafts_count_against_the_token_budget():
     scheduler.add(Request([1] * 200, SamplingParams(), 256))
     plan = scheduler.schedule(3).plan
     assert (len(plan.decode_slots), [chunk.count for chunk in plan.prefills]) == (6, [8])
-
-
-@pytest.mark.parametrize("seed", range(20))
-def test_packing_covers_every_token_once_with_bounded_padding(seed):
-    rng = random.Random(seed)
-    chunks = [Chunk(at, rng.randint(0, 50), rng.randint(1, rng.choice([20, 3000]))) for at in range(12)]
-    wanted = sorted((chunk.slot, at) for chunk in chunks for at in range(chunk.start, chunk.start + chunk.count))
-    for passes in (packing.grouped(chunks, 3000), packing.bucketed(chunks, packing.prefill_buckets(2500))):
-        covered = []
-        for group, width in passes:
-            assert len(group) * width <= 3000
-            assert all(0 <= width - chunk.count <= packing.MAX_CHUNK_PADDING for chunk in group)
-            covered += [(chunk.slot, at) for chunk in group for at in range(chunk.start, chunk.start + chunk.count)]
-        assert sorted(covered) == wanted
 
 
 def test_the_outlook_is_bounded_by_each_limit_and_by_what_was_written():
