@@ -16,7 +16,7 @@ from specdec.common.textfiles import read_text
 from specdec.errors import SpecdecError
 
 DTYPES = ("auto", "float64", "float32", "bfloat16", "float16")
-GRAPH_MODES = ("none", "piecewise", "full_decode_only", "full")
+GRAPH_MODES = ("auto", "none", "piecewise", "full_decode_only", "full")
 METHODS = ("ngram", "draft_model", "eagle", "eagle3", "mtp")
 MAX_DRAFT_TOKENS = 64
 MAX_TAPS = 64
@@ -138,7 +138,7 @@ class SpeculativeConfig(_Options):
 
 @dataclass(frozen=True)
 class GraphConfig(_Options):
-    mode: str = _option("full_decode_only", _among(GRAPH_MODES))
+    mode: str = _option("auto", _among(GRAPH_MODES))
     capture_sizes: tuple[int, ...] | None = _option(None, _sizes)
     max_capture_size: int | None = _option(None, _between(1, 2**24))
 
@@ -162,6 +162,7 @@ class EngineConfig(_Options):
     enable_prefix_caching: bool = _option(True, checks.flag)
     speculative_config: SpeculativeConfig | None = _option(None, SpeculativeConfig.parse)
     graph_config: GraphConfig = _option(GraphConfig(), GraphConfig.parse)
+    warm_up: bool | None = _option(None, checks.flag)
     exact: bool = _option(False, checks.flag)
     tensor_parallel_size: int = _option(1, _between(1, 4096))
 

@@ -229,7 +229,7 @@ class Ops:
         and `kept` is each request's whole count.
         """
         if spans:
-            return ragged.recur(lambda rows: recurrent.conv(rows, layer, state, slots, kept), spans, x)
+            return ragged.recur(partial(recurrent.conv, layer=layer, state=state, slots=slots, kept=kept), spans, x)
         return recurrent.conv(x, layer, state, slots, kept)
 
     def selective_scan(
@@ -250,7 +250,11 @@ class Ops:
         """
         if spans:
             return ragged.recur(
-                lambda *rows: recurrent.selective_scan(*rows, layer, state, slots, kept), spans, x, gate, selection
+                partial(recurrent.selective_scan, layer=layer, state=state, slots=slots, kept=kept),
+                spans,
+                x,
+                gate,
+                selection,
             )
         return recurrent.selective_scan(x, gate, selection, layer, state, slots, kept)
 
@@ -274,7 +278,7 @@ class Ops:
         """
         if spans:
             return ragged.recur(
-                lambda *rows: recurrent.gated_delta(*rows, layer, state, slots, kept), spans, qkv, gates
+                partial(recurrent.gated_delta, layer=layer, state=state, slots=slots, kept=kept), spans, qkv, gates
             )
         return recurrent.gated_delta(qkv, gates, layer, state, slots, kept)
 

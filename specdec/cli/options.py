@@ -38,6 +38,7 @@ ENGINE_FLAGS = {
     "enable_prefix_caching": _Flag(bool, None, "Reuse the cache of prompts that start alike."),
     "speculative_config": _Flag(str, "JSON", 'The drafter, as in {"method": "ngram"} or {"model": "NAME"}.'),
     "graph_config": _Flag(str, "JSON", "mode, capture_sizes and max_capture_size."),
+    "warm_up": _Flag(bool, None, "Compile and capture everything at load. A CPU does so only to serve."),
     "exact": _Flag(bool, None, "Bit-identical output in 16-bit types."),
     "tensor_parallel_size": _Flag(int, "N", "Devices that share the model."),
 }

@@ -53,7 +53,7 @@ def serve(
         max_body_bytes=max_body_bytes,
         drain_seconds=drain_seconds,
     )
-    _run(engine, options, host, port)
+    _run(engine if engine.get("warm_up") is not None else engine | {"warm_up": True}, options, host, port)
 
 
 def _run(engine: Options, options: ServerOptions, host: str, port: int) -> None:

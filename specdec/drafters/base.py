@@ -13,7 +13,8 @@ from specdec.models.caches import Caches
 from specdec.models.context import BuildContext
 from specdec.models.protocol import Model
 from specdec.models.reads import Reads
-from specdec.state.batch import ForwardBatch, RunningBatch
+from specdec.state.batch import ForwardBatch
+from specdec.state.running import RunningBatch
 from specdec.state.slots import Slots
 
 
@@ -29,7 +30,8 @@ class Draft(NamedTuple):
 class Drafter:
     """Its passes run inside graphs: no host read, and no Python value that varies. This one drafts nothing."""
 
-    caches = Caches()  # they get the same block ids as the target's
+    caches = Caches()  # they share the target's block tables
+    keeps_blocks = False  # it needs all of a request's blocks, whatever the layers' windows
     needs = CacheNeeds()
     taps: tuple[int, ...] = ()  # the target's hidden states that `observe` needs
     abstains = False  # it often has no draft, and that says nothing about its wiring
@@ -43,13 +45,16 @@ class Drafter:
         self.caches.reset(slot)
 
     def observe(self, batch: ForwardBatch, features: list[Tensor], kept: Tensor, prompt: bool) -> None:
-        """Follows every target pass, after its commit. Each request's first `kept` tokens of `batch` are history."""
+        """Follows every target pass, after its commit: once for the decodes, and once for the `prompt` chunks.
+
+        Each request's first `kept` tokens of `batch` are history.
+        """
 
     def idle(self, batch: ForwardBatch, features: list[Tensor]) -> None:
         """Stands in for `observe` in a step where the engine chose to draft nothing. It should cost next to nothing."""
 
-    def catch_up(self, running: RunningBatch, width: int, counts: Tensor) -> None:
-        """Before drafting resumes: read the `counts` tokens from `running.starts`, as `needs.catch_up` asks."""
+    def catch_up(self, batch: ForwardBatch) -> None:
+        """Before drafting resumes: read `batch`, as `needs.catch_up` asks."""
 
     def propose(self, running: RunningBatch, depth: int) -> Draft:
         return Draft(running.slots.new_zeros(len(running.slots), depth), torch.zeros_like(running.slots))
@@ -57,6 +62,10 @@ class Drafter:
     def reads(self, depth: int) -> Reads:
         """What `observe` and `propose` must read in a decode step that drafts `depth` tokens."""
         return Reads()
+
+    def activations(self) -> int:
+        """As for a `Model`."""
+        return 0
 
     def extend(self, drafts: Tensor, logits: Tensor, running: RunningBatch, vocabulary: Tensor | None = None) -> Tensor:
         """`drafts` and one more, sampled with the options and the noise that the target will use at that place."""

@@ -2,6 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -15,8 +17,12 @@ from specdec.models.layers.residual import Residual
 from specdec.models.layers.rotary import Rotary
 from specdec.models.layers.vocabulary import Embedding
 from specdec.models.reads import Reads
-from specdec.state.batch import ForwardBatch, RunningBatch
+from specdec.state.batch import ForwardBatch, Segment, joined
+from specdec.state.images import ImageRows
+from specdec.state.running import RunningBatch
 from specdec.state.slots import Slots
+
+_STREAM_COPIES = 8  # a model's, and the two inputs that a head joins
 
 
 class Head(ABC):
@@ -64,6 +70,11 @@ class Chain(Drafter):
     def reads(self, depth: int) -> Reads:
         return self._head.reads(depth)
 
+    def activations(self) -> int:
+        return _STREAM_COPIES * self._head.embedding.weight.shape[1] + max(
+            each.activations for each in self._head.layers
+        )
+
     def observe(self, batch: ForwardBatch, features: list[Tensor], kept: Tensor, prompt: bool) -> None:
         states = self._advance(self._following(batch), self._head.merge(features), batch)
         self._states[batch.slots] = batch.pick(states, (kept - 1).clamp(min=0))
@@ -72,10 +83,8 @@ class Chain(Drafter):
         hidden = self._states[batch.slots] = self._head.merge(features)
         self._advance(self._following(batch), hidden, batch, cache_only=True)
 
-    def catch_up(self, running: RunningBatch, width: int, counts: Tensor) -> None:
-        batch = running.forward_batch(
-            0, 1, torch.zeros_like(counts)
-        )  # the cache has this row, perhaps in a shared block
+    def catch_up(self, batch: ForwardBatch) -> None:
+        batch = joined(list(map(_unwritten, batch.segments)))  # the cache has this row, perhaps in a shared block
         self._states[batch.slots] = self._advance(self._following(batch), self._states[batch.slots], batch)
 
     def propose(self, running: RunningBatch, depth: int) -> Draft:
@@ -84,14 +93,18 @@ class Chain(Drafter):
         drafts = self.extend(running.slots.new_empty(len(running.slots), 0), logits, running, head.vocabulary)
         for step in range(depth - 1):
             logits, hidden = head.predict(
-                self._advance(head.embedding[drafts[:, -1]], hidden, running.forward_batch(step, 1))
+                self._advance(head.embedding[drafts[:, -1]], hidden, running.rectangle(step, 1))
             )
             drafts = self.extend(drafts, logits, running, head.vocabulary)
         return Draft.full(drafts)
 
     def _following(self, batch: ForwardBatch) -> Tensor:
-        embedded = self._head.embedding[self.slots.read(batch.slots, batch.index + 1).flatten()]
-        return batch.images.embed(embedded, following=True) if batch.images and self._head.sees_images else embedded
+        embedded = self._head.embedding[self.slots.tokens_of(batch, 1)]
+        return (
+            batch.with_images(partial(ImageRows.embed, following=True), embedded)
+            if self._head.sees_images
+            else embedded
+        )
 
     def _advance(self, embedded: Tensor, hidden: Tensor, batch: ForwardBatch, cache_only: bool = False) -> Tensor:
         """Write the cache at `batch`, and return each row's state unless `cache_only`."""
@@ -102,3 +115,9 @@ class Chain(Drafter):
             run(stream, rotary, batch, x)
             x = None
         return stream.read()
+
+
+def _unwritten(segment: Segment) -> Segment:
+    """The same tokens, written to scratch."""
+    paged = tuple(replace(each, cache_slots=torch.zeros_like(each.cache_slots)) for each in segment.paged)
+    return replace(segment, paged=paged)

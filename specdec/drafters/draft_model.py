@@ -14,7 +14,8 @@ from specdec.models.protocol import Model
 from specdec.models.reads import Reads
 from specdec.models.sharding import Group
 from specdec.models.source import ModelSource
-from specdec.state.batch import ForwardBatch, RunningBatch
+from specdec.state.batch import ForwardBatch
+from specdec.state.running import RunningBatch
 
 # Embeddings are padded to a multiple of at most this, so without tokenizers a larger gap is another vocabulary.
 MAX_VOCABULARY_PADDING = 256
@@ -32,8 +33,8 @@ class DraftModel(Drafter):
         if prompt:
             self._read(batch)
 
-    def catch_up(self, running: RunningBatch, width: int, counts: Tensor) -> None:
-        self._read(running.forward_batch(0, width, counts))
+    def catch_up(self, batch: ForwardBatch) -> None:
+        self._read(batch)
 
     def propose(self, running: RunningBatch, depth: int) -> Draft:
         # After a fully accepted draft this model has read neither that draft's end nor the target's extra token.
@@ -42,7 +43,7 @@ class DraftModel(Drafter):
         drafts = running.slots.new_empty(len(running.slots), 0)
         for step in range(depth):
             if step:
-                hidden = self._run(drafts[:, -1:], self._forward_batch(running, step, 1))
+                hidden = self._run(drafts[:, -1], self._forward_batch(running, step, 1))
             logits = self._model.logits(hidden)[:, : self._target_vocabulary].contiguous()
             drafts = self.extend(drafts, logits, running)
         return Draft.full(drafts)
@@ -50,15 +51,18 @@ class DraftModel(Drafter):
     def reads(self, depth: int) -> Reads:
         return self._model.reads() * depth
 
+    def activations(self) -> int:
+        return self._model.activations()
+
     def _forward_batch(self, running: RunningBatch, offset: int, width: int) -> ForwardBatch:
-        return running.forward_batch(offset, width)
+        return running.rectangle(offset, width)
 
     def _read(self, batch: ForwardBatch) -> Tensor:
-        return self._run(self.slots.read(batch.slots, batch.index), batch)
+        return self._run(self.slots.tokens_of(batch), batch)
 
     def _run(self, tokens: Tensor, batch: ForwardBatch) -> Tensor:
         own = self._model.arch.vocabulary
-        batch = replace(batch, shifts=None, images=None)  # the features are the target's, so it reads placeholders
+        batch = batch.changed(shifts=None, images=None)  # the features are the target's, so it reads placeholders
         return self._model(tokens.clamp(max=own - 1) if own < self._target_vocabulary else tokens, batch)[0]
 
 
@@ -72,7 +76,7 @@ class RecurrentDraftModel(DraftModel):
         self.caches = model.caches.with_state_copies(2)
 
     def observe(self, batch: ForwardBatch, features: list[Tensor], kept: Tensor, prompt: bool) -> None:
-        self._read(replace(batch, kept=kept))
+        self._read(batch if prompt else batch.changed(kept=kept))
 
     def propose(self, running: RunningBatch, depth: int) -> Draft:
         copies = self._copies(running)
@@ -85,7 +89,7 @@ class RecurrentDraftModel(DraftModel):
 
     def _forward_batch(self, running: RunningBatch, offset: int, width: int) -> ForwardBatch:
         return replace(
-            running.forward_batch(offset, width), state_slots=self._copies(running), kept=torch.ones_like(running.slots)
+            running.rectangle(offset, width), state_slots=self._copies(running), kept=torch.ones_like(running.slots)
         )
 
     def _copies(self, running: RunningBatch) -> Tensor:

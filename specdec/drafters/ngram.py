@@ -3,7 +3,7 @@
 from specdec.drafters.base import Draft, Drafter, DrafterSpec
 from specdec.drafters.choice import Choice
 from specdec.errors import SpecdecError
-from specdec.state.batch import RunningBatch
+from specdec.state.running import RunningBatch
 
 SHORTEST, LONGEST = 2, 4
 

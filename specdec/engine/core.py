@@ -11,6 +11,7 @@ from typing import Any
 from specdec.engine import non_finite
 from specdec.engine.depth import DepthChooser
 from specdec.engine.executor import Executor
+from specdec.engine.pacing import Pacer
 from specdec.engine.plan import SlotResult, StepResult
 from specdec.engine.request import Request
 from specdec.engine.scheduler import Schedule, Scheduled, Scheduler
@@ -37,6 +38,7 @@ class Engine:
         self.executor, self.spec = executor, executor.spec
         floors, most = {depth: each.weight_bytes for depth, each in self.spec.depths.items()}, max(self.spec.depths)
         self._chooser, self._last_done = DepthChooser(floors, self.spec.first_depth), 0.0
+        self._pacer = Pacer(retimes=len(floors) > 1)
         self._counters = Counters(drafted_per_position=[0] * most, accepted_per_position=[0] * most)
         self._watch_acceptance = most > 0 and self.spec.expects_acceptance
         self._lock, self._busy, self._closed = threading.RLock(), False, False
@@ -67,7 +69,8 @@ class Engine:
     def step(self) -> None:
         """Run one step. Where the device allows, it is only queued, and the step before it is the one read."""
         with self._transaction():
-            schedule = self.scheduler.schedule(self._depth())
+            prompt_tokens = self._pacer.prompt_tokens()
+            schedule = self.scheduler.schedule(self._depth(prompt_tokens != 0), prompt_tokens)
             self._counters.preemptions += schedule.preemptions
             self._counters.prefix_cache_hit_tokens += schedule.cached_tokens
             step = None
@@ -78,7 +81,7 @@ class Engine:
                 step, self._in_flight = None, step
             for each in (earlier, step):
                 if each:
-                    self._collect(each)
+                    self._collect(each, held_up=bool(schedule.plan.prefills))
 
     def stats(self) -> dict[str, Any]:
         with self._lock:
@@ -114,20 +117,28 @@ class Engine:
         """Refuse every call from now on, without closing the executor or waiting for whoever holds the lock."""
         self._lock, self._closed, self._refusal = threading.RLock(), True, reason
 
-    def _depth(self) -> int:
+    def _depth(self, may_mix: bool) -> int:
         scheduler = self.scheduler
         # With nothing running, the step only reads prompts, and the batch that it starts is the one to plan for.
         requests = len(scheduler.running) or min(len(scheduler.waiting), self.spec.max_num_seqs) or 1
-        behind = scheduler.behind
-        return self._chooser.choose(requests, self.spec.depths_for(requests), behind, scheduler.ahead if behind else 0)
+        behind, mixed = scheduler.behind, len(self.spec.depths) > 1 and may_mix and scheduler.has_prompts
+        return self._chooser.choose(
+            requests, self.spec.depths_for(requests, mixed), behind, scheduler.ahead if behind else 0
+        )
 
-    def _collect(self, step: _Submitted) -> None:
+    def _collect(self, step: _Submitted, held_up: bool) -> None:
+        """`held_up` says that prompts were queued since it began, which may have kept the host past its end."""
         result, plan = step.wait(), step.schedule.plan
         # A step that was queued behind another began when that one ended.
         began, self._last_done = max(step.began, self._last_done), time.perf_counter()
+        seconds = None if plan.prefills or held_up or result.captured else self._last_done - began
+        if plan.prefills:
+            tokens = sum(chunk.count for chunk in plan.prefills)
+            self._pacer.read(tokens, self._last_done - began, mixed=bool(plan.decode_slots))
+        elif seconds is not None and not plan.catch_ups:
+            self._pacer.decoded(seconds)
         if plan.decode_slots and len(self.spec.depths) > 1:
             accepted = [count - 1 for slot in plan.decode_slots if (count := len(result.slots[slot].tokens))]
-            seconds = None if plan.prefills or result.captured else self._last_done - began
             caught_up = sum(chunk.count for chunk in plan.catch_ups)
             self._chooser.observe(result.depth, len(plan.decode_slots), accepted, seconds, caught_up)
         for each in step.schedule.scheduled:

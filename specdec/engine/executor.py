@@ -65,9 +65,10 @@ class WorkerSpec:
     depths: Mapping[int, Depth]
     first_depth: int
 
-    def depths_for(self, requests: int) -> list[int]:
+    def depths_for(self, requests: int, mixed: bool = False) -> list[int]:
         """Those that fit the token budget at this batch size and, if any has a graph for it, have one."""
         fitting = [depth for depth in self.depths if requests * (1 + depth) <= self.token_budget]
+        fitting = [depth for depth in fitting if self.depths[depth].mixes or not mixed] or fitting
         return [depth for depth in fitting if requests <= self.depths[depth].graphed_requests] or fitting
 
 

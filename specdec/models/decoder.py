@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from torch import Tensor
 
@@ -15,6 +16,11 @@ from specdec.models.names import EMBEDDING, HEAD
 from specdec.models.reads import Reads
 from specdec.models.weights import Weights
 from specdec.state.batch import ForwardBatch
+from specdec.state.images import ImageRows
+
+_STREAM_COPIES = (
+    6  # the embedding, the stream before and after a sublayer, its norm, the sublayer's output, and a spare
+)
 
 
 @dataclass(frozen=True)
@@ -30,7 +36,7 @@ class Decoder:
 
     def __init__(self, weights: Weights, arch: Architecture, trunk: Trunk) -> None:
         context = weights.context
-        self.arch, self._ops, self.group, self._wide = arch, context.ops, context.group, context.wide
+        self.arch, self._ops, self.group = arch, context.ops, context.group
         self.embedding = Embedding(weights, EMBEDDING, arch.vocabulary, arch.hidden)
         self.layers = [trunk.layer(weights, f"model.layers.{at}", arch, at) for at in range(arch.num_layers)]
         self.norm = weights.norm(f"model.{trunk.norm}", arch.hidden, arch.eps)
@@ -40,15 +46,15 @@ class Decoder:
         self.caches = Caches(layer.mixer for layer in self.layers)
 
     def __call__(self, tokens: Tensor, batch: ForwardBatch, taps: Sequence[int] = ()) -> tuple[Tensor, list[Tensor]]:
-        x, rotary = self.embedding[tokens.flatten()], self.rotary(batch)
-        stream = Residual(self._ops, batch.images.embed(x) if batch.images else x)
+        x, rotary = self.embedding[tokens], self.rotary(batch)
+        stream = Residual(self._ops, batch.with_images(ImageRows.embed, x))
         tapped = {}
         for at, layer in enumerate(self.layers):
             if at in taps:
                 tapped[at] = stream.read()
             layer(stream, rotary, batch)
-            if batch.images:
-                stream = Residual(self._ops, batch.images.deepen(stream.read(), at))
+            if at + 1 < batch.image_levels:
+                stream = Residual(self._ops, batch.with_images(partial(ImageRows.deepen, layer=at), stream.read()))
         x = tapped[len(self.layers)] = stream.read(self.norm)
         return x, [tapped[at] for at in taps]
 
@@ -58,6 +64,5 @@ class Decoder:
     def reads(self, logits: bool = True) -> Reads:
         return sum((layer.reads for layer in self.layers), self.head.reads if logits else Reads())
 
-    def activation_bytes(self) -> int:
-        arch = self.arch
-        return (12 * arch.hidden + 4 * arch.intermediate + 4 * arch.heads * arch.head_size) * self._wide.itemsize
+    def activations(self) -> int:
+        return _STREAM_COPIES * self.arch.hidden + max(layer.activations for layer in self.layers)

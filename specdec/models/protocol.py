@@ -26,7 +26,7 @@ class Model(Protocol):
     rotary: Rotary
 
     def __call__(self, tokens: Tensor, batch: ForwardBatch, taps: Sequence[int] = ()) -> tuple[Tensor, list[Tensor]]:
-        """(requests, width) tokens -> the final, normed hidden state of each, and the stream at each of `taps`.
+        """(tokens,) -> the final, normed hidden state of each, and the stream at each of `taps`.
 
         Tap j is the residual stream entering layer j. Tap `arch.num_layers` is the final state.
         """
@@ -37,5 +37,5 @@ class Model(Protocol):
     def reads(self, logits: bool = True) -> Reads:
         """What one pass must read, with its logits or without."""
 
-    def activation_bytes(self) -> int:
-        """A bound on a pass's working memory for each token, without the logits."""
+    def activations(self) -> int:
+        """A bound on the values that a pass holds at once for each token, without the logits and the taps."""

@@ -1,89 +1,185 @@
-"""Where a pass's tokens are: in their sequences, in the cache, and in the host's mirror of the lengths."""
+"""Where a pass's tokens are: on its one token axis, in their sequences, and in the cache.
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+Products and experts run once over that axis. What looks at other tokens runs once for each `Segment` of it.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
 
 import hal
+from specdec.state.images import ImageRows
 
 
-@dataclass(frozen=True)
-class ImageRows:
-    """What images bring to a pass over prompts. Each request has one row more than the pass: its next token's."""
-
-    positions: Tensor  # (3, requests * width)
-    mask: Tensor  # (requests, width + 1, 1): which rows are an image's
-    features: Tensor  # (requests, width + 1, levels, hidden); anything, even NaN, outside the mask
-
-    def embed(self, embedded: Tensor, following: bool = False) -> Tensor:
-        """`embedded` tokens, with an image's features in place of each placeholder.
-
-        They are the pass's own tokens or, if `following`, the token after each, which is what a drafter's head reads.
-        """
-        return self._fill(embedded, 0, slice(1, None) if following else slice(-1), add=False)
-
-    def deepen(self, x: Tensor, layer: int) -> Tensor:
-        """`layer`'s output, plus the features that the tower makes for that depth, if any."""
-        return self._fill(x, layer + 1, slice(-1), add=True) if layer + 1 < self.features.shape[2] else x
-
-    def _fill(self, x: Tensor, level: int, rows: slice, add: bool) -> Tensor:
-        features = self.features[:, rows, level]
-        x = x.view(features.shape)
-        return torch.where(self.mask[:, rows], x + features if add else features, x).flatten(0, 1)
-
-
-@dataclass(frozen=True)
-class ForwardBatch:
-    """The input of one forward pass: the same number of consecutive tokens from each request."""
+class ForwardBatch(ABC):
+    """The input of one forward pass: one segment, or several."""
 
     slots: Tensor  # (requests,)
-    index: Tensor  # (requests, width): each token's place in its sequence
-    paged: hal.Batch  # where they are in the paged cache
+
+    @property
+    @abstractmethod
+    def segments(self) -> Sequence["Segment"]: ...
+
+    @property
+    @abstractmethod
+    def rows(self) -> Sequence[slice]:
+        """Of each segment, on the token axis."""
+
+    @property
+    def writer(self) -> "ForwardBatch":
+        """The same tokens, in the segments that write the cache."""
+        return self
+
+    @abstractmethod
+    def join(self, results: Sequence[Tensor], axis: int = 0) -> Tensor:
+        """A result for each segment, as one for the pass. The last may be overwritten."""
+
+    def each(self, fn: Callable[..., Tensor], *per_token: Tensor, axis: int = 0) -> Tensor:
+        """`fn(segment, *its rows of per_token)` for each segment, joined along the results' `axis`."""
+        pairs = zip(self.segments, self.rows, strict=True)
+        return self.join([fn(segment, *(x[rows] for x in per_token)) for segment, rows in pairs], axis)
+
+    @property
+    def image_levels(self) -> int:
+        """As on `ImageRows`, or 0 for a pass with none. Chunks come last."""
+        images = self.segments[-1].images
+        return images.levels if images else 0
+
+    def with_images(self, fn: Callable[[ImageRows, Tensor], Tensor], x: Tensor) -> Tensor:
+        """`x`, with `fn` applied to the rows of each segment that has images."""
+        if not self.image_levels:
+            return x
+        return self.each(lambda own, rows: fn(own.images, rows) if own.images else rows, x)
+
+    def changed(self, **fields: object) -> "ForwardBatch":
+        """With these fields of every segment replaced."""
+        return joined([replace(segment, **fields) for segment in self.segments])  # type: ignore[arg-type]
+
+    def recur(self, op: Callable[..., Tensor], per_token: Sequence[Tensor], layer: object, state: Tensor) -> Tensor:
+        """Run a recurrent op of `hal.Ops`. Over drafts it leaves `state` alone, until `Segment.keep` runs it again."""
+
+        def run(segment: Segment, *rows: Tensor) -> Tensor:
+            if segment.kept is None:  # A view would keep the whole pass's rows alive until `keep`.
+                held = rows if segment is self else [x.clone() for x in rows]
+                segment.updates.append(lambda kept: op(*held, layer, state, segment.state_slots, kept))
+            spans = {"spans": segment.spans} if segment.spans else {}
+            return op(*rows, layer, state, segment.state_slots, segment.kept, **spans)
+
+        return self.each(run, *per_token)
+
+    @abstractmethod
+    def pick(self, per_token: Tensor, column: Tensor) -> Tensor:
+        """From (tokens, ...), each request's row at its `column`."""
+
+
+@dataclass(frozen=True)
+class Segment(ForwardBatch):
+    """Requests that share a call of attention or of a recurrence: a rectangle or, with `spans`, a ragged run."""
+
+    slots: Tensor
+    owners: Tensor  # the slot of each row of `index`
+    index: Tensor  # each token's place in its sequence: (requests, width), or (tokens, 1) if ragged
+    paged: tuple[hal.Batch, ...]  # where they are in each cache group
     state_slots: Tensor  # (requests,): where recurrent state is
     kept: Tensor | None  # (requests,): how many of the tokens become history, or None until drafts are accepted
-    shifts: Tensor | None = None  # (requests,), for a vision model: position minus index, past the prompt's images
-    images: ImageRows | None = None  # for a vision model's pass over prompts
-    _updates: list[Callable[[Tensor], object]] = field(default_factory=list, init=False)
+    prompt: bool = False  # these are chunks, and not decoding requests
+    spans: hal.Spans | None = None
+    shifts: Tensor | None = None  # as `owners`, for a vision model: position minus index, past the prompt's images
+    images: ImageRows | None = None  # for a vision model's prompts
+    updates: list[Callable[[Tensor], object]] = field(default_factory=list, init=False)
 
-    def recur(self, op: Callable[[Tensor | None], Tensor]) -> Tensor:
-        """Run `op(kept)`, which advances a recurrent state by `kept` tokens or, given None, leaves it alone."""
-        if self.kept is None:
-            self._updates.append(op)
-        return op(self.kept)
+    @property
+    def segments(self) -> Sequence["Segment"]:
+        return (self,)
+
+    @property
+    def rows(self) -> Sequence[slice]:
+        return (slice(None),)
+
+    def join(self, results: Sequence[Tensor], axis: int = 0) -> Tensor:
+        return results[0]
+
+    def each(self, fn: Callable[..., Tensor], *per_token: Tensor, axis: int = 0) -> Tensor:
+        return fn(self, *per_token)
 
     def keep(self, kept: Tensor) -> None:
         """Replay the accepted tokens' updates, so that no state ever holds a rejected draft."""
-        while self._updates:
-            self._updates.pop()(kept)
+        while self.updates:
+            self.updates.pop()(kept)
 
     def pick(self, per_token: Tensor, column: Tensor) -> Tensor:
-        """From (requests * width, ...), each request's row at its `column`."""
+        if self.spans:  # padding has no rows, and takes any
+            return per_token[(self.spans.offsets[:-1] + column).clamp(0, len(per_token) - 1)]
         requests, width = self.index.shape
         return per_token[torch.arange(0, requests * width, width, device=column.device) + column]
 
 
-@dataclass(frozen=True)
-class RunningBatch:
-    """The requests of one step. All its passes are offsets from `starts`, so device and host lengths agree."""
+class _Mixed(ForwardBatch):
+    """Rectangles, one after another."""
 
-    slots: Tensor  # (requests,)
-    starts: Tensor  # (requests,): the first token that the target has not read
-    block_table: Tensor
-    block_size: int
-    mirror: Tensor | None  # `starts`, on the host
-    shifts: Tensor | None = None  # as on `ForwardBatch`
-    promise: str | None = None  # a feature of `Ops.sample` that holds for every request
+    def __init__(self, segments: Sequence[Segment]) -> None:
+        self._segments = segments
 
-    def forward_batch(self, offset: int, width: int, counts: Tensor | None = None) -> ForwardBatch:
-        """The `width` tokens from `starts + offset`. Those past `counts`, or past a request's blocks, go to scratch."""
-        column = torch.arange(offset, offset + width, device=self.starts.device)
-        index = self.starts[:, None] + column
-        blocks = self.block_table.gather(1, index // self.block_size)
-        if counts is not None:
-            blocks = blocks * (column < counts[:, None])
-        cache_slots = torch.add(index % self.block_size, blocks, alpha=self.block_size).flatten()
-        lengths = (self.starts + (offset + width)).to(torch.int32)
-        paged = hal.Batch(width, self.block_table, lengths, cache_slots, self.mirror, offset + width)
-        return ForwardBatch(self.slots, index, paged, self.slots, counts, self.shifts)
+    @property
+    def segments(self) -> Sequence[Segment]:
+        return self._segments
+
+    @cached_property
+    def slots(self) -> Tensor:  # type: ignore[override]
+        return torch.cat([segment.slots for segment in self.segments])
+
+    @cached_property
+    def rows(self) -> Sequence[slice]:
+        return [slice(*ends) for ends in pairwise([0, *accumulate(each.index.numel() for each in self.segments)])]
+
+    def join(self, results: Sequence[Tensor], axis: int = 0) -> Tensor:
+        return torch.cat(list(results), axis)
+
+    def pick(self, per_token: Tensor, column: Tensor) -> Tensor:
+        columns = column.split([len(segment.slots) for segment in self.segments])
+        parts = zip(self.segments, self.rows, columns, strict=True)
+        return torch.cat([segment.pick(per_token[rows], own) for segment, rows, own in parts])
+
+
+class _Overlaid(_Mixed):
+    """The decoding rectangle, over the first rows of a ragged segment that covers the whole axis.
+
+    The chunks start where the real requests end, under the rectangle's padding. So a graph wastes no row on that.
+    """
+
+    @cached_property
+    def rows(self) -> Sequence[slice]:
+        return slice(self.segments[0].index.numel()), slice(None)
+
+    @cached_property
+    def writer(self) -> ForwardBatch:
+        decodes, chunks = self.segments
+        paged = [
+            replace(whole, cache_slots=self.join([part.cache_slots, whole.cache_slots.clone()]))
+            for part, whole in zip(decodes.paged, chunks.paged, strict=True)
+        ]
+        return replace(chunks, paged=tuple(paged))
+
+    def join(self, results: Sequence[Tensor], axis: int = 0) -> Tensor:
+        decoded, whole = results
+        head = whole[self.rows[0]]
+        torch.where(self._decoding.view(-1, *[1] * (whole.ndim - 1)), decoded, head, out=head)
+        return whole
+
+    @cached_property
+    def _decoding(self) -> Tensor:
+        decodes, chunks = self.segments
+        assert chunks.spans
+        return torch.arange(decodes.index.numel(), device=decodes.index.device) < chunks.spans.offsets[0]
+
+
+def joined(segments: Sequence[Segment]) -> ForwardBatch:
+    """One pass over `segments`."""
+    if len(segments) == 1:
+        return segments[0]
+    return (_Overlaid if segments[-1].spans else _Mixed)(segments)

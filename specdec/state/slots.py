@@ -9,7 +9,8 @@ from torch import Tensor
 import hal
 from specdec.engine.plan import Admission
 from specdec.sampling import SamplingParams
-from specdec.state.batch import RunningBatch
+from specdec.state.batch import ForwardBatch
+from specdec.state.running import RunningBatch
 
 SCRATCH = 0  # the slot of every padding row: a finished request whose blocks are all the scratch block
 SCRATCH_LENGTH = 2  # a draft model looks two tokens back
@@ -25,14 +26,21 @@ class Slots:
     """A request is done when its length has reached its limit; a stop token pulls the limit in."""
 
     def __init__(
-        self, backend: hal.Backend, requests: int, capacity: int, block_size: int, vocabulary: int, images: bool = False
+        self,
+        backend: hal.Backend,
+        requests: int,
+        capacity: int,
+        block_size: int,
+        vocabulary: int,
+        groups: int,
+        images: bool,
     ) -> None:
         """`capacity` is the furthest that any pass reaches, padding and drafts included."""
         count, zeros = requests + 1, partial(torch.zeros, device=backend.device)
         self._upload = partial(hal.Backend.upload, backend)
         self.block_size = block_size
         self.tokens = zeros(count, capacity + 1, dtype=torch.int64)
-        self.block_table = zeros(count, -(-capacity // block_size), dtype=torch.int32)
+        self.block_tables = zeros(groups, count, -(-capacity // block_size), dtype=torch.int32)
         self._integers = zeros(7, count, dtype=torch.int64)
         self._shifts = zeros(count, dtype=torch.int64) if images else None
         self._floats = zeros(6, count, dtype=torch.float32)
@@ -46,8 +54,8 @@ class Slots:
             table.fill_(1)
 
     @staticmethod
-    def bytes_needed(requests: int, capacity: int, vocabulary: int) -> int:
-        return (requests + 1) * (12 * capacity + 9 * vocabulary)
+    def bytes_needed(requests: int, capacity: int, vocabulary: int, groups: int) -> int:
+        return (requests + 1) * ((8 + 4 * groups) * capacity + 9 * vocabulary)
 
     def admit(self, request: Admission) -> None:
         """Overwrite all that its slot holds. A preempted request comes back with its outputs as history."""
@@ -64,7 +72,7 @@ class Slots:
         floats = [temperature, max(params.top_p, _TINY), params.min_p, *penalties]
         self._floats[:, slot] = self._upload(floats, torch.float32)
 
-        for table in (self.block_table, state.counts, state.flags, state.bias):
+        for table in (*self.block_tables, state.counts, state.flags, state.bias):
             table[slot].zero_()
         if len(tokens) > prompt:
             state.counts[slot].scatter_add_(0, tokens[prompt:], torch.ones_like(tokens[prompt:], dtype=torch.int32))
@@ -75,10 +83,10 @@ class Slots:
                 table[slot][self._upload(list(entries))] = self._upload(list(entries.values()), table.dtype)
 
     def map_blocks(self, entries: Sequence[tuple[int, int, int, int]]) -> None:
-        """Write (slot, place, block) entries into the block table."""
+        """Write (cache group, slot, place, block) entries into the block tables."""
         if entries:
-            _, slots, places, blocks = self._upload(entries).unbind(1)
-            self.block_table[slots, places] = blocks.to(torch.int32)
+            groups, slots, places, blocks = self._upload(entries).unbind(1)
+            self.block_tables[groups, slots, places] = blocks.to(torch.int32)
 
     def running(
         self, slots: Tensor, mirror: Tensor | None, starts: Tensor | None = None, promise: str | None = None
@@ -86,7 +94,8 @@ class Slots:
         """Without `starts`, the requests are decoding: the target has read all but their last token."""
         starts = self.lengths[slots] - 1 if starts is None else starts
         shifts = None if self._shifts is None else self._shifts[slots]
-        return RunningBatch(slots, starts, self.block_table[slots], self.block_size, mirror, shifts, promise)
+        tables = tuple(table[slots] for table in self.block_tables)
+        return RunningBatch(slots, starts, tables, self.block_size, mirror, shifts, promise)
 
     def sample(
         self, ops: hal.Ops, logits: Tensor, running: RunningBatch, pending: Tensor, vocabulary: Tensor | None = None
@@ -98,6 +107,10 @@ class Slots:
     def read(self, slots: Tensor, index: Tensor) -> Tensor:
         """The tokens at `index` (requests, width)."""
         return self.tokens[_cells(slots, index)]
+
+    def tokens_of(self, batch: ForwardBatch, ahead: int = 0) -> Tensor:
+        """The batch's tokens, or those `ahead` of them, along its token axis."""
+        return batch.each(lambda own: self.read(own.owners, own.index + ahead if ahead else own.index).flatten())
 
     def commit(self, slots: Tensor, sampled: Tensor, counts: Tensor) -> Tensor:
         """Append up to `counts` of `sampled` (requests, width), cut at the first stop token or the limit.

@@ -16,19 +16,21 @@ from specdec.state.slots import Slots
 class Recorder(Drafter):
     """Its table is indexed like the KV cache, so a block shared through the prefix cache brings its states along."""
 
+    keeps_blocks = True
+
     def __init__(self, context: BuildContext, taps: tuple[int, ...], hidden: int) -> None:
         self.taps, self._context, self._hidden = taps, context, hidden
 
     def bind(self, ops: hal.Ops, slots: Slots) -> None:
         super().bind(ops, slots)
-        shape = slots.block_table.numel() * slots.block_size, len(self.taps), self._hidden
+        shape = slots.block_tables.numel() * slots.block_size, len(self.taps), self._hidden
         self._table = torch.full(shape, torch.nan, dtype=self._context.dtype, device=self._context.device)
 
     def observe(self, batch: ForwardBatch, features: list[Tensor], kept: Tensor, prompt: bool) -> None:
         self.idle(batch, features)
 
     def idle(self, batch: ForwardBatch, features: list[Tensor]) -> None:
-        self._table[batch.paged.cache_slots] = torch.stack(features, 1)
+        self._table[batch.each(lambda segment: segment.paged[0].cache_slots)] = torch.stack(features, 1)
 
     def read(self, backend: hal.Backend, blocks: Sequence[int], count: int) -> Tensor:
         """The first `count` states in `blocks`, on the host. Call it before a later step can reuse the blocks."""

@@ -18,13 +18,17 @@ class Buffers:
         most, drafts, long = settings.max_num_seqs, settings.max_depth, torch.int64
         self.slots = registry.buffer("slots", (most,), long, pad=SCRATCH)
         self.mirror = registry.buffer("host_starts", (most,), long, pad=SCRATCH_LENGTH - 1, host=True)
+        self.chunk_slots = registry.buffer("chunk_slots", (most,), long, pad=SCRATCH)
+        self.chunk_mirror = registry.buffer("host_chunks", (most,), long, pad=SCRATCH_LENGTH - 1, host=True)
+        self.chunk_offsets = registry.buffer("chunk_offsets", (most + 1,), torch.int32)
         self.chunk_starts = registry.buffer("chunk_starts", (most,), long, pad=SCRATCH_LENGTH - 1)
         self.chunk_lengths = registry.buffer("chunk_lengths", (most,), long, pad=1)
         self.drafts = registry.buffer("drafts", (most, drafts), long)
         self.draft_lengths = registry.buffer("draft_lengths", (most,), long)
-        # One buffer, so that one copy brings it to the host. `Results` names its columns.
-        self.results = registry.buffer("results", (most, Results.columns(1 + drafts)), long, output=True)
-        self.logits = registry.buffer("logits", (most, 1 + drafts, vocabulary), settings.dtype, output=True)
+        # These two have a row for each decoding request, and then for each chunk. `Results` names the columns.
+        rows = settings.result_rows
+        self.results = registry.buffer("results", (rows, Results.columns(1 + drafts)), long, output=True)
+        self.logits = registry.buffer("logits", (rows, 1 + drafts, vocabulary), settings.dtype, output=True)
 
 
 @dataclass(frozen=True)

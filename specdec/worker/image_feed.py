@@ -10,7 +10,8 @@ from specdec.engine.plan import Chunk
 from specdec.engine.prompt_image import PromptImage, overlapping, position_shift
 from specdec.models.source import ModelSource
 from specdec.models.vision.tower import Tower
-from specdec.state.batch import ImageRows
+from specdec.state.images import ImageRows
+from specdec.worker.packing import Pass
 from specdec.worker.settings import Settings
 
 
@@ -19,32 +20,34 @@ class ImageFeed:
 
     def __init__(self, registry: hal.GraphRegistry, settings: Settings, source: ModelSource, tower: Tower) -> None:
         self._tower, self._preprocessor = tower, source.preprocessor
-        tokens, rows = _most_tokens(settings), _most_tokens(settings) + settings.max_num_seqs
-        shape = rows, tower.levels, source.arch.hidden
+        tokens = settings.pass_tokens
+        shape = tokens, tower.levels + 1, source.arch.hidden
         self._positions = registry.buffer("mrope_positions", (3, tokens), torch.int64, dim=-1, per_token=True)
-        self._mask = registry.buffer("image_mask", (rows,), torch.bool, per_token=True)
+        self._mask = registry.buffer("image_mask", (tokens, 2), torch.bool, per_token=True)
         self._features = registry.buffer("image_features", shape, settings.dtype, per_token=True)
         self.encoded: dict[bytes, Tensor] = {}  # by digest
 
-    def write(self, chunks: Sequence[Chunk], width: int) -> None:
-        """Fill the buffers for a pass over these chunks."""
-        requests = len(chunks)
-        places = [positions(chunk.images, chunk.start, width) for chunk in chunks]
-        self._positions.write(torch.cat(places, 1), requests * width)
-        mask, features = torch.zeros(requests, width + 1, dtype=torch.bool), self.rows(requests, width).features
-        for row, chunk in enumerate(chunks):
-            start, end = chunk.start, chunk.start + chunk.count + 1
-            for image in overlapping(chunk.images, start, end):
-                first, last = max(start, image.start), min(end, image.end)
-                columns = slice(first - start, last - start)
-                mask[row, columns] = True
-                features[row, columns] = self._encode(image)[first - image.start : last - image.start]
-        self._mask.write(mask.flatten(), mask.numel())
+    def write(self, each: Pass) -> None:
+        """Fill the buffers for a pass over chunks."""
+        tokens, features = each.layout.tokens, self._features.tensor
+        places, mask = torch.zeros(3, tokens, dtype=torch.int64), torch.zeros(tokens, 2, dtype=torch.bool)
+        for chunk, row in zip(each.chunks, each.offsets, strict=False):
+            places[:, row : row + chunk.count] = positions(chunk.images, chunk.start, chunk.count)
+            for ahead, levels in enumerate((slice(-1), slice(-1, None))):
+                start, end = chunk.start + ahead, chunk.start + ahead + chunk.count
+                for image in overlapping(chunk.images, start, end):
+                    first, last = max(start, image.start), min(end, image.end)
+                    rows, encoded = slice(row + first - start, row + last - start), self._encode(image)
+                    mask[rows, ahead] = True
+                    features[rows, levels] = encoded[first - image.start : last - image.start, : 1 if ahead else None]
+        self._positions.write(places, tokens)
+        self._mask.write(mask, tokens)
 
-    def rows(self, requests: int, width: int) -> ImageRows:
-        shape, count = (requests, width + 1), requests * (width + 1)
-        mask, features = self._mask.view(count).view(*shape, 1), self._features.view(count).unflatten(0, shape)
-        return ImageRows(self._positions.view(requests * width), mask, features)
+    def rows(self, first: int, count: int) -> ImageRows:
+        end = first + count
+        return ImageRows(
+            self._positions.view(end)[:, first:], self._mask.view(end)[first:], self._features.view(end)[first:]
+        )
 
     def release(self, chunks: Sequence[Chunk]) -> None:
         """After a step's chunks, keep only the images that their next tokens lie in."""
@@ -76,9 +79,5 @@ def image_bytes(source: ModelSource, settings: Settings) -> int:
     if (vision := source.family.vision) is None:
         return 0
     largest, item = min(source.preprocessor.most_tokens, settings.max_model_len), settings.dtype.itemsize
-    rows = 2 * (_most_tokens(settings) + largest) + settings.max_num_seqs
-    return rows * vision.levels * source.arch.hidden * item + vision.working_bytes(largest, item)
-
-
-def _most_tokens(settings: Settings) -> int:
-    return min(settings.token_budget, settings.max_num_seqs * settings.capacity)
+    rows = 2 * (settings.pass_tokens + largest)
+    return rows * (vision.levels + 1) * source.arch.hidden * item + vision.working_bytes(largest, item)

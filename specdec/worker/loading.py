@@ -17,7 +17,7 @@ from specdec.models.context import BuildContext
 from specdec.models.protocol import Model
 from specdec.models.source import ModelSource
 from specdec.models.vision.tower import Tower
-from specdec.state.slots import PROMISES, Slots
+from specdec.state.slots import Slots
 from specdec.worker.buffers import Buffers
 from specdec.worker.image_feed import ImageFeed, image_bytes
 from specdec.worker.memory import MemoryBudget, is_out_of_memory, size_text
@@ -26,6 +26,7 @@ from specdec.worker.peers import Peers
 from specdec.worker.runner import Runner
 from specdec.worker.settings import ATTENTION_OPS, Settings, asked_dtype, settle, spelt
 from specdec.worker.step import Step
+from specdec.worker.warm_up import warm_up
 from specdec.worker.worker import Worker
 
 log = logging.getLogger(__name__)
@@ -69,8 +70,7 @@ def _load(config: EngineConfig, source: ModelSource, spec: DrafterSpec, backend:
     dtype = asked_dtype(config, source.arch)
     survey, weight_bytes = _survey(source, spec, peers, dtype)
     ops, features = choose_ops(backend, survey.model, survey.context.features, config.exact)
-    promises = tuple(filter(features.offers, PROMISES))
-    settings = settle(config, backend, source.arch, spec, survey.model.caches, survey.drafter.caches, promises)
+    settings = settle(config, backend, source.arch, spec, survey.model.caches, survey.drafter, features)
     if settings.dtype != dtype:
         survey, weight_bytes = _survey(source, spec, peers, settings.dtype)
     if source.fp8_block:
@@ -90,7 +90,9 @@ def _load(config: EngineConfig, source: ModelSource, spec: DrafterSpec, backend:
     registry = hal.GraphRegistry(backend, ATTENTION_OPS if config.graph_config.mode == "piecewise" else [], ops=ops)
     try:
         runner = Runner(backend, registry, _make_step(built, source, backend, registry, settings), settings)
-        graph_bytes = None if backend.capabilities.lazy_capture else _capture_all(backend, registry, shown)
+        graph_bytes = _capture_all(backend, registry, shown) if settings.warm_up else None
+        if settings.warm_up:
+            warm_up(runner, settings)
     except BaseException:
         registry.close()
         raise
@@ -120,9 +122,15 @@ def _make_step(
     built: _Built, source: ModelSource, backend: hal.Backend, registry: hal.GraphRegistry, settings: Settings
 ) -> Step:
     (model, drafter, tower, context), vocabulary = built, source.arch.vocabulary
+    layout, groups = settings.cache_layout, len(settings.cache_layout.groups)
+    layout.allocate(
+        model.caches, drafter.caches, groups * settings.num_blocks + settings.spare_blocks, settings.block_size
+    )
     for caches in (model.caches, drafter.caches):
-        caches.allocate(settings.num_blocks + settings.spare_blocks, settings.block_size, settings.max_num_seqs + 1)
-    slots = Slots(backend, settings.max_num_seqs, settings.capacity, settings.block_size, vocabulary, bool(tower))
+        caches.allocate_states(settings.max_num_seqs + 1, settings.snapshots)
+    slots = Slots(
+        backend, settings.max_num_seqs, settings.capacity, settings.block_size, vocabulary, groups, bool(tower)
+    )
     drafter.bind(context.ops, slots)
     images = ImageFeed(registry, settings, source, tower) if tower else None
     return Step(backend, context.ops, model, drafter, slots, Buffers(registry, settings, vocabulary), images)

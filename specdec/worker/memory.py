@@ -1,6 +1,7 @@
 """Sizing the KV cache from what the weights, the tables, a pass and the graphs leave."""
 
 import logging
+from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -12,13 +13,17 @@ from specdec.drafters.base import Drafter
 from specdec.errors import SpecdecError
 from specdec.models.protocol import Model
 from specdec.state.slots import Slots
+from specdec.worker.results import SCORED_ROWS, SCORING_BYTES
 from specdec.worker.settings import Settings, shortened
 
 log = logging.getLogger(__name__)
 
 _SHORTEST_CONTEXT = 256  # a default context is cut to fit memory, but not below this
 _BYTES_PER_GRAPH = 2**21
-_SAMPLER_BYTES = 32  # for each logit
+_FEWEST_SNAPSHOTS, _SNAPSHOT_SHARE = (
+    16,
+    1 / 8,
+)  # of recurrent state: wanted, and the most of the cache's memory for them
 
 
 class MemoryBudget:
@@ -37,59 +42,73 @@ class MemoryBudget:
         """Refuses at once if even the least cache would not fit."""
         self._config, self._memory, self._settings = config, memory, settings
         self._before = memory()
-        vocabulary, self.weights = model.arch.vocabulary, weight_bytes
-        self._block = max(1, model.caches.token_bytes + drafter.caches.token_bytes) * settings.block_size
-        self._state = (settings.max_num_seqs + 1) * (model.caches.state_bytes + drafter.caches.state_bytes)
+        layout, caches, vocabulary = settings.cache_layout, (model.caches, drafter.caches), model.arch.vocabulary
+        self.weights, self._groups = weight_bytes, len(layout.groups)
+        self._block = max(1, layout.token_bytes) * settings.block_size
+        self._state = (settings.max_num_seqs + 1) * sum(each.state_bytes for each in caches)
+        self._snapshot = sum(each.snapshot_bytes for each in caches) if settings.prefix_caching else 0
+
+        item = settings.dtype.itemsize
+        # A drafter reads after the target, beside the taps and their concatenation.
+        values = max(model.activations(), drafter.activations()) + (1 + 2 * len(drafter.taps)) * model.arch.hidden
 
         def working(tokens: int, rows: int) -> int:
-            return tokens * model.activation_bytes() + rows * vocabulary * _SAMPLER_BYTES + settings.workspace_bytes
+            """Of a pass that gives `rows` of logits. The allocator may keep the layers' memory beside the sampler's."""
+            logits = rows * (vocabulary * (item + settings.sampler_bytes) + model.caches.pending_bytes)
+            return tokens * values * settings.activation_bytes + logits + settings.workspace_bytes
 
-        rows = settings.max_num_seqs * (1 + settings.max_depth)
-        sizes = [size for plan in settings.plans.values() for size in plan.sizes]
-        graphed, count = max(sizes, default=0), 2 * len(sizes) + len(settings.prefill_buckets)
-        self.graphs = working(max((graphed, *settings.prefill_buckets)), graphed) if count else 0
-        self.graphs += graphed * model.caches.pending_bytes + count * (1 + len(settings.promises)) * _BYTES_PER_GRAPH
-        tables = Slots.bytes_needed(settings.max_num_seqs, settings.capacity, vocabulary)
+        graphs = [(size, size) for plan in settings.plans.values() for size in plan.sizes] * 2
+        graphs += [(graph.tokens, graph.decodes * graph.width + graph.chunks) for graph in settings.prompt_graphs]
+        self.graphs = max((working(*graph) for graph in graphs), default=0)
+        self.graphs += len(graphs) * (1 + len(settings.promises)) * _BYTES_PER_GRAPH
+        rows = _most_rows(settings)
         self._fixed = (
-            tables
-            + rows * vocabulary * settings.dtype.itemsize
-            + working(settings.token_budget, min(rows, settings.token_budget))
+            Slots.bytes_needed(settings.max_num_seqs, settings.capacity, vocabulary, self._groups)
+            + settings.result_rows * (1 + settings.max_depth) * vocabulary * item
+            + working(settings.pass_tokens, rows)
+            + min(rows, SCORED_ROWS) * vocabulary * SCORING_BYTES
             + self.graphs
             + image_bytes
         )
-        self._blocks(self._before.free if self._before else 0)
+        self._sizes(self._before.free if self._before else 0)
 
     def fit(self, least: Callable[[int], int]) -> Settings:
         """Once the weights are loaded: the settings with the cache's size, and a context that it can hold.
 
-        `least` turns this rank's count of blocks into the one that all ranks use.
+        `least` turns this rank's count into the one that all ranks use.
         """
         settings, before, now = self._settings, self._before, self._memory()
         if before and now and (risen := now.free - before.free) > 0:
             log.info("Free memory rose by %s while loading; going by the first reading.", size_text(risen))
-        blocks = least(self._blocks(min(before.free, now.free + self.weights) if before and now else 0))
-        if (tokens := blocks * settings.block_size) < settings.max_model_len:
+        blocks, snapshots = self._sizes(min(before.free, now.free + self.weights) if before and now else 0)
+        blocks, snapshots = least(blocks), least(snapshots) if self._snapshot else 0
+        if (tokens := self._context(blocks)) < settings.max_model_len:
             log.warning("max_model_len is %d, not %d: the KV cache holds no more.", tokens, settings.max_model_len)
             settings = shortened(settings, tokens)
-        return replace(settings, num_blocks=blocks)
+        if self._snapshot and not snapshots:
+            log.warning("No prefix will be shared: there is no memory left for a copy of the recurrent state.")
+        return replace(settings, num_blocks=blocks, snapshots=snapshots)
 
-    def _blocks(self, free: int) -> int:
-        """`free` counts the weights' own memory as free."""
+    def _sizes(self, free: int) -> tuple[int, int]:
+        """Blocks for each cache group, and snapshots. `free` counts the weights' own memory as free."""
         config, settings, weights = self._config, self._settings, self.weights
-        per_request = -(-settings.max_model_len // settings.block_size)
-        least = per_request if config.max_model_len else min(per_request, -(-_SHORTEST_CONTEXT // settings.block_size))
-        if config.num_blocks and (held := config.num_blocks * settings.block_size) < (config.max_model_len or 2):
+        per_request = self._blocks_for(settings.max_model_len)
+        least = per_request if config.max_model_len else min(per_request, self._blocks_for(_SHORTEST_CONTEXT))
+        if config.num_blocks and (held := self._context(config.num_blocks)) < (config.max_model_len or 2):
             raise SpecdecError(
                 f"num_blocks {config.num_blocks} holds {held} tokens, but one request of max_model_len "
                 f"{settings.max_model_len} needs {per_request} blocks. Raise one or lower the other."
             )
-        wanted, least = config.num_blocks or settings.max_num_seqs * per_request, config.num_blocks or least
+        wanted = config.num_blocks or settings.max_num_seqs * -(-settings.max_model_len // settings.block_size)
+        least, snapshots = (
+            config.num_blocks or least,
+            max(_FEWEST_SNAPSHOTS, settings.max_num_seqs) * bool(self._snapshot),
+        )
         if self._before is None:
-            return wanted
-        available = min(free, int(self._before.total * config.memory_utilization))
-        fitting = (available - weights - self._fixed - self._state) // self._block - settings.spare_blocks
-        if fitting < least:
-            cache = (least + settings.spare_blocks) * self._block + self._state
+            return wanted, snapshots
+        available, block = min(free, int(self._before.total * config.memory_utilization)), self._groups * self._block
+        cache = least * block + settings.spare_blocks * self._block + self._state
+        if (spare := available - weights - self._fixed - cache) < 0:
             raise SpecdecError(
                 f"Too little memory: {size_text(weights + cache + self._fixed)} needed (weights {size_text(weights)}, "
                 f"cache {size_text(cache)}, working memory and graphs {size_text(self._fixed)}) and "
@@ -97,7 +116,26 @@ class MemoryBudget:
                 "max_model_len, max_num_seqs, max_num_batched_tokens or num_blocks, use a 16-bit dtype, or raise "
                 "memory_utilization."
             )
-        return min(wanted, fitting)
+        snapshots = min(snapshots, int(spare * _SNAPSHOT_SHARE) // max(1, self._snapshot))
+        return min(wanted, least + (spare - snapshots * self._snapshot) // block), snapshots
+
+    def _blocks_for(self, tokens: int) -> int:
+        return self._settings.cache_layout.blocks_for(tokens, self._settings.block_size, self._settings.max_depth)
+
+    def _context(self, blocks: int) -> int:
+        """The longest, up to `max_model_len`, that `blocks` hold."""
+        return bisect_right(range(1, self._settings.max_model_len + 1), blocks, key=self._blocks_for)
+
+
+def _most_rows(settings: Settings) -> int:
+    """Of logits, in an eager pass. Where the shallowest has a graph, a deeper draft is chosen only with one."""
+    rows, first = 0, min(settings.plans)
+    covered = settings.plans[first].padded(settings.max_num_seqs * (1 + first))
+    for depth, plan in settings.plans.items():
+        deep = depth > first and covered
+        decodes = max(plan.sizes, default=0) // (1 + depth) if deep else settings.max_num_seqs
+        rows = max(rows, decodes * depth + settings.max_num_seqs)
+    return min(rows, settings.token_budget)
 
 
 def is_out_of_memory(error: Exception) -> bool:

@@ -13,7 +13,7 @@ def choose_ops(backend: hal.Backend, target: Model, asked: OpFeatures, exact: bo
     For `exact` only the target matters: a drafter's rounding changes no output.
     """
     try:
-        ops, granted = hal.Backend.negotiate_ops(backend, asked.required, {*asked.optional, *PROMISES}, exact)
+        ops, granted = hal.Backend.negotiate_ops(backend, asked.required, {*asked.optional, *PROMISES, "ragged"}, exact)
     except hal.HalError as error:
         if not exact:
             raise

@@ -10,6 +10,8 @@ import hal
 from specdec.engine.plan import SlotResult, StepResult, TokenScores
 from specdec.worker.buffers import Buffers, Results
 
+SCORED_ROWS, SCORING_BYTES = 128, 20  # rows of logits that get log-probabilities at once, and the memory for each logit
+
 
 @dataclass(frozen=True)
 class _Scores:
@@ -30,22 +32,31 @@ class _Scores:
 
 
 class PassResults:
-    """Made right after a target pass over `slots`, before the next one overwrites the buffers."""
+    """Made right after a pass that put `slots` in the buffers from `row` on, before the next overwrites them."""
 
     def __init__(
-        self, backend: hal.Backend, buffers: Buffers, slots: Sequence[int], width: int, logprobs: Mapping[int, int]
+        self,
+        backend: hal.Backend,
+        buffers: Buffers,
+        slots: Sequence[int],
+        row: int,
+        width: int,
+        logprobs: Mapping[int, int],
     ) -> None:
         self._backend, self._slots = backend, slots
-        self._results = Results(self._to_host(buffers.results.view(len(slots))), width)
-        asked = {row: slot for row, slot in enumerate(slots) if slot in logprobs} if logprobs else {}
-        alternatives = {slot: logprobs[slot] for slot in asked.values()}
-        self._scores = self._score(buffers, list(asked), width, alternatives) if asked else None
+        self._results = Results(self._to_host(buffers.results.view(row + len(slots))[row:]), width)
+        asked = [(at, slot) for at, slot in enumerate(slots, row) if slot in logprobs] if logprobs else []
+        step = max(1, SCORED_ROWS // width)
+        self._scores = [
+            self._score(buffers, list(some), width, {slot: logprobs[slot] for slot in some.values()})
+            for some in (dict(asked[at : at + step]) for at in range(0, len(asked), step))
+        ]
 
     def read(self) -> dict[int, SlotResult]:
         """Only once the device has done the pass."""
         results = dict(zip(self._slots, self._results.read(), strict=True))
-        if self._scores:
-            self._scores.add_to(results)
+        for scores in self._scores:
+            scores.add_to(results)
         return results
 
     def _score(self, buffers: Buffers, asked: list[int], width: int, alternatives: dict[int, int]) -> _Scores:

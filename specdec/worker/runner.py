@@ -1,19 +1,21 @@
 """Queuing a plan on the device: padding to a graph, filling the buffers, and starting the results' copy back."""
 
-from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
 
 import hal
 from hal import GraphType
-from specdec.engine.plan import Chunk, StepPlan
+from specdec.engine.plan import StepPlan
 from specdec.state.slots import promises_of
-from specdec.worker import packing
+from specdec.worker.packing import Layout, Packer, Pass
 from specdec.worker.results import PassResults, QueuedStep
 from specdec.worker.settings import Settings
 from specdec.worker.step import Step
+
+_MIXED = "mixed"  # the graph type of a pass over prompts and decoding requests
 
 
 @dataclass
@@ -21,95 +23,145 @@ class StepCounters:
     decode_steps: int = 0
     steps_per_depth: list[int] = field(default_factory=list)
     eager_decode_steps: int = 0
+    target_passes: int = 0
+    eager_passes: int = 0
 
 
 class Runner:
     def __init__(self, backend: hal.Backend, registry: hal.GraphRegistry, step: Step, settings: Settings) -> None:
         self._backend, self._registry, self._settings = backend, registry, settings
         self.step, self.counters = step, StepCounters(steps_per_depth=[0] * (1 + settings.max_depth))
+        self.packer = Packer(
+            settings.ragged, settings.pass_tokens, settings.prompt_graphs, settings.graph_mode == "full"
+        )
         self._may_narrow = step.drafter.abstains and backend.capabilities.free_reads
+        self._promises: dict[int, tuple[str, ...]] = {}  # by slot
         shapes = {(size // (1 + depth), 1 + depth) for depth, plan in settings.plans.items() for size in plan.sizes}
         narrow = {(requests, 1) for requests, _ in shapes if self._may_narrow}
-        for graph_type, run, sizes in (
-            (GraphType.TARGET, step.verify, sorted(shapes | narrow)),
-            (GraphType.DRAFT, step.draft, sorted(shape for shape in shapes if shape[1] > 1)),
-            (GraphType.PREFILL, step.prefill, [(1, bucket) for bucket in settings.prefill_buckets]),
-        ):
-            registry.register(graph_type, run, sizes)
-            for promise in settings.promises:
-                registry.register(_variant(graph_type, promise), partial(run, promise=promise), sizes)
-        self._promises: dict[int, tuple[str, ...]] = {}  # by slot
+        layouts = [*(Layout(*shape) for shape in sorted(shapes | narrow)), *settings.prompt_graphs]
+        self._graphed = {_key(layout): layout for layout in layouts}
+        for promise in (None, *settings.promises):
+            drafts = sorted(shape for shape in shapes if shape[1] > 1)
+            registry.register(_variant(GraphType.DRAFT, promise), partial(step.draft, promise=promise), drafts)
+            for kind in dict.fromkeys(kind for kind, _, _ in self._graphed):
+                sizes = [(first, second) for own, first, second in self._graphed if own == kind]
+                registry.register(_variant(kind, promise), partial(self._run_graphed, kind, promise), sizes)
 
     def submit(self, plan: StepPlan) -> QueuedStep:
         """Queue everything, and wait for nothing."""
         with torch.inference_mode(False):
-            captures, depth, passes = self._registry.captures, 0, []
-            if plan.wiped_blocks:
-                self.step.wipe(hal.Backend.upload(self._backend, plan.wiped_blocks))
-            for admission in plan.admissions:
-                self.step.admit(admission)
-                self._promises[admission.slot] = promises_of(admission.params)
-            self.step.slots.map_blocks(plan.new_blocks)
-            for chunks, width in packing.in_turns(plan.catch_ups, self._settings.token_budget):
-                self._write_chunks(chunks)
-                self.step.catch_up(len(chunks), width)
-            if plan.decode_slots:
-                depth = self._decode(plan)
-                passes.append(self._results(plan, plan.decode_slots, 1 + depth))
-            if plan.prefills:
-                passes += self._prefill(plan)
+            captures = self._registry.captures
+            self._prepare(plan)
+            depth, passes = self._run(plan)
+            for slot, snapshot in plan.snapshots:
+                for caches in self.step.caches:
+                    caches.save(slot, snapshot)
             if self.step.images:
                 self.step.images.release(plan.prefills)
             return QueuedStep(passes, self._backend.fence(), depth, self._registry.captures != captures)
 
-    def _decode(self, plan: StepPlan) -> int:
+    def graph_counts(self) -> dict[str, int]:
+        """Captured graphs by type, with the mixed ones of all depths together."""
+        counts: dict[str, int] = {}
+        for kind, count in self._registry.counts().items():
+            name = kind.partition("/")[0]
+            counts[name] = counts.get(name, 0) + count
+        return {name: count for name, count in counts.items() if count}
+
+    def _prepare(self, plan: StepPlan) -> None:
+        if plan.wiped_blocks:
+            self.step.wipe(hal.Backend.upload(self._backend, plan.wiped_blocks))
+        for admission in plan.admissions:
+            self.step.admit(admission)
+            self._promises[admission.slot] = promises_of(admission.params)
+        for slot, snapshot in plan.restores:
+            for caches in self.step.caches:
+                caches.restore(slot, snapshot)
+        self.step.slots.map_blocks(plan.new_blocks)
+        for each in self.packer.in_turns(plan.catch_ups):
+            self._write_chunks(each)
+            self.step.catch_up(each.layout)
+
+    def _run(self, plan: StepPlan) -> tuple[int, list[PassResults]]:
         """Returns the depth that was verified."""
-        real, depth, width = len(plan.decode_slots), plan.depth, 1 + plan.depth
-        padded = (self._settings.plans[depth].padded(real * width) or real * width) // width
-        self._write_rows(plan.decode_slots, plan.decode_starts, padded)
-        if depth:
-            self._registry.run(self._type(GraphType.DRAFT, plan.decode_slots), padded, width, real)
-            if self._may_narrow and not self.step.buffers.draft_lengths.view(real).any():
-                depth = 0
-        graphed = self._registry.run(self._type(GraphType.TARGET, plan.decode_slots), padded, 1 + depth, real)
-        self.counters.decode_steps += 1
-        self.counters.steps_per_depth[depth] += 1
-        self.counters.eager_decode_steps += not graphed
-        return depth
+        real, shared = len(plan.decode_slots), [chunk for chunk in plan.prefills if not chunk.alone]
+        padded = self._padded(real, plan.depth) if real else 0
+        depth = self._draft(plan, padded) if real and plan.depth else 0
+        passes = list(self.packer.passes(real, 1 + depth, shared)) if real or shared else []
+        passes += [self.packer.eager([chunk]) for chunk in plan.prefills if chunk.alone]
+        if real:
+            self.counters.decode_steps += 1
+            self.counters.steps_per_depth[depth] += 1
+            if not passes[0].chunks:
+                passes[0] = replace(passes[0], layout=Layout(padded, 1 + depth))
+            if not plan.depth or passes[0].layout.decodes > padded:  # else the draft's rows serve
+                self._write_decodes(plan, passes[0].layout.decodes)
+        return depth, [results for each in passes for results in self._pass(plan, each)]
 
-    def _prefill(self, plan: StepPlan) -> Iterator[PassResults]:
-        buckets, budget = self._settings.prefill_buckets, self._settings.token_budget
-        shared = [chunk for chunk in plan.prefills if not chunk.alone]
-        passes = packing.bucketed(shared, buckets) if buckets else packing.grouped(shared, budget)
-        for chunks, width in (*passes, *(([chunk], chunk.count) for chunk in plan.prefills if chunk.alone)):
-            self._write_chunks(chunks)
+    def _padded(self, requests: int, depth: int) -> int:
+        return (self._settings.plans[depth].padded(requests * (1 + depth)) or 0) // (1 + depth) or requests
+
+    def _draft(self, plan: StepPlan, padded: int) -> int:
+        """Returns the depth to verify."""
+        real, promise = len(plan.decode_slots), self._promise(plan.decode_slots)
+        self._write_decodes(plan, padded)
+        self._registry.run(_variant(GraphType.DRAFT, promise), padded, 1 + plan.depth, real)
+        return 0 if self._may_narrow and not self.step.buffers.draft_lengths.view(real).any() else plan.depth
+
+    def _pass(self, plan: StepPlan, each: Pass) -> Iterable[PassResults]:
+        layout, decodes, chunks = each.layout, plan.decode_slots[: each.decodes], [chunk.slot for chunk in each.chunks]
+        if chunks:
+            self._write_chunks(each)
             if self.step.images:
-                self.step.images.write(chunks, width)
-            slots = [chunk.slot for chunk in chunks]
-            self._registry.run(self._type(GraphType.PREFILL, slots), len(chunks), width)
-            yield self._results(plan, slots, 1)
+                self.step.images.write(each)
+        kind, *shape = key = _key(layout)
+        promise = self._promise(decodes + chunks)
+        if self._graphed.get(key) == layout:
+            rows = layout.decodes + len(chunks) if chunks else each.decodes
+            self._registry.run(_variant(kind, promise), shape[0], shape[1], rows)
+        else:
+            self.step.run(layout, promise)
+            self.counters.eager_passes += 1
+            self.counters.eager_decode_steps += not chunks
+        self.counters.target_passes += 1
+        for slots, row, width in ((decodes, 0, layout.width), (chunks, layout.decodes, 1)):
+            if slots:
+                yield PassResults(self._backend, self.step.buffers, slots, row, width, plan.logprobs)
 
-    def _type(self, graph_type: GraphType, slots: Sequence[int]) -> Hashable:
-        """The variant with the shortest sampler that serves all of `slots`."""
+    def _run_graphed(self, kind: GraphType | str, promise: str | None, first: int, second: int) -> None:
+        self.step.run(self._graphed[kind, first, second], promise)
+
+    def _promise(self, slots: Sequence[int]) -> str | None:
+        """The one with the shortest sampler that all of `slots` keep."""
         for promise in self._settings.promises:
-            if all(promise in self._promises[slot] for slot in slots):
-                return _variant(graph_type, promise)
-        return graph_type
+            if all(promise in self._promises.get(slot, ()) for slot in slots):
+                return promise
+        return None
 
-    def _write_chunks(self, chunks: Sequence[Chunk]) -> None:
-        starts = [chunk.start for chunk in chunks]
-        self._write_rows([chunk.slot for chunk in chunks], starts, len(chunks))
-        self.step.buffers.chunk_starts.write(starts, len(chunks))
-        self.step.buffers.chunk_lengths.write([chunk.count for chunk in chunks], len(chunks))
-
-    def _write_rows(self, slots: list[int], starts: list[int], padded: int) -> None:
-        self.step.buffers.slots.write(slots, padded)
+    def _write_decodes(self, plan: StepPlan, padded: int) -> None:
+        self.step.buffers.slots.write(plan.decode_slots, padded)
         if not self._backend.capabilities.overlap:
-            self.step.buffers.mirror.write(starts, padded)
+            self.step.buffers.mirror.write(plan.decode_starts, padded)
 
-    def _results(self, plan: StepPlan, slots: Sequence[int], width: int) -> PassResults:
-        return PassResults(self._backend, self.step.buffers, slots, width, plan.logprobs)
+    def _write_chunks(self, each: Pass) -> None:
+        buffers, chunks, padded = self.step.buffers, each.chunks, each.layout.chunks
+        buffers.chunk_slots.write([chunk.slot for chunk in chunks], padded)
+        buffers.chunk_starts.write([chunk.start for chunk in chunks], padded)
+        if each.layout.ragged:
+            offsets = each.offsets
+            buffers.chunk_offsets.write(offsets + offsets[-1:] * (padded - len(chunks)), padded + 1)
+            buffers.chunk_mirror.write([chunk.start + chunk.count for chunk in chunks], padded)
+        else:
+            buffers.chunk_lengths.write([chunk.count for chunk in chunks], padded)
+            buffers.chunk_mirror.write([chunk.start for chunk in chunks], padded)
 
 
-def _variant(graph_type: GraphType, promise: str) -> str:
-    return f"{promise}_{graph_type.value}"
+def _key(layout: Layout) -> tuple[GraphType | str, int, int]:
+    """In the registry. A graph with chunks goes by all its tokens, and a mixed one has its decodes in its type."""
+    if not layout.chunks:
+        return GraphType.TARGET, layout.decodes, layout.width
+    return f"{_MIXED}/{layout.decodes}x{layout.width}" if layout.decodes else GraphType.PREFILL, 1, layout.tokens
+
+
+def _variant(kind: GraphType | str, promise: str | None) -> Hashable:
+    return f"{promise}_{kind.value if isinstance(kind, GraphType) else kind}" if promise else kind

@@ -3,17 +3,22 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 
 import hal
 from specdec.config import EngineConfig, GraphConfig
-from specdec.drafters.base import DrafterSpec
+from specdec.drafters.base import Drafter, DrafterSpec
 from specdec.engine.depth import DEPTHS
 from specdec.errors import SpecdecError
 from specdec.models.architecture import Architecture
+from specdec.models.cache_groups import CacheLayout, lay_out, single_group
 from specdec.models.caches import Caches, CacheSpec
-from specdec.worker.packing import MAX_CHUNK_PADDING, prefill_buckets
+from specdec.models.context import OpFeatures
+from specdec.state.slots import PROMISES
+from specdec.worker import prompt_graphs
+from specdec.worker.packing import MAX_CHUNK_PADDING, Layout
 
 log = logging.getLogger(__name__)
 
@@ -39,11 +44,18 @@ class Settings:
     token_budget: int
     graph_mode: str
     plans: Mapping[int, hal.CapturePlan]  # for each depth that a step may draft to, in rising order
-    prefill_buckets: tuple[int, ...]
+    ragged: bool  # a pass's chunks are one segment, and need no rectangles
+    prompt_graphs: tuple[Layout, ...]  # smallest first
+    warm_up: bool
     promises: tuple[str, ...]  # to the sampler; each graph has a variant for each
     workspace_bytes: int
+    sampler_bytes: int  # for each logit
+    activation_bytes: int  # for each value
+    cache_layout: CacheLayout
     spare_blocks: int  # in the cache besides the usable ones: scratch first
-    num_blocks: int = 0  # known once the weights are in memory
+    # These are known once the weights are in memory.
+    num_blocks: int = 0  # for each cache group
+    snapshots: int = 0
 
     @property
     def max_depth(self) -> int:
@@ -54,6 +66,18 @@ class Settings:
         """The furthest into a sequence that any pass reaches."""
         return self.max_model_len + max(self.max_depth + 1, MAX_CHUNK_PADDING)
 
+    @property
+    def pass_tokens(self) -> int:
+        """The most in any pass, with the padding of rectangles."""
+        return min(
+            self.token_budget + (0 if self.ragged else self.token_budget // 8), self.max_num_seqs * self.capacity
+        )
+
+    @property
+    def result_rows(self) -> int:
+        """The most requests in any pass, with padding."""
+        return max((self.max_num_seqs, *(graph.decodes + graph.chunks for graph in self.prompt_graphs)))
+
 
 def settle(
     config: EngineConfig,
@@ -61,21 +85,26 @@ def settle(
     arch: Architecture,
     spec: DrafterSpec,
     target: Caches,
-    drafter: Caches,
-    promises: tuple[str, ...] = (),
+    drafting: Drafter,
+    features: OpFeatures,
 ) -> Settings:
-    """`target` and `drafter` are from a build on the meta device. `promises` are those that the sampler takes."""
-    capabilities, graphs = backend.capabilities, config.graph_config
+    """`target` and `drafting` are from a build on the meta device."""
+    capabilities, graphs, drafter = backend.capabilities, config.graph_config, drafting.caches
+    ragged, warm_up = (
+        features.offers("ragged"),
+        not capabilities.lazy_capture if config.warm_up is None else config.warm_up,
+    )
     depths = sorted({*(DEPTHS if spec.adaptive else ()), spec.depth})
     calls = _attention_calls(target, drafter, depths)
     eager = capabilities.uncapturable - ATTENTION_OPS.difference(layer.attention_op for layer in calls)
-    mode = _graph_mode(graphs.mode, backend, eager)
+    mode = _graph_mode(graphs.mode, backend, eager, ragged)
     max_num_seqs = config.max_num_seqs or capabilities.max_num_seqs
     max_model_len = _max_model_len(config, arch)
     token_budget = config.max_num_batched_tokens or max(
         capabilities.max_num_batched_tokens, max_num_seqs * (1 + spec.depth)
     )
-    buckets = _buckets(mode, graphs, min(token_budget, max_model_len))
+    for_prompts = partial(_prompt_graphs, mode, graphs, ragged, token_budget)
+    prompted = for_prompts(max_model_len, max_num_seqs, depths)
     sizes = graphs.capture_sizes or hal.CapturePlan.covering(max_num_seqs).sizes
     shapes = [layer.attention_shape for layer in target.specs + drafter.specs if layer.attention_shape]
     recorded = [layer for layer in calls if mode != "piecewise" and layer.attention_op not in eager]
@@ -86,7 +115,7 @@ def settle(
         draft_tokens=depths[-1],
         max_model_len=max_model_len,
         max_num_seqs=max_num_seqs,
-        graph_sizes=0 if mode == "none" else len(sizes) + len(buckets),
+        graph_sizes=0 if mode == "none" else len(sizes) + len(prompted),
         attention_shapes=tuple(dict.fromkeys(shapes)),
         graphs_per_size=sum(2 if depth else 1 for depth in depths) + len(calls) - len(recorded),
         attention_calls_per_size=len(recorded),
@@ -100,26 +129,32 @@ def settle(
 
     depths = sorted({min(depth, work.draft_tokens) for depth in depths})
     max_num_seqs = _max_num_seqs(work, token_budget, 1 + depths[0])
-    plans = _plans(mode, graphs, max_num_seqs, token_budget, depths, fewer=not capabilities.lazy_capture)
+    plans = _plans(mode, graphs, max_num_seqs, token_budget, depths, fewer=warm_up)
+    prompted = for_prompts(work.max_model_len, max_num_seqs, sorted(plans))
     if depths[-1] and not max(plans):
         log.warning("Nothing is drafted: max_num_batched_tokens or max_capture_size leaves no room for a draft.")
     if work.graph_sizes < asked.graph_sizes:
-        count = max(min(1, work.graph_sizes), work.graph_sizes - len(buckets))
+        count = max(min(1, work.graph_sizes), work.graph_sizes - len(prompted))
         plans = {depth: plan.thinned(count) for depth, plan in plans.items()}
-        buckets = buckets[: work.graph_sizes - max(len(plan.sizes) for plan in plans.values())]
+        prompted = prompted[: work.graph_sizes - max(len(plan.sizes) for plan in plans.values())]
     return Settings(
         dtype=work.dtype,
         block_size=work.block_size,
         first_depth=spec.depth,
-        prefix_caching=_prefix_caching(config, target.recurrent or drafter.recurrent),
+        prefix_caching=config.enable_prefix_caching,
         max_model_len=work.max_model_len,
         max_num_seqs=max_num_seqs,
         token_budget=token_budget,
         graph_mode=mode,
         plans=plans,
-        prefill_buckets=buckets,
-        promises=_affordable(promises, backend, asked),
+        ragged=ragged,
+        prompt_graphs=prompted,
+        warm_up=warm_up,
+        promises=_affordable(tuple(filter(features.offers, PROMISES)), backend, asked),
         workspace_bytes=work.workspace_bytes,
+        sampler_bytes=work.sampler_bytes,
+        activation_bytes=max(work.dtype.itemsize, 4 * work.wide_activations),
+        cache_layout=_cache_layout(backend, target, drafting, work.max_model_len),
         spare_blocks=1 if capabilities.oversubscribed_blocks else 1 + max_num_seqs * _overhang(work),
     )
 
@@ -131,8 +166,9 @@ def asked_dtype(config: EngineConfig, arch: Architecture) -> torch.dtype:
 
 def shortened(settings: Settings, max_model_len: int) -> Settings:
     """The same settings for a shorter context."""
-    buckets = [width for width in settings.prefill_buckets if width < max_model_len + MAX_CHUNK_PADDING]
-    return replace(settings, max_model_len=max_model_len, prefill_buckets=tuple(buckets))
+    settings = replace(settings, max_model_len=max_model_len)
+    most = settings.pass_tokens if settings.ragged else max_model_len + MAX_CHUNK_PADDING - 1
+    return replace(settings, prompt_graphs=tuple(graph for graph in settings.prompt_graphs if graph.tokens <= most))
 
 
 def _max_model_len(config: EngineConfig, arch: Architecture) -> int:
@@ -157,7 +193,9 @@ def _affordable(promises: tuple[str, ...], backend: hal.Backend, asked: hal.Work
     return promises[: max(0, sizes // asked.graph_sizes - 1)]
 
 
-def _graph_mode(mode: str, backend: hal.Backend, eager: frozenset[str]) -> str:
+def _graph_mode(mode: str, backend: hal.Backend, eager: frozenset[str], ragged: bool) -> str:
+    if mode == "auto" and (eager or not ragged):
+        mode = "full_decode_only"
     if mode != "none" and not backend.has_graphs:
         log.info("Backend %r has no graphs, so steps run eagerly.", backend.name)
         return "none"
@@ -166,8 +204,15 @@ def _graph_mode(mode: str, backend: hal.Backend, eager: frozenset[str]) -> str:
     return mode
 
 
-def _buckets(mode: str, graphs: GraphConfig, longest: int) -> tuple[int, ...]:
-    return prefill_buckets(min(longest, graphs.max_capture_size or longest)) if mode == "full" else ()
+def _prompt_graphs(
+    mode: str, graphs: GraphConfig, ragged: bool, budget: int, context: int, max_num_seqs: int, depths: Sequence[int]
+) -> tuple[Layout, ...]:
+    if mode not in ("auto", "full"):
+        return ()
+    tokens = min(budget, graphs.max_capture_size or budget, prompt_graphs.SMALL_PASS if mode == "auto" else budget)
+    if ragged:
+        return prompt_graphs.ragged(min(tokens, max_num_seqs * context), max_num_seqs, depths)
+    return prompt_graphs.rectangles(min(tokens, context))
 
 
 def _max_num_seqs(work: hal.Workload, token_budget: int, width: int) -> int:
@@ -189,11 +234,17 @@ def _overhang(work: hal.Workload) -> int:
     return -(-max(work.draft_tokens + 2, MAX_CHUNK_PADDING) // work.block_size)
 
 
-def _prefix_caching(config: EngineConfig, recurrent: bool) -> bool:
-    if config.enable_prefix_caching and recurrent:
-        log.info("Prefix caching is off: recurrent state exists only for the end of a sequence, so no prefix has one.")
-        return False
-    return config.enable_prefix_caching
+def _cache_layout(backend: hal.Backend, target: Caches, drafter: Drafter, context: int) -> CacheLayout:
+    whole, grouped = single_group(target, drafter.caches), lay_out(target, drafter.caches, context)
+    if drafter.keeps_blocks or grouped == whole:
+        return whole
+    if grouped and backend.capabilities.oversubscribed_blocks:
+        return grouped
+    cause = (
+        f"backend {backend.name!r} wants room for every token" if grouped else "other layers differ too much in shape"
+    )
+    log.info("Layers with a sliding window keep their old blocks: %s.", cause)
+    return whole
 
 
 def _plans(

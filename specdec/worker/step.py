@@ -1,6 +1,8 @@
 """The device's side of a step: draft, verify, accept, commit. Everything here can run inside a graph."""
 
 from dataclasses import replace
+from itertools import pairwise
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,10 +11,25 @@ import hal
 from specdec.drafters.base import Drafter
 from specdec.engine.plan import Admission
 from specdec.models.protocol import Model
-from specdec.state.batch import RunningBatch
-from specdec.state.slots import Slots
+from specdec.state.batch import ForwardBatch, Segment, joined
+from specdec.state.running import RunningBatch
+from specdec.state.slots import SCRATCH, Slots
 from specdec.worker.buffers import Buffers, Results
 from specdec.worker.image_feed import ImageFeed
+from specdec.worker.packing import Layout
+
+
+class _Decodes(NamedTuple):
+    running: RunningBatch
+    batch: Segment
+    drafts: Tensor
+
+
+class _Chunks(NamedTuple):
+    running: RunningBatch
+    batch: ForwardBatch
+    counts: Tensor
+    rows: slice  # of the pass
 
 
 class Step:
@@ -33,6 +50,7 @@ class Step:
     ) -> None:
         self._ops, self._mirrored = ops, not backend.capabilities.overlap
         self.model, self.drafter, self.slots, self.buffers, self.images = model, drafter, slots, buffers, images
+        self.caches = model.caches, drafter.caches
 
     def admit(self, admission: Admission) -> None:
         self.slots.admit(admission)
@@ -40,59 +58,102 @@ class Step:
         self.drafter.admit(admission.slot)
 
     def wipe(self, blocks: Tensor) -> None:
-        for caches in (self.model.caches, self.drafter.caches):
+        for caches in self.caches:
             caches.wipe(blocks)
+            caches.reset(SCRATCH)
 
     def draft(self, requests: int, width: int, promise: str | None = None) -> None:
-        draft = self.drafter.propose(self._running(requests, promise=promise), width - 1)
+        draft = self.drafter.propose(self._decoding(requests, promise), width - 1)
         self.buffers.drafts.view(requests)[:, : width - 1] = self.model.group.agreed(draft.tokens)
         self.buffers.draft_lengths.view(requests).copy_(draft.lengths)
 
-    def verify(self, requests: int, width: int, promise: str | None = None) -> None:
-        """Plain decoding is this with a width of 1."""
-        running = self._running(requests, promise=promise)
-        batch, drafts = running.forward_batch(0, width), self.buffers.drafts.view(requests)[:, : width - 1].contiguous()
-        if width == 1 and self.model.caches.recurrent:  # nothing can be rejected, so the state advances at once
-            batch = replace(batch, kept=torch.ones_like(running.slots))
-        tokens = torch.cat([self.slots.read(running.slots, running.starts[:, None]), drafts], 1)
-        hidden, features = self.model(tokens, batch, self.drafter.taps)
-        logits, sampled = self._sample(hidden, running, drafts)
+    def run(self, layout: Layout, promise: str | None = None) -> None:
+        """The target's pass: verify each decoding request's drafts, and read each chunk of a prompt."""
+        decodes = self._decodes(layout, promise) if layout.decodes else None
+        chunks = self._chunks(layout, promise) if layout.chunks else None
+        batch = joined([segment for part in (decodes, chunks) if part for segment in part.batch.segments])
+        tokens = [self._to_verify(decodes)] if decodes else []
+        tokens += [self.slots.tokens_of(segment) for segment in chunks.batch.segments] if chunks else []
+        hidden, features = self.model(batch.join(tokens), batch, self.drafter.taps)
+
+        verified = layout.decodes * layout.width
+        if chunks:  # Only a chunk's last token needs logits.
+            hidden = torch.cat([hidden[:verified], chunks.batch.pick(hidden[chunks.rows], chunks.counts - 1)])
+        logits = self.model.logits(hidden)
+        if decodes:
+            self._commit_accepted(decodes, logits[:verified], [each[:verified] for each in features])
+        if chunks:
+            self._commit_first(chunks, logits[verified:], [each[chunks.rows] for each in features], layout.decodes)
+
+    def catch_up(self, layout: Layout) -> None:
+        self.drafter.catch_up(self._chunks(layout, images=False).batch)
+
+    def _commit_accepted(self, decodes: _Decodes, logits: Tensor, features: list[Tensor]) -> None:
+        """Plain decoding is this with no drafts."""
+        running, batch, drafts = decodes
+        requests, width = batch.index.shape
+        logits = logits.view(requests, width, -1)
+        sampled = self._sample(logits, running, drafts)
         drafted = self.buffers.draft_lengths.view(requests) if width > 1 else torch.zeros_like(running.slots)
         committed = self.slots.commit(running.slots, sampled, accept(drafts, drafted, sampled) + 1)
-        Results(self.buffers.results.view(requests), width).write(committed, drafted, sampled, logits)
+        self._report(0, committed, drafted, sampled, logits)
         batch.keep(committed)
         if width > 1:
             self.drafter.observe(batch, features, committed, prompt=False)
         else:
             self.drafter.idle(batch, features)
 
-    def catch_up(self, requests: int, width: int) -> None:
-        running = self._running(requests, self.buffers.chunk_starts.view(requests))
-        self.drafter.catch_up(running, width, self.buffers.chunk_lengths.view(requests))
-
-    def prefill(self, requests: int, width: int, promise: str | None = None) -> None:
-        """Read a chunk of each prompt. The chunk that ends a prompt commits its first output."""
-        running = self._running(requests, self.buffers.chunk_starts.view(requests), promise)
-        counts = self.buffers.chunk_lengths.view(requests)
-        batch = running.forward_batch(0, width, counts)
-        if self.images:
-            batch = replace(batch, images=self.images.rows(requests, width))
-        hidden, features = self.model(self.slots.read(running.slots, batch.index), batch, self.drafter.taps)
-        logits, sampled = self._sample(batch.pick(hidden, counts - 1), running, counts.new_empty(requests, 0))
+    def _commit_first(self, chunks: _Chunks, logits: Tensor, features: list[Tensor], row: int) -> None:
+        """The chunk that ends a prompt commits its first output."""
+        running, batch, counts, _ = chunks
+        sampled = self._sample(logits[:, None], running, counts.new_empty(len(counts), 0))
         ends_prompt = running.starts + counts == self.slots.lengths[running.slots]
         committed = self.slots.commit(running.slots, sampled, ends_prompt.long())
-        Results(self.buffers.results.view(requests), 1).write(committed, torch.zeros_like(counts), sampled, logits)
+        self._report(row, committed, torch.zeros_like(counts), sampled, logits[:, None])
         self.drafter.observe(batch, features, counts, prompt=True)
 
-    def _running(self, requests: int, starts: Tensor | None = None, promise: str | None = None) -> RunningBatch:
-        mirror = self.buffers.mirror.view(requests) if self._mirrored else None
-        return self.slots.running(self.buffers.slots.view(requests), mirror, starts, promise)
+    def _sample(self, logits: Tensor, running: RunningBatch, drafts: Tensor) -> Tensor:
+        return self.model.group.agreed(self.slots.sample(self._ops, logits, running, drafts))
 
-    def _sample(self, hidden: Tensor, running: RunningBatch, drafts: Tensor) -> tuple[Tensor, Tensor]:
-        requests, width = len(drafts), drafts.shape[1] + 1
-        logits = self.model.logits(hidden).view(requests, width, -1)
-        self.buffers.logits.view(requests)[:, :width] = logits
-        return logits, self.model.group.agreed(self.slots.sample(self._ops, logits, running, drafts))
+    def _report(self, row: int, committed: Tensor, drafted: Tensor, sampled: Tensor, logits: Tensor) -> None:
+        end, width = row + len(sampled), sampled.shape[1]
+        self.buffers.logits.view(end)[row:, :width] = logits
+        Results(self.buffers.results.view(end)[row:], width).write(committed, drafted, sampled, logits)
+
+    def _decoding(self, requests: int, promise: str | None) -> RunningBatch:
+        mirror = self.buffers.mirror.view(requests) if self._mirrored else None
+        return self.slots.running(self.buffers.slots.view(requests), mirror, promise=promise)
+
+    def _decodes(self, layout: Layout, promise: str | None) -> _Decodes:
+        running = self._decoding(layout.decodes, promise)
+        batch = running.rectangle(0, layout.width)
+        if layout.width == 1 and self.model.caches.recurrent:  # nothing can be rejected, so the state advances at once
+            batch = replace(batch, kept=torch.ones_like(running.slots))
+        return _Decodes(running, batch, self.buffers.drafts.view(layout.decodes)[:, : layout.width - 1].contiguous())
+
+    def _to_verify(self, decodes: _Decodes) -> Tensor:
+        last = self.slots.read(decodes.running.slots, decodes.running.starts[:, None])
+        return torch.cat([last, decodes.drafts], 1).flatten()
+
+    def _chunks(self, layout: Layout, promise: str | None = None, images: bool = True) -> _Chunks:
+        buffers, count = self.buffers, layout.chunks
+        mirror = buffers.chunk_mirror.view(count) if self._mirrored or layout.offsets else None
+        running = self.slots.running(buffers.chunk_slots.view(count), mirror, buffers.chunk_starts.view(count), promise)
+        if layout.ragged:
+            longest = max(end - start for start, end in pairwise(layout.offsets or (0, layout.tokens)))
+            spans = hal.Spans(buffers.chunk_offsets.view(count + 1), longest, layout.offsets)
+            counts, first = (spans.offsets[1:] - spans.offsets[:-1]).long(), 0
+            segments = [running.ragged(spans, counts, layout.tokens)]
+        else:
+            counts, first, segments, done = buffers.chunk_lengths.view(count), layout.decodes * layout.width, [], 0
+            for requests, width in layout.rectangles:
+                own, done = slice(done, done + requests), done + requests
+                segments.append(running[own].rectangle(0, width, counts[own]))
+        row = first
+        for at, segment in enumerate(segments):
+            rows = self.images.rows(row, segment.index.numel()) if self.images and images else None
+            segments[at], row = replace(segment, prompt=True, images=rows), row + segment.index.numel()
+        return _Chunks(running, joined(segments), counts, slice(first, None))
 
 
 def accept(drafts: Tensor, drafted: Tensor, sampled: Tensor) -> Tensor:

@@ -30,10 +30,12 @@ class Worker:
     def spec(self) -> WorkerSpec:
         settings, capabilities, drafter = self.settings, self.backend.capabilities, self.runner.step.drafter
         target = self.runner.step.model.reads().weights
+        widths = {graph.width for graph in settings.prompt_graphs if graph.decodes}
         depths = {
             depth: Depth(
                 weight_bytes=(target + (drafter.reads(depth).weights if depth else 0)) * settings.dtype.itemsize,
                 graphed_requests=max(plan.sizes, default=0) // (1 + depth),
+                mixes=not widths or 1 + depth in widths,
             )
             for depth, plan in settings.plans.items()
         }
@@ -47,6 +49,8 @@ class Worker:
             token_budget=settings.token_budget,
             block_size=settings.block_size,
             num_blocks=settings.num_blocks,
+            cache_groups=settings.cache_layout.groups,
+            snapshots=settings.snapshots if any(each.recurrent for each in self.runner.step.caches) else None,
             oversubscribed_blocks=capabilities.oversubscribed_blocks,
             prefix_caching=settings.prefix_caching,
             drafter=self.drafter_spec.method,
@@ -65,7 +69,7 @@ class Worker:
                 settings.dtype.itemsize
             ),
             "graph_replays": registry.replays,
-            "graphs": {kind: count for kind, count in registry.counts().items() if count},
+            "graphs": self.runner.graph_counts(),
             "capture_sizes": list(settings.plans[min(settings.plans)].sizes),
             "static_buffer_bytes": registry.static_buffer_bytes,
             "estimated_graph_bytes": self.estimated_graph_bytes,

@@ -269,22 +269,22 @@ class _Watched(Chain):
 
 def watch_drafts(monkeypatch):
     """A list that the next engines add a `Draft` to, for every unfinished request in every decode step."""
-    seen, decode = [], Runner._decode
+    seen, decode = [], Runner._run
 
     def watched(runner, plan):
         step, slots = runner.step, runner.step.slots
         lengths, limits, tokens = slots.lengths.tolist(), slots.limits.tolist(), slots.tokens.tolist()
-        depth = decode(runner, plan)
+        depth, passes = decode(runner, plan)
         if depth and isinstance(step.drafter, _Watched):
             logits = step.drafter.logits.cpu().to(torch.float32, copy=True)
             drafted = step.buffers.drafts.view(len(plan.decode_slots)).tolist()
             for slot, drafts in zip(plan.decode_slots, drafted, strict=True):
                 if lengths[slot] < limits[slot]:
                     seen.append(Draft(tokens[slot][: lengths[slot]], drafts[:depth], logits[:depth, slot]))
-        return depth
+        return depth, passes
 
     monkeypatch.setattr(eagle, "Chain", _Watched)
-    monkeypatch.setattr(Runner, "_decode", watched)
+    monkeypatch.setattr(Runner, "_run", watched)
     return seen
 
 

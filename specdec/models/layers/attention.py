@@ -12,7 +12,7 @@ from specdec.models.layers.rotary import Rotation
 from specdec.models.reads import Reads
 from specdec.models.sharding import Share
 from specdec.models.weights import Weights, joined
-from specdec.state.batch import ForwardBatch
+from specdec.state.batch import ForwardBatch, Segment
 
 
 class Attention(Mixer):
@@ -42,13 +42,15 @@ class Attention(Mixer):
         channels = 2 * len(keys) * size
         self.cache_spec = CacheSpec(
             token_bytes=channels * weights.context.dtype.itemsize,
+            window=window,
             attention_op="attention",
             attention_shape=(len(queries), len(keys), size),
         )
         products = (sum(map(len, heads.values())) * inputs + len(queries) * arch.hidden) * size
         self.reads = Reads(products, Counter({window: channels}))
+        self.activations = 5 * len(queries) * size + 2 * channels + (bare_inputs or 0)
 
-    def allocate(self, blocks: int, block_size: int, slots: int) -> None:
+    def allocate_pages(self, blocks: int, block_size: int) -> None:
         context, arch = self._context, self._arch
         self.cache = context.ops.new_cache(
             (blocks, block_size, self._kv_heads, arch.head_size), context.dtype, context.device
@@ -62,16 +64,23 @@ class Attention(Mixer):
     def write_cache(self, x: Tensor, rotary: Rotation, batch: ForwardBatch) -> Tensor:
         """Write the keys and values of `x`, and return its queries."""
         ops = self._context.ops
-        return ops.rope_cache(
-            ops.linear(x, self._qkv), rotary.cos_sin, self.cache, batch.paged, self._norms, **rotary.keywords
-        )
+
+        def write(segment: Segment, qkv: Tensor, cos_sin: Tensor) -> Tensor:
+            paged = segment.paged[self.group]
+            return ops.rope_cache(qkv, cos_sin, self.cache, paged, self._norms, **rotary.keywords(paged))
+
+        return batch.writer.each(write, ops.linear(x, self._qkv), rotary.cos_sin)
 
     def _take_qkv(self, weights: Weights, parts: dict[str, Share], inputs: int, norm: hal.Norm | None) -> hal.Linear:
         return weights.linear(parts, inputs, bias=self._arch.qkv_bias, norm=norm)
 
     def _attend(self, x: Tensor, rotary: Rotation, batch: ForwardBatch) -> Tensor:
-        queries = self.write_cache(x, rotary, batch)
-        return self._context.ops.attention(queries, self.cache, batch.paged, self._arch.head_size**-0.5, self._window)
+        """All keys are written first, so a request can share a prefix that another reads in the same pass."""
+        return batch.each(self._read, self.write_cache(x, rotary, batch))
+
+    def _read(self, segment: Segment, queries: Tensor) -> Tensor:
+        paged, scale = segment.paged[self.group], self._arch.head_size**-0.5
+        return self._context.ops.attention(queries, self.cache, paged, scale, self._window)
 
 
 class GatedAttention(Attention):

@@ -60,6 +60,7 @@ class Experts(Sublayer):
             self._shared = gate_up, weights.linear({f"{own}.down_proj": hidden}, inner)
         # One token's share: more tokens may choose more experts, but need not.
         self.reads = Reads(hidden * (mixture.experts + 3 * (mixture.count * len(routed) + len(inner))))
+        self.activations = mixture.count * (3 * len(routed) + 2 * hidden) + 4 * (len(inner) + mixture.experts)
 
     def __call__(self, normed: Tensor, residual: Tensor | None) -> Tensor:
         return self._group.summed(self._mix, normed, onto=residual)

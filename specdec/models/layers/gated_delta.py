@@ -60,7 +60,7 @@ class GatedDelta(Recurrent):
         ops, state = self._context.ops, self.states[1]
         raw, gates = ops.linear(x, self._input).tensor_split([self._channels], 1)
         qkv = self._convolve(raw, batch)
-        y = batch.recur(lambda kept: ops.gated_delta(qkv, gates, self._rule, state, batch.state_slots, kept))
+        y = batch.recur(ops.gated_delta, [qkv, gates], self._rule, state)
         return ops.linear(y, self._output, residual)
 
     def _new_state(self, shape: tuple[int, ...]) -> Tensor:

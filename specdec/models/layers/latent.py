@@ -1,7 +1,7 @@
 """Multi-head latent attention, with only the compressed latent in the cache.
 
-Keys and values are never expanded. Each head's key projection is applied to its query instead, and its value
-projection to its mixture of latents.
+In decoding, keys and values are not expanded. Each head's key projection is applied to its query instead, and its
+value projection to its mixture of latents. For prompts a backend may expand them, which takes less arithmetic.
 """
 
 import math
@@ -21,7 +21,7 @@ from specdec.models.layers.rotary import Rotation
 from specdec.models.reads import Reads
 from specdec.models.sharding import Size
 from specdec.models.weights import Weights
-from specdec.state.batch import ForwardBatch
+from specdec.state.batch import ForwardBatch, Segment
 
 _EPS = 1e-6  # of the two inner norms, whatever the config's is
 
@@ -73,7 +73,7 @@ class LatentAttention(Mixer):
         self._query = self._take(weights, query, heads, size, rank or hidden, norm)
         expand = weights.take(f"{own}.kv_b_proj.weight", heads * (sizes.nope + sizes.value), sizes.latent)
         keys, values = expand.unflatten(0, (len(heads), -1)).split([sizes.nope, sizes.value], 1)
-        self._keys, self._values = keys.contiguous(), values.contiguous().mT
+        self._keys, self._values = keys.contiguous(), values.contiguous()
         self._output = weights.linear({f"{own}.o_proj": hidden}, heads * sizes.value, bias=arch.output_bias)
 
         shared = hidden * (self._channels + (rank or 0))
@@ -86,27 +86,39 @@ class LatentAttention(Mixer):
         )
         self._split = {"split": sizes.latent} if weights.context.features.offers("split_latent_cache") else {}
         self.reads = Reads(shared + len(heads) * per_head + expand.numel(), Counter({None: self._channels}))
+        self._expands = weights.context.features.offers("expanded_attention")
+        self.activations = len(heads) * (size + 2 * (sizes.rope + sizes.latent + sizes.value)) + 2 * self._channels
 
-    def allocate(self, blocks: int, block_size: int, slots: int) -> None:
+    def allocate_pages(self, blocks: int, block_size: int) -> None:
         context, shape = self._context, (blocks, block_size, self._channels)
         self.cache = context.ops.new_latent_cache(shape, context.dtype, context.device, **self._split)
         self.pages = [self.cache] if isinstance(self.cache, Tensor) else self.cache
 
     def __call__(self, x: Tensor, rotary: Rotation, batch: ForwardBatch, residual: Tensor | None) -> Tensor:
-        ops, sizes = self._context.ops, self._sizes
         queries, turned = self.write_cache(x, rotary, batch)
-        absorbed = torch.bmm(queries[..., : sizes.nope].transpose(0, 1), self._keys)
-        mixed = ops.latent_attention(absorbed, turned, self.cache, batch.paged, sizes.scale)
-        attended = torch.bmm(mixed, self._values).transpose(0, 1).contiguous().flatten(1)
-        return self._context.group.summed(ops.linear, attended, self._output, onto=residual)
+        attended = batch.each(self._read, queries, turned.transpose(0, 1))
+        return self._context.group.summed(self._context.ops.linear, attended, self._output, onto=residual)
 
     def write_cache(self, x: Tensor, rotary: Rotation, batch: ForwardBatch) -> tuple[Tensor, Tensor]:
         """Write the latents of `x`, and return its queries and their turned channels."""
         ops = self._context.ops
         queries = ops.linear(ops.linear(x, self._query_down) if self._query_down else x, self._query)
-        queries, rows = queries.unflatten(1, (len(self._keys), -1)), ops.linear(x, self._compress)
-        turned = ops.latent_cache(queries, rows, rotary.cos_sin, self._norm, self.cache, batch.paged, **rotary.keywords)
-        return queries, turned
+        queries = queries.unflatten(1, (len(self._keys), -1))
+
+        def write(segment: Segment, own: Tensor, rows: Tensor, cos_sin: Tensor) -> Tensor:
+            paged = segment.paged[self.group]
+            return ops.latent_cache(own, rows, cos_sin, self._norm, self.cache, paged, **rotary.keywords(paged))
+
+        return queries, batch.writer.each(write, queries, ops.linear(x, self._compress), rotary.cos_sin, axis=1)
+
+    def _read(self, segment: Segment, queries: Tensor, turned: Tensor) -> Tensor:
+        ops, sizes, paged = self._context.ops, self._sizes, segment.paged[self.group]
+        turned = turned.transpose(0, 1).contiguous()
+        if segment.prompt and self._expands:
+            return ops.expanded_attention(queries, turned, self._keys, self._values, self.cache, paged, sizes.scale)
+        absorbed = torch.bmm(queries[..., : sizes.nope].transpose(0, 1), self._keys)
+        mixed = ops.latent_attention(absorbed, turned, self.cache, paged, sizes.scale)
+        return torch.bmm(mixed, self._values.mT).transpose(0, 1).contiguous().flatten(1)
 
     def _take(
         self,

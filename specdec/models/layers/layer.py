@@ -1,14 +1,13 @@
 """A decoder layer: something that mixes tokens, then an MLP, each added to the residual stream."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
 
 import hal
 from specdec.models.architecture import Architecture
-from specdec.models.caches import CacheSpec
+from specdec.models.caches import LayerCache
 from specdec.models.layers.residual import Residual, Sublayer
 from specdec.models.layers.rotary import Rotation
 from specdec.models.reads import Reads
@@ -16,15 +15,8 @@ from specdec.models.weights import Weights
 from specdec.state.batch import ForwardBatch
 
 
-class Mixer(Sublayer, ABC):
-    """Attention or a recurrence, with its input norm. It is also the layer's `LayerCache`."""
-
-    cache_spec: CacheSpec
-    states: Sequence[Tensor] = ()
-    pages: Sequence[Tensor] = ()
-
-    @abstractmethod
-    def allocate(self, blocks: int, block_size: int, slots: int) -> None: ...
+class Mixer(Sublayer, LayerCache, ABC):
+    """Attention or a recurrence, with its input norm."""
 
     @abstractmethod
     def __call__(self, x: Tensor, rotary: Rotation, batch: ForwardBatch, residual: Tensor | None) -> Tensor:
@@ -49,7 +41,7 @@ class Mlp(Sublayer):
         held = self._place_norm(weights.context, norm)
         self._gate_up = weights.linear(parts, hidden, bias=bias, norm=held, gated=True)
         self._down = weights.linear({f"{prefix}.down_proj": hidden}, own, bias=bias)
-        self.reads = Reads(3 * hidden * len(own))
+        self.reads, self.activations = Reads(3 * hidden * len(own)), 4 * len(own)
 
     def __call__(self, x: Tensor, residual: Tensor | None) -> Tensor:
         return self._group.summed(self._ops.linear, self._ops.linear(x, self._gate_up), self._down, onto=residual)
@@ -63,6 +55,10 @@ class Layer:
     @property
     def reads(self) -> Reads:
         return self.mixer.reads + self.mlp.reads
+
+    @property
+    def activations(self) -> int:
+        return max(self.mixer.activations, self.mlp.activations)
 
     def __call__(self, stream: Residual, rotary: Rotation, batch: ForwardBatch, x: Tensor | None = None) -> None:
         """`x` is the input of a mixer that has no norm and does not read the stream."""

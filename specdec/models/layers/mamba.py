@@ -63,7 +63,5 @@ class Mamba(Recurrent):
         raw, gate = ops.linear(x, self._input).chunk(2, 1)
         mixed = self._convolve(raw, batch)
         selection = ops.linear(mixed, self._select)
-        y = batch.recur(
-            lambda kept: ops.selective_scan(mixed, gate, selection, self._scan, state, batch.state_slots, kept)
-        )
+        y = batch.recur(ops.selective_scan, [mixed, gate, selection], self._scan, state)
         return ops.linear(y, self._output, residual)

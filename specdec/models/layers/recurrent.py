@@ -28,11 +28,12 @@ class Recurrent(Mixer):
             state_bytes=(taps - 1) * channels * item + math.prod(state_shape) * wide,
             pending_bytes=4 * channels * item,  # the convolution's inputs and the scan's
         )
+        self.activations = 8 * channels  # those, the gates, and what a chunked scan works in
 
-    def allocate(self, blocks: int, block_size: int, slots: int) -> None:
+    def allocate_states(self, rows: int) -> None:
         context, (window, state) = self._context, self._shapes
-        inputs = torch.zeros(slots, *window, dtype=context.dtype, device=context.device)
-        self.states = [inputs, self._new_state((slots, *state))]
+        inputs = torch.zeros(rows, *window, dtype=context.dtype, device=context.device)
+        self.states = [inputs, self._new_state((rows, *state))]
 
     def _new_state(self, shape: tuple[int, ...]) -> Tensor:
         """The scan's."""
@@ -40,7 +41,7 @@ class Recurrent(Mixer):
 
     def _convolve(self, x: Tensor, batch: ForwardBatch) -> Tensor:
         ops, window = self._context.ops, self.states[0]
-        return batch.recur(lambda kept: ops.conv(x, self._conv, window, batch.state_slots, kept))
+        return batch.recur(ops.conv, [x], self._conv, window)
 
 
 def take_rates(weights: Weights, prefix: str, *shape: int) -> Tensor:

@@ -14,6 +14,7 @@ class Sublayer:
     """A mixer or an MLP. As a rule its first projection holds its input norm, and its last adds the residual."""
 
     reads: Reads
+    activations: int  # the most values that it holds at once for each token, besides its input and output
     input_norm: hal.Norm | None = None  # for the stream to apply, where no projection does
     defers_add = False  # its output is added when the stream is next read
     __call__: Callable[..., Tensor]  # takes its input first, and last the residual to add, or None

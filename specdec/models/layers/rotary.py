@@ -5,18 +5,22 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+import hal
 from specdec.common import checks
 from specdec.errors import SpecdecError
 from specdec.models.architecture import Architecture
 from specdec.models.context import BuildContext
-from specdec.state.batch import ForwardBatch
+from specdec.state.batch import ForwardBatch, Segment
 
 
 class Rotation(NamedTuple):
     """What every layer of one pass hands to `rope_cache` or `latent_cache`."""
 
     cos_sin: Tensor  # (tokens, [cos ; sin])
-    keywords: dict[str, Any]  # what the backend prepared from it, if it has that feature
+    prepared: dict[int, tuple[Tensor, ...]]  # by a backend that has that feature, under the id of each `hal.Batch`
+
+    def keywords(self, paged: hal.Batch) -> dict[str, Any]:
+        return {"prepared": self.prepared[id(paged)]} if self.prepared else {}
 
 
 class Rotary:
@@ -26,12 +30,14 @@ class Rotary:
         self._context, self._prepares = context, context.features.offers("prepared_rope")
 
     def __call__(self, batch: ForwardBatch) -> Rotation:
-        context, cos_sin = self._context, self._look_up(batch)
+        context, cos_sin, prepared = self._context, batch.each(self._look_up), {}
         if self._prepares:
-            return Rotation(cos_sin, {"prepared": context.ops.prepare_rope(cos_sin, batch.paged, context.dtype)})
-        return Rotation(cos_sin, {})
+            for segment, rows in zip(batch.writer.segments, batch.writer.rows, strict=True):
+                for paged in segment.paged:
+                    prepared[id(paged)] = context.ops.prepare_rope(cos_sin[rows], paged, context.dtype)
+        return Rotation(cos_sin, prepared)
 
-    def _look_up(self, batch: ForwardBatch) -> Tensor:
+    def _look_up(self, batch: Segment) -> Tensor:
         """Without M-RoPE, a token's position is its index even after an image."""
         if self._axes is None or batch.shifts is None:
             return self._table[batch.index.flatten()]

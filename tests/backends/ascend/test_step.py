@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from specdec.worker.packing import Layout
 from tests.support.engine import step_of
 from tests.support.npu.meter import dry_engine, step_costs
 
@@ -28,7 +29,7 @@ def test_launches_of_a_qwen3_layer_and_of_the_sampler(tmp_path):
 
         widths = []
         npu.on_launch = lambda launch: "sort" in launch.name and widths.append(launch.tensors[0].shape[-1])
-        step_of(llm).verify(64, 4)
+        step_of(llm).run(Layout(64, 4))
         assert 0 < max(widths) < 151_936 / 16
 
 
@@ -47,7 +48,7 @@ def test_a_full_batch_stays_off_the_ai_cpu(tmp_path, name, changes, method):
         for promise in ("greedy", "small_top_k", None):
             for depth in (0, 3):
                 step_costs(npu, llm, 64, depth, promise)
-        step_of(llm).prefill(8, 256)
+        step_of(llm).run(Layout(40, 4, ((7, 256), (1, 9))))
     assert npu.ran["aten.index_add_.default"] == 7
     assert npu.ai_cpu_ops == []
 

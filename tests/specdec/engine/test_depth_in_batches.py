@@ -45,8 +45,8 @@ class Device:
 
     def submit(self, plan):
         results, count, depth = {}, len(plan.decode_slots), plan.depth
-        for chunks, width in packing.in_turns(plan.catch_ups, 8192):
-            self.queue(0.004, draft_pass(len(chunks) * width))
+        for each in packing.Packer(False, 8192).in_turns(plan.catch_ups):
+            self.queue(0.004, draft_pass(each.layout.tokens))
         if count:
             drafting = draft_pass(2 * count) + (depth - 1) * draft_pass(count) if depth else 0
             self.queue(0.0002 + 2e-5 * count, drafting + target_pass(count * (1 + depth)))

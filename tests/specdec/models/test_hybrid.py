@@ -53,17 +53,17 @@ def states_of(owner):
 @pytest.fixture
 def seen(monkeypatch):
     """Maps the tokens that a running request's target has read to its state, after every decode step."""
-    states, decode = {}, Runner._decode
+    states, decode = {}, Runner._run
 
     def watched(runner, plan):
-        depth, slots = decode(runner, plan), runner.step.slots
+        (depth, passes), slots = decode(runner, plan), runner.step.slots
         rows, tokens, lengths = states_of(runner.step.model), slots.tokens.tolist(), slots.lengths.tolist()
         for slot in plan.decode_slots:
             if lengths[slot] < slots.limits[slot]:
                 states[tuple(tokens[slot][: lengths[slot] - 1])] = rows[slot]
-        return depth
+        return depth, passes
 
-    monkeypatch.setattr(Runner, "_decode", watched)
+    monkeypatch.setattr(Runner, "_run", watched)
     return states
 
 
@@ -121,19 +121,19 @@ def test_requests_that_come_and_go_keep_their_own_states(make_llm, monkeypatch, 
 
 
 def test_padding_leaves_the_state_of_an_absent_request_alone(make_llm, monkeypatch, target, similar, model):
-    compared, decode = [], Runner._decode
+    compared, decode = [], Runner._run
 
     def watched(runner, plan):
         step, count = runner.step, len(runner.step.slots.lengths)
-        absent = sorted(set(range(1, count)) - set(plan.decode_slots))
+        absent = sorted(set(range(1, count)) - {*plan.decode_slots, *(chunk.slot for chunk in plan.prefills)})
         before = states_of(step.model)[absent], states_of(step.drafter)[absent]
-        depth = decode(runner, plan)
+        depth, passes = decode(runner, plan)
         assert torch.equal(states_of(step.model)[absent], before[0])
         assert torch.equal(states_of(step.drafter)[absent], before[1])
         compared.append(bool(before[0].any()))
-        return depth
+        return depth, passes
 
-    monkeypatch.setattr(Runner, "_decode", watched)
+    monkeypatch.setattr(Runner, "_run", watched)
     drafter = eagle.drafting(similar, 2, method="draft_model")
     options = {"max_num_seqs": 4, "max_num_batched_tokens": 20, "graph_config": graphs(4, width=3)}
     # The long prompt is alive, and absent from the others' decode steps, while its chunks are read.
@@ -188,19 +188,19 @@ def test_every_drafter_in_chunks(make_llm, tmp_path, target, tiny, method, mode)
 
 
 def test_a_hybrid_draft_model_drafts_from_the_committed_tokens(make_llm, monkeypatch, target, similar):
-    drafts, decode = [], Runner._decode
+    drafts, decode = [], Runner._run
 
     def watched(runner, plan):
         slots = runner.step.slots
         tokens, lengths, limits = slots.tokens.tolist(), slots.lengths.tolist(), slots.limits.tolist()
-        depth = decode(runner, plan)
+        depth, passes = decode(runner, plan)
         rows = runner.step.buffers.drafts.view(len(plan.decode_slots)).tolist()
         for slot, row in zip(plan.decode_slots, rows, strict=True):
             if depth and lengths[slot] < limits[slot]:
                 drafts.append((tokens[slot][: lengths[slot]], row[:depth]))
-        return depth
+        return depth, passes
 
-    monkeypatch.setattr(Runner, "_decode", watched)
+    monkeypatch.setattr(Runner, "_run", watched)
     drafter = eagle.drafting(similar, K, method="draft_model")
     llm = make_llm(
         target, sanitize=False, speculative_config=drafter, graph_config=graphs(4), max_num_batched_tokens=32

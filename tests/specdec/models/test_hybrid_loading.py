@@ -15,7 +15,7 @@ from specdec.models.families import read_family
 from specdec.models.layers.gated_delta import DeltaShape, GatedDelta
 from specdec.models.layers.mamba import Mamba, MambaShape
 from specdec.models.weights import Weights
-from specdec.state.batch import ForwardBatch
+from specdec.state.batch import Segment
 from tests.support import eagle
 from tests.support.engine import greedy
 from tests.support.hybrids import CONFIGS, assert_exact, make_hybrid
@@ -99,7 +99,7 @@ def test_what_four_drafts_add_to_a_requests_state_memory(mixer, sizes, share):
     """The tensors that a verify pass keeps alive until the commit. The hidden size plays no part in either."""
     weights, made = dummy_weights(), []
     layer = mixer(weights, "layer", replace(family_of("jamba").arch, hidden=8), sizes)
-    layer.allocate(blocks=1, block_size=1, slots=1)
+    layer.allocate_states(1)
 
     def watched(op, *args, **options):
         storage = (result := op(*args, **options)).untyped_storage()
@@ -110,7 +110,7 @@ def test_what_four_drafts_add_to_a_requests_state_memory(mixer, sizes, share):
         return sum(size for storage, size in made if not storage.expired())
 
     x, slots = torch.ones(5, 8, dtype=torch.bfloat16), torch.tensor([0])
-    batch = ForwardBatch(slots=slots, index=None, paged=None, state_slots=slots, kept=None)
+    batch = Segment(slots=slots, owners=slots, index=None, paged=None, state_slots=slots, kept=None)
     with intercept(weights.context.ops, KERNELS, watched):
         layer(x, None, batch, x)
     assert held() / sum(state.nbytes for state in layer.states) == pytest.approx(share, abs=0.001)

@@ -11,12 +11,14 @@ from specdec.parallel import messages
 def test_a_plan_arrives_as_it_was_sent():
     params = SamplingParams(seed=2**64 - 1, temperature=1 / 3, logit_bias={7: -1.5}, stop="\ud800é", logprobs=2)
     admission = Request([1, 2, 3], params, 9, frozenset({4})).admission(5)
-    plan = StepPlan(2, [9], [admission], [(5, 0, 8)], [Chunk(1, 4, 2)], [1, 2], [6, 7], [Chunk(5, 0, 3, alone=True)])
+    plan = StepPlan(
+        2, [9], [admission], [], [(0, 5, 0, 8)], [Chunk(1, 4, 2)], [1, 2], [6, 7], [Chunk(5, 0, 3, alone=True)]
+    )
     arrived = messages.decode(messages.encode(plan))
     assert (arrived.wiped_blocks, arrived.admissions) == ([9], [admission])
     assert (arrived.depth, arrived.new_blocks, arrived.decode_slots, arrived.decode_starts) == (
         2,
-        [[5, 0, 8]],
+        [[0, 5, 0, 8]],
         [1, 2],
         [6, 7],
     )

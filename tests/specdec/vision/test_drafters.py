@@ -81,7 +81,9 @@ def test_drafting_writes_by_index_and_so_leaves_the_prompts_cache_alone(make_llm
     deltas = llm.stream(PROMPTS[0], hot(30))
     next(deltas)
     (placement,) = engine_of(llm).scheduler.running.values()
-    held = [block * 4 + at for block in step_of(llm).slots.block_table[placement.slot, :5].tolist() for at in range(4)]
+    held = [
+        block * 4 + at for block in step_of(llm).slots.block_tables[0, placement.slot, :5].tolist() for at in range(4)
+    ]
     before = cache_of(llm)[:, held]
     assert sum(len(delta.token_ids) for delta in deltas) == 29
     assert torch.equal(cache_of(llm)[:, held], before) and before.abs().sum(-1).all()

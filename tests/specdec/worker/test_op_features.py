@@ -44,15 +44,15 @@ def need(request, monkeypatch):
         features = weights.context.features
         self.fused = features.offers("gain") if request.param == "optional" else not features.require("gain")
 
-    def attend(self, x, rotary, batch):
-        call = self.write_cache(x, rotary, batch), self.cache, batch.paged, self._arch.head_size**-0.5
+    def attend(self, segment, queries):
+        call = queries, self.cache, segment.paged[self.group], self._arch.head_size**-0.5
         ops = self._context.ops
         return ops.attention(*call, gain=GAIN) if self.fused else ops.attention(*call) * GAIN
 
     monkeypatch.setitem(FEATURES, "gain", ("attention",))
     monkeypatch.setattr(hal.Ops, "attention", lambda *arguments, gain=1: reference(*arguments) * gain)
     monkeypatch.setattr(Attention, "__init__", asking)
-    monkeypatch.setattr(Attention, "_attend", attend)
+    monkeypatch.setattr(Attention, "_read", attend)
     return request.param
 
 

@@ -74,9 +74,8 @@ def test_speculated_tokens_follow_the_targets_joint_distribution(make_llm, tmp_p
     if accepts_everything:
         sample = step.Step._sample
 
-        def agreeing(self, hidden, running, drafts):
-            logits, sampled = sample(self, hidden, running, drafts)
-            return logits, torch.cat([drafts, sampled[:, -1:]], 1)
+        def agreeing(self, logits, running, drafts):
+            return torch.cat([drafts, sample(self, logits, running, drafts)[:, -1:]], 1)
 
         monkeypatch.setattr(step.Step, "_sample", agreeing)
     drafts = {"model": draft, "num_speculative_tokens": 2}

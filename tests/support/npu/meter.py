@@ -9,6 +9,7 @@ import hal
 from hal.ops.reference import intercept
 from specdec import LLM
 from specdec.models.layers.layer import Layer
+from specdec.worker.packing import Layout
 from tests.support.engine import step_of
 from tests.support.npu import emulated
 from tests.support.npu.kernels import attention, delta
@@ -64,7 +65,7 @@ def step_costs(npu, llm, requests, depth, promise):
     def run():
         if depth:
             step.draft(requests, 1 + depth, promise)
-        step.verify(requests, 1 + depth, promise)
+        step.run(Layout(requests, 1 + depth), promise)
 
     call, sampler = Layer.__call__, lambda *args, **kwargs: counted("sample", *args, **kwargs)
     with (
