@@ -1,11 +1,14 @@
 """Comparing a sweep's cells with the floor and with each other. The report is plain data, ready for JSON."""
 
 import statistics
+from collections.abc import Sequence
 from importlib import metadata
 from typing import Any
 
 from specdec.bench.sweep import PEER, PLAIN, Cell, Results, Sweep, label
 from specdec.bench.timing import Figures, Range
+from specdec.bench.workload import Item
+from specdec.frontend.preflight import Preflight
 
 # A drafter that gains less than this is within the noise, and not worth its memory.
 WORTHWHILE = 1.03
@@ -18,20 +21,26 @@ def report(sweep: Sweep, results: Results) -> dict[str, Any]:
     dummy, items = sweep.preflight.source.dummy, sweep.workload.items
     rows = [_row(cell, results, dummy) for cell in results.cells]
     noise = [f"{row['label']}, {row['concurrency']} at once: {sign}" for row in rows for sign in row["noise"]]
-    return {
-        "model": sweep.preflight.config.model,
-        "backend": results.backend,
-        "dtype": results.dtype,
-        "dummy_weights": dummy,
-        "versions": {name: metadata.version(name) for name in ("specdec-hal", "torch", "transformers")},
+    return conditions(sweep.preflight, items, results.backend, results.dtype, sweep.repeats) | {
         "bandwidth_gb_per_s": results.bandwidth / 1e9,
-        "prompts": len(items),
-        "mean_prompt_tokens": statistics.mean(len(item.tokens) for item in items),
-        "sampling": {name: value for name, value in vars(items[0].params).items() if name != "seed"},
-        "repeats": sweep.repeats,
         "cells": rows,
         "noise": noise,
         "recommendation": None if dummy or noise else recommend(rows, sweep.options),
+    }
+
+
+def conditions(preflight: Preflight, items: Sequence[Item], backend: str, dtype: str, repeats: int) -> dict[str, Any]:
+    """What every report starts with."""
+    return {
+        "model": preflight.config.model,
+        "backend": backend,
+        "dtype": dtype,
+        "dummy_weights": preflight.source.dummy,
+        "versions": {name: metadata.version(name) for name in ("specdec-hal", "torch", "transformers")},
+        "prompts": len(items),
+        "mean_prompt_tokens": statistics.mean(len(item.tokens) for item in items),
+        "sampling": {name: value for name, value in vars(items[0].params).items() if name != "seed"},
+        "repeats": repeats,
     }
 
 

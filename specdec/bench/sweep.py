@@ -20,6 +20,7 @@ from specdec.common.progress import progress
 from specdec.errors import SpecdecError
 from specdec.frontend.preflight import Preflight
 from specdec.llm import LLM
+from specdec.outputs import Delta
 
 log = logging.getLogger(__name__)
 
@@ -122,9 +123,13 @@ def stream_batch(llm: LLM, batch: Sequence[Item], on_tokens: Callable[[int, int]
     prompts = [item.prompt for item in batch]
     with closing(llm.stream(prompts, [item.params for item in batch])) as deltas:
         for delta in deltas:
-            if delta.finish_reason == "error":
-                raise SpecdecError(f"The benchmark has stopped. {delta.stop_reason}")
-            on_tokens(delta.prompt_index, len(delta.token_ids))
+            on_tokens(delta.prompt_index, len(checked(delta).token_ids))
+
+
+def checked(delta: Delta) -> Delta:
+    if delta.finish_reason == "error":
+        raise SpecdecError(f"The benchmark has stopped. {delta.stop_reason}")
+    return delta
 
 
 def _with_counters(cell: Cell, before: dict[str, Any], after: dict[str, Any]) -> Cell:

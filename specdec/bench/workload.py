@@ -3,8 +3,9 @@
 import logging
 import random
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import cycle, islice
 
 from PIL import Image
 
@@ -17,6 +18,8 @@ from specdec.frontend.promptfiles import as_chat, read_prompts
 from specdec.sampling import SamplingParams
 
 log = logging.getLogger(__name__)
+
+_MOST_PIXELS = 2**29  # of all of a workload's pictures, which are held at once
 
 
 @dataclass(frozen=True)
@@ -50,14 +53,19 @@ def synthetic(
     count: int,
     one_batch: bool,
     image_size: str | None = None,
+    own_pictures: bool = False,
 ) -> Workload:
-    """With `image_size`, as WxH, the same picture of noise comes before each prompt's `length` tokens."""
+    """With `image_size`, as WxH, a picture of noise comes before each prompt's `length` tokens.
+
+    It is the same one unless `own_pictures` is set. Prompts that are read together encode a shared picture only once.
+    """
     generator, vision = random.Random(0), preflight.source.family.vision
     vocabulary = [
         token for token in range(preflight.source.arch.vocabulary) if not vision or token != vision.placeholder
     ]
-    pictures, items = [] if image_size is None else [_noise(image_size)], []
+    noise, items = [] if image_size is None else _noise(image_size, count if own_pictures else 1), []
     for at in range(count):
+        pictures = [noise[at]] if noise and own_pictures else noise
         tokens = ([vision.placeholder] if vision and pictures else []) + generator.choices(vocabulary, k=length)
         prompt = {"prompt_token_ids": tokens, "multi_modal_data": {"image": pictures}}
         items.append(Item(preflight.encode(prompt), _reseeded(params, at), illustrated=prompt if pictures else None))
@@ -83,14 +91,24 @@ def from_file(preflight: Preflight, params: SamplingParams, path: str, chat: boo
     return Workload([items[at * len(items) // kept] for at in range(kept)], bad_lines=tuple(bad))
 
 
-def _noise(size: str) -> Image.Image:
+def repeated(items: Sequence[Item], count: int) -> list[Item]:
+    """`count` items, going round `items` as often as that takes."""
+    return list(islice(cycle(items), count))
+
+
+def _noise(size: str, count: int) -> list[Image.Image]:
     sides = re.fullmatch(r"(\d{1,8})x(\d{1,8})", size)
     width, height = map(int, sides.groups()) if sides else (0, 0)
     if not 0 < width * height <= MAX_PIXELS:
         raise checks.refuse(
             "--image-size", f"a width and height such as 640x480, of at most {MAX_PIXELS:,} pixels", size
         )
-    return Image.frombytes("RGB", (width, height), random.Random(0).randbytes(3 * width * height))
+    if count * width * height > _MOST_PIXELS:
+        raise SpecdecError(
+            f"{count} pictures of {size} are over {_MOST_PIXELS:,} pixels in all. Lower --num-prompts or --image-size."
+        )
+    generator = random.Random(0)
+    return [Image.frombytes("RGB", (width, height), generator.randbytes(3 * width * height)) for _ in range(count)]
 
 
 def _reseeded(params: SamplingParams, offset: int) -> SamplingParams:

@@ -24,6 +24,25 @@ _CATEGORY_COLUMNS = {
     "tokens_per_step": _COLUMNS["tokens_per_step"],
     "speedup_over_plain": _COLUMNS["speedup_over_plain"],
 }
+_LATENCY_COLUMNS = {
+    "median_ttft_ms": ("first ms\nmedian", "{:.1f}"),
+    "p99_ttft_ms": ("\np99", "{:.1f}"),
+    "median_tpot_ms": ("token ms\nmedian", "{:.2f}"),
+    "p99_tpot_ms": ("\np99", "{:.2f}"),
+    "tokens_per_step": _COLUMNS["tokens_per_step"],
+}
+_RATE_COLUMN = {"request_rate": ("sent\n/s", "{:g}")}
+_TRAFFIC_COLUMNS = {
+    **_RATE_COLUMN,
+    "achieved_rate": ("done\n/s", "{:.2f}"),
+    "tokens_per_s": _COLUMNS["tokens_per_s"],
+    **_LATENCY_COLUMNS,
+}
+_TRAFFIC_CATEGORY_COLUMNS = {
+    **_RATE_COLUMN,
+    "requests": ("requests", "{}"),
+    **{key: column for key, column in _LATENCY_COLUMNS.items() if not key.startswith("p99")},  # too few for a tail
+}
 
 
 def print_report(report: dict[str, Any]) -> None:
@@ -31,19 +50,43 @@ def print_report(report: dict[str, Any]) -> None:
     terminal.result(
         f"{report['model']} on {report['backend']}, {report['dtype']}, "
         f"reading {report['bandwidth_gb_per_s']:.1f} GB/s\n"
-        f"Prompts: {report['prompts']}, of {report['mean_prompt_tokens']:.0f} tokens on average. "
-        f"Output: up to {report['sampling']['max_tokens']} tokens at temperature {report['sampling']['temperature']:g}."
-        f" Median of {report['repeats']}.\n"
+        f"{_workload(report)} Median of {report['repeats']}.\n"
     )
     _table([_with_never(cell) for cell in cells], ["label"], _COLUMNS)
     for cell in cells:
         if cell["note"]:
             terminal.result(f"{cell['label']}, {cell['concurrency']} at once: {cell['note']}.")
+    _category_table(cells, _CATEGORY_COLUMNS)
+    terminal.result("\n" + _advice(report))
+
+
+def print_traffic_report(report: dict[str, Any]) -> None:
+    cells = sorted(report["cells"], key=lambda cell: float(cell["request_rate"]))
+    terminal.result(
+        f"{report['model']} on {report['backend']}, {report['dtype']}, prefix caching off\n"
+        f"{_workload(report)} Each row is of {cells[0]['requests']} request(s).\n"
+    )
+    _table(cells, ["label"], _TRAFFIC_COLUMNS)
+    for note in dict.fromkeys(note for cell in cells for note in cell["notes"]):
+        rows = [f"{cell['label']} at {float(cell['request_rate']):g}/s" for cell in cells if note in cell["notes"]]
+        terminal.result(f"{'Every row' if len(rows) == len(cells) else ', '.join(rows)}: {note}.")
+    _category_table(cells, _TRAFFIC_CATEGORY_COLUMNS)
+    if report["dummy_weights"] and any(cell["k"] for cell in cells):
+        terminal.result("\nRandom weights give no true acceptance, so a drafter's rows do not show what it would gain.")
+
+
+def _workload(report: dict[str, Any]) -> str:
+    return (
+        f"Prompts: {report['prompts']}, of {report['mean_prompt_tokens']:.0f} tokens on average. "
+        f"Output: up to {report['sampling']['max_tokens']} tokens at temperature {report['sampling']['temperature']:g}."
+    )
+
+
+def _category_table(cells: list[dict[str, Any]], columns: dict[str, tuple[str, str]]) -> None:
     parts = [cell | own | {"category": name} for cell in cells for name, own in cell["categories"].items()]
     if parts:
         terminal.result("")
-        _table(sorted(parts, key=lambda part: part["category"]), ["category", "label"], _CATEGORY_COLUMNS)
-    terminal.result("\n" + _advice(report))
+        _table(sorted(parts, key=lambda part: part["category"]), ["category", "label"], columns)
 
 
 def _with_never(cell: dict[str, Any]) -> dict[str, Any]:
