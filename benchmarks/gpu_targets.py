@@ -9,67 +9,44 @@ import argparse
 import gc
 import random
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import cache, partial
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
 from itertools import product
-from pathlib import Path
 from statistics import harmonic_mean
 from typing import Any
 
 import psutil
 import torch
-import triton
-import triton.language as tl
+from gpu_kit import (
+    EAGLE,
+    LLAMA,
+    SAMPLED,
+    SHAPES,
+    SMALL,
+    bandwidth,
+    device_events,
+    drafter,
+    dummy_engine,
+    print_costliest,
+    timed,
+)
 
-import hal
 from specdec import LLM, SamplingParams
-from specdec.bench.bandwidth import read_bandwidth
 from specdec.bench.peer import Peer
 from specdec.bench.sweep import stream_batch
-from specdec.bench.timing import Figures, measure
+from specdec.bench.timing import measure
 from specdec.bench.workload import Item, Workload, synthetic
 from specdec.frontend.preflight import Preflight
 from specdec.models.checkpoint.files import Checkpoint
 from specdec.models.source import ModelSource
 
-SHAPES = Path(__file__).parent / "shapes"
-LLAMA, SMALL, EAGLE = "llama-3.1-8b", "llama-3.2-1b", "llama-3.1-8b-eagle3"
-SAMPLED = {"temperature": 0.8, "top_p": 0.95}
 profiling = False
 
 
-@triton.jit
-def _sum_blocks(data, sums, BLOCK: tl.constexpr):
-    block = tl.program_id(0).to(tl.int64)
-    tl.store(sums + block, tl.sum(tl.load(data + block * BLOCK + tl.arange(0, BLOCK))))
-
-
-@cache
-def bandwidth() -> float:
-    """A kernel of our own can read faster than any of torch's, and the floor goes by the fastest."""
-    by_torch, data = read_bandwidth(hal.load_backend("cuda")), torch.rand(2**31, device="cuda")
-    sums = data.new_empty(len(data) // 4096)
-    least = triton.testing.do_bench(lambda: _sum_blocks[(len(sums),)](data, sums, 4096), return_mode="min")
-    rate = max(by_torch, data.nbytes / least * 1000)
-    print(f"{torch.cuda.get_device_name()}: reads {rate / 1e12:.2f} TB/s ({by_torch / 1e12:.2f} by torch's kernels)")
-    data = sums = torch.empty(0)
-    torch.cuda.empty_cache()
-    return rate
-
-
-def drafter(name: str, k: int | str = 3) -> dict[str, Any]:
-    source = {"method": name} if name in ("ngram", "mtp") else {"model": SHAPES / name}
-    return {"speculative_config": source | {"num_speculative_tokens": k}}
-
-
-@contextmanager
-def engine(model: str, **options: Any) -> Iterator[LLM]:
-    bandwidth()
-    defaults = {"backend": "cuda", "load_format": "dummy", "enable_prefix_caching": False, "max_num_seqs": 32}
-    with LLM(SHAPES / model, **(defaults | options)) as llm:
-        yield llm
-    gc.collect()
+def engine(model: str, **options: Any) -> AbstractContextManager[LLM]:
+    bandwidth()  # before an engine takes the memory
+    return dummy_engine(SHAPES / model, **{"max_num_seqs": 32} | options)
 
 
 def workload(requests: int, prompt: int, tokens: int, run: int = 0, **sampling: Any) -> Workload:
@@ -80,11 +57,6 @@ def workload(requests: int, prompt: int, tokens: int, run: int = 0, **sampling: 
         for seed in range(run * requests, (run + 1) * requests)
     ]
     return Workload(items, one_batch=True)
-
-
-def timed(llm: LLM, work: Workload, repeats: int, warm_up: bool = True) -> Figures:
-    reads = llm.stats()["step_bytes"]
-    return measure(partial(stream_batch, llm), work, len(work.items), repeats, reads, lambda: None, warm_up)
 
 
 def report(title: str, llm: LLM, requests: int = 1, prompt: int = 256, **sampling: Any) -> None:
@@ -113,8 +85,7 @@ def profile(llm: LLM, work: Workload, steps: int = 8) -> None:
         for _ in range(steps * len(work.items)):
             next(deltas)
     deltas.close()
-    for event in sorted(trace.key_averages(), key=lambda event: -event.device_time_total)[:12]:
-        print(f"    {event.device_time_total / steps:8.1f} us {event.count / steps:6.1f}x {event.key[:70]}")
+    print_costliest(device_events(trace), steps)
 
 
 def plain() -> None:
