@@ -46,8 +46,9 @@ class TrafficSweep:
         }
 
     def _engine_rows(self, name: str, config: dict[str, Any] | None) -> tuple[list[Row], dict[str, Any]]:
-        fixed = {"revision": self.preflight.source.checkpoint.commit, "enable_prefix_caching": False}
-        with LLM(**self.options | fixed, speculative_config=config) as llm:
+        options: dict[str, Any] = self.options | {"speculative_config": config, "enable_prefix_caching": False}
+        options["revision"] = self.preflight.source.checkpoint.commit
+        with LLM(**options) as llm:
             llm.encode(max(self.items, key=lambda item: len(item.tokens)).prompt)  # memory may have cut the context
             traffic.warm_up(llm, self.items)
             stats = llm.stats()
@@ -77,6 +78,7 @@ class TrafficSweep:
             for part in (row, *row["categories"].values()):
                 part["tokens_per_step"] = None
         row |= {key: after[key] - before[key] for key in ("preemptions", "eager_decode_steps")}
+        row["graphs_captured"] = sum(after["graphs"].values()) - sum(before["graphs"].values())
         return {
             "request_rate": rate if math.isfinite(rate) else "inf",  # JSON has no infinity
             **row,
@@ -97,4 +99,6 @@ def _notes(row: Row) -> list[str]:
         notes.append("requests were preempted: raise num_blocks")
     if row["eager_decode_steps"]:
         notes.append("steps ran without graphs")
+    if row["graphs_captured"]:  # the warm-up cannot make `auto` try every depth at every batch size
+        notes.append("times include capturing graphs on first use, which weighs less with more requests")
     return notes

@@ -3,6 +3,7 @@ import json
 import pytest
 
 from specdec import SamplingParams
+from specdec.bench import traffic
 from specdec.bench.workload import synthetic
 from specdec.errors import SpecdecError
 from specdec.frontend import frontend
@@ -42,6 +43,15 @@ def test_answers_of_one_token_have_only_a_first_token(on_tiny, tmp_path):
     assert (cell["requests"], cell["median_tpot_ms"], cell["p99_tpot_ms"]) == (100, None, None)
     assert [note.split(":")[0] for note in cell["notes"]] == ["no request had a second token"]
     assert "time a token" not in (tmp_path / "r.svg").read_text()
+
+
+@pytest.mark.parametrize("warm", [True, False])
+def test_a_capture_during_the_run_is_named(on_tiny, monkeypatch, warm):
+    if not warm:
+        monkeypatch.setattr(traffic, "warm_up", lambda llm, items: None)
+    flags = "--request-rate", "inf", "--num-prompts", 3, "--prompt-tokens", 3, "--max-tokens", 4
+    done = on_tiny("bench", "--backend", "cpu", *flags)  # which captures on first use
+    assert (done.status, "capturing graphs" in done.out) == (0, not warm)
 
 
 def test_each_request_has_its_own_picture(tmp_path):
