@@ -22,7 +22,7 @@ class Detokenizer(Protocol):
         """No more tokens will come."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Placement:
     """A request's stay on the device. Preemption ends it, and results queued under it are then void."""
 
@@ -31,6 +31,8 @@ class Placement:
     prefill_end: int  # tokens to read before decoding
     computed: int  # tokens whose keys and values are written or queued
     drafter_read: int  # of those, how many the drafter has too
+    matched: int  # tokens whose blocks were in the cache when it was admitted
+    snapshot_at: int  # tokens in the last snapshot that it started from or made
     idled: bool = False  # the last decode step queued drafted nothing
     queued: list[int] = field(default_factory=list)  # for each pass in flight, the most tokens that it can add
 

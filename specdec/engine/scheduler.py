@@ -2,14 +2,16 @@
 
 from collections import OrderedDict
 from dataclasses import dataclass, field
+from itertools import islice
 
-from specdec.engine.blocks import BlockPool
 from specdec.engine.cache import CacheManager
-from specdec.engine.executor import CacheNeeds, CatchUp, WorkerSpec
+from specdec.engine.cuts import Cutter
+from specdec.engine.executor import CatchUp, WorkerSpec
 from specdec.engine.plan import Chunk, StepPlan
 from specdec.engine.request import Placement, Request
 
 _OUTLOOK = 4  # a request that is far from its limit is expected to write this many times what it has written
+_MOST_PASSED = 64  # requests that wait for a snapshot, and that a step looks past for others to admit
 
 
 @dataclass(slots=True)  # not frozen, which would triple the cost of making one for each request in each step
@@ -38,25 +40,27 @@ class Scheduler:
     Slots and blocks are reused at once, even with a step in flight: the device runs work in the order queued.
     """
 
-    def __init__(self, cache: CacheManager, max_num_seqs: int, token_budget: int, needs: CacheNeeds) -> None:
-        self.cache, self._token_budget, self._needs = cache, token_budget, needs
+    def __init__(self, spec: WorkerSpec) -> None:
+        self.cache, self._token_budget, self._needs = CacheManager(spec), spec.token_budget, spec.cache_needs
         self.waiting: OrderedDict[Request, None] = OrderedDict()
         self.running: dict[Request, Placement] = {}  # oldest first
-        self._slots = list(range(max_num_seqs, 0, -1))
-        self._catches_up = needs.catch_up is not CatchUp.NOTHING
-        self._skips = needs.catch_up is CatchUp.SKIPPED_TOKENS
+        self._slots = list(range(spec.max_num_seqs, 0, -1))
+        self._catches_up = self._needs.catch_up is not CatchUp.NOTHING
+        self._skips = self._needs.catch_up is CatchUp.SKIPPED_TOKENS
+        store = self.cache.snapshots
+        self._cutter = Cutter(store, self.cache.hasher, spec.block_size) if store else None
 
     @classmethod
     def of(cls, spec: WorkerSpec) -> "Scheduler":
-        pool = BlockPool(spec.num_blocks, spec.oversubscribed_blocks)
-        cache = CacheManager(pool, spec.block_size, spec.prefix_caching, spec.cache_needs)
-        return cls(cache, spec.max_num_seqs, spec.token_budget, spec.cache_needs)
+        return cls(spec)
 
     def add(self, request: Request) -> None:
         self.waiting[request] = None
+        if self._cutter:
+            self._cutter.add(request)
 
     def remove(self, request: Request) -> None:
-        self.waiting.pop(request, None)
+        self._dequeue(request)
         if placement := self.running.pop(request, None):
             self.cache.free(placement.table)
             self._slots.append(placement.slot)
@@ -98,25 +102,34 @@ class Scheduler:
         If any request decodes, the step reads at most `prompt_tokens` of the prompts.
         """
         schedule = Schedule(plan := StepPlan(depth))
+        if self.cache.windows:
+            for placement in self.running.values():
+                self.cache.slide(placement)
+        reading = []
         for request, placement in list(self.running.items()):
+            if request.placement is not placement:  # an older one has just preempted it
+                break
+            if placement.computed < placement.prefill_end:
+                if self._reserve(request, placement, placement.computed + 1, schedule):
+                    reading.append((request, placement))
             # Each pass in flight adds at least one token.
-            unfinished = len(request.tokens) + len(placement.queued) < request.limit
-            decoding = request in self.running and placement.computed >= placement.prefill_end
-            if decoding and unfinished and self._reserve(request, placement, schedule):
-                self._decode(request, placement, schedule)
+            elif (length := len(request.tokens)) + len(placement.queued) < request.limit:
+                furthest = length + sum(placement.queued)
+                if self._reserve(request, placement, furthest + depth, schedule):
+                    self._decode(request, placement, furthest - 1, schedule)
 
         budget = self._token_budget - (1 + depth) * len(plan.decode_slots)
         if plan.decode_slots and prompt_tokens is not None:
             budget = min(budget, prompt_tokens)
-        for request, placement in self.running.items():
-            budget -= self._prefill(request, placement, budget, schedule)
-        while budget and not schedule.preemptions and (admitted := self._admit(schedule)):
-            budget -= self._prefill(*admitted, budget, schedule)
+        self._read_prompts(reading, budget, schedule)
 
+        if self.cache.snapshots:
+            plan.snapshots = self.cache.snapshots.place_claims()
         if schedule.scheduled:  # else the plan is not sent
-            plan.wiped_blocks = self.cache.take_tainted()
+            plan.wiped_blocks = self.cache.pool.take_tainted()
         for each in schedule.scheduled:
-            plan.new_blocks += self.cache.unsent(each.placement.slot, each.placement.table)
+            if each.placement.table.unsent:
+                plan.new_blocks += self.cache.unsent(each.placement.slot, each.placement.table)
             if (alternatives := each.request.params.logprobs) is not None and each.samples:
                 plan.logprobs[each.placement.slot] = alternatives
         return schedule
@@ -130,41 +143,65 @@ class Scheduler:
             placement.computed = len(request.tokens) - 1
             if depth or not self._skips:
                 placement.drafter_read = placement.computed
-        self.cache.publish(request, placement.table, placement.drafter_read)
+        self.cache.publish(request, placement)
         if request.finish_reason:
             self.remove(request)
 
-    def _decode(self, request: Request, placement: Placement, schedule: Schedule) -> None:
+    def _decode(self, request: Request, placement: Placement, start: int, schedule: Schedule) -> None:
         plan = schedule.plan
         schedule.scheduled.append(Scheduled(request, placement, True, True))
         plan.decode_slots.append(placement.slot)
-        plan.decode_starts.append(_read_end(request, placement))
+        plan.decode_starts.append(start)
         if placement.idled and plan.depth and self._catches_up:
             count = self._unread(request, placement)
-            plan.catch_ups.append(Chunk(placement.slot, _read_end(request, placement) - count, count))
+            plan.catch_ups.append(Chunk(placement.slot, start - count, count))
         placement.idled = not plan.depth
         placement.queued.append(1 + plan.depth)
 
     def _unread(self, request: Request, placement: Placement) -> int:
         return _read_end(request, placement) - placement.drafter_read + self._needs.lag if self._skips else 1
 
+    def _read_prompts(self, reading: list[tuple[Request, Placement]], budget: int, schedule: Schedule) -> None:
+        """Spend `budget` on the prompts under way, and then on new ones."""
+        owed = passed = 0
+        for request, placement in reading:
+            budget -= self._prefill(request, placement, budget, schedule)
+            owed += self.cache.owed(placement.table)
+        if budget <= 0 or schedule.preemptions:
+            return
+        # A request that waits for a snapshot keeps its turn, and a slot is left for it.
+        while budget and passed < min(len(self.waiting), len(self._slots), _MOST_PASSED):
+            request = next(islice(self.waiting, passed, None))
+            if self._cutter and self._cutter.should_wait(request):
+                passed += 1
+            elif admitted := self._admit(request, owed, schedule):
+                budget -= self._prefill(request, admitted, budget, schedule)
+                owed += self.cache.owed(admitted.table)
+            else:
+                break
+
     def _prefill(self, request: Request, placement: Placement, budget: int, schedule: Schedule) -> int:
         """Returns the tokens that it takes of `budget`."""
-        count = min(budget, placement.prefill_end - placement.computed)
-        if count <= 0:
+        start = placement.computed
+        if (end := min(start + budget, placement.prefill_end, self.cache.reach(placement.table))) <= start:
             return 0
-        schedule.plan.prefills.append(Chunk(placement.slot, placement.computed, count, request.images, request.suspect))
-        placement.computed += count
-        placement.drafter_read = placement.computed
-        if ends_prompt := placement.computed == placement.prefill_end:
+        if self._cutter:
+            end = self._cutter.cut(request, placement, end)
+        self.cache.grow(placement.table, end)
+        schedule.plan.prefills.append(Chunk(placement.slot, start, end - start, request.images, request.suspect))
+        placement.computed = placement.drafter_read = end
+        if not request.suspect:  # its pass runs after that of the requests which would share its blocks
+            self.cache.publish(request, placement)
+        if ends_prompt := end == placement.prefill_end:
             placement.queued.append(1)
         schedule.scheduled.append(Scheduled(request, placement, False, ends_prompt))
-        return count
+        return end - start
 
-    def _reserve(self, request: Request, placement: Placement, schedule: Schedule) -> bool:
-        """Make room for this step's drafts and for all that the passes in flight can add, preempting if need be."""
-        tokens = min(request.limit, len(request.tokens) + sum(placement.queued) + schedule.plan.depth)
-        while not self.cache.grow(placement.table, tokens):
+    def _reserve(self, request: Request, placement: Placement, tokens: int, schedule: Schedule) -> bool:
+        """Make room for `tokens`, or for as many as its limit allows, preempting if need be."""
+        while tokens > placement.table.room and not self.cache.grow(placement.table, min(tokens, request.limit)):
+            if len(self.running) == 1 and placement.queued:  # its windows move on when the step in flight is read
+                return False
             newest = next(reversed(self.running))
             self._requeue(newest)
             schedule.preemptions += 1
@@ -177,21 +214,26 @@ class Scheduler:
         self.add(request)
         self.waiting.move_to_end(request, last=False)
 
-    def _admit(self, schedule: Schedule) -> tuple[Request, Placement] | None:
-        """The oldest waiting request, if there is room for its prompt and its first decode step."""
-        if not (self.waiting and self._slots):
+    def _dequeue(self, request: Request) -> None:
+        self.waiting.pop(request, None)
+        if self._cutter:
+            self._cutter.remove(request)
+
+    def _admit(self, request: Request, owed: int, schedule: Schedule) -> Placement | None:
+        """Give it a slot, if there is room for its prompt and its first decode step."""
+        plan = schedule.plan
+        allocation = self.cache.allocate(request, min(request.limit, len(request.tokens) + 1 + plan.depth), owed)
+        if allocation is None:
             return None
-        request = next(iter(self.waiting))
-        allocated = self.cache.allocate(request, min(request.limit, len(request.tokens) + 1 + schedule.plan.depth))
-        if allocated is None:
-            return None
-        del self.waiting[request]
-        table, cached = allocated
-        placement = Placement(self._slots.pop(), table, len(request.tokens), cached, cached)
+        self._dequeue(request)
+        slot, (table, cached, matched, snapshot) = self._slots.pop(), allocation
+        placement = Placement(slot, table, len(request.tokens), cached, cached, matched, cached)
         self.running[request] = request.placement = placement
-        schedule.plan.admissions.append(request.admission(placement.slot))
+        plan.admissions.append(request.admission(slot))
+        if snapshot is not None:
+            plan.restores.append((slot, snapshot))
         schedule.cached_tokens += cached
-        return request, placement
+        return placement
 
 
 def _read_end(request: Request, placement: Placement) -> int:
