@@ -87,6 +87,14 @@ def test_an_engine_reads_a_prompt_once_for_all_its_samples(make_llm, tiny, tiny_
     assert llm.stats()["prompt_tokens"] - llm.stats()["prefix_cache_hit_tokens"] == 14 + 2 * 2
 
 
+def test_an_engine_lets_a_long_chunk_read_what_a_short_one_writes_in_the_same_step(make_llm, tiny, tiny_oracle):
+    llm, prefix = make_llm(tiny, block_size=4), list(range(20, 28))
+    prompts = [{"prompt_token_ids": prefix + rest} for rest in ([5], list(range(30, 80)))]
+    for output in llm.generate(prompts, greedy(6)):
+        assert_greedy(tiny_oracle, output.prompt_token_ids, output.outputs[0].token_ids)
+    assert (llm.stats()["prefix_cache_hit_tokens"], llm.stats()["non_finite_rechecks"]) == (8, 0)
+
+
 def test_a_hybrids_next_turn_starts_from_the_last_edge_of_the_prompt_before():
     rig = Rig(snapshots=4)
     first = rig.add(text(0, 22), outputs=9)
