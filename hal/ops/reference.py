@@ -159,7 +159,10 @@ class Ops:
         keys, values = (wide(pages[batch.block_table].flatten(1, 2)) for pages in (cache.keys, cache.values))
         requests, capacity, kv_heads, size = keys.shape
         at = torch.arange(capacity, device=device)
-        values = values.masked_fill((at >= batch.lengths[:, None])[..., None, None], 0)
+        unseen = at >= batch.lengths[:, None]
+        if window is not None:  # The engine points these places at scratch.
+            unseen = unseen | (at <= batch.lengths[:, None] - (width + window))
+        values = values.masked_fill(unseen[..., None, None], 0)
         grouped = wide(queries).view(requests, width, kv_heads, -1, size)
         index = batch.lengths[:, None] - width + torch.arange(width, device=device)
         step = max(1, SCORES_AT_ONCE // (requests * queries.shape[1] * capacity))

@@ -45,7 +45,7 @@ DRAFTERS = {
     ),
 }
 SETUPS: dict[str, dict[str, Any]] = {
-    **{mode: {"graph_config": {"mode": mode}} for mode in ("none", "piecewise", "full_decode_only", "full")},
+    **{mode: {"graph_config": {"mode": mode}} for mode in ("none", "piecewise", "full_decode_only", "auto", "full")},
     "padded": {"graph_config": {"mode": "full_decode_only", "capture_sizes": [SEATS * (1 + DRAFT_TOKENS)]}},
     "chunked-prefill": {"max_num_batched_tokens": 24},
 }

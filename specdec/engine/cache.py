@@ -57,10 +57,8 @@ class CacheManager:
         if taken is None:
             return None
 
-        table, new = (
-            BlockTable([[SCRATCH_BLOCK] * first for first in firsts], firsts, tokens, published=hit),
-            iter(taken),
-        )
+        table = BlockTable([[SCRATCH_BLOCK] * first for first in firsts], firsts, tokens, published=hit)
+        new = iter(taken)
         for group, blocks in enumerate(shared):
             self._append(table, group, blocks if group in self.windows else [*blocks, *islice(new, lacking)])
         table.room = min(map(len, table.groups)) * self._block_size

@@ -231,5 +231,5 @@ class Engine:
         request.on_update()
 
     def _start_afresh(self) -> None:
-        self.scheduler = Scheduler.of(self.spec)
+        self.scheduler = Scheduler(self.spec)
         self._in_flight, self._live = None, set()

@@ -50,10 +50,6 @@ class Scheduler:
         store = self.cache.snapshots
         self._cutter = Cutter(store, self.cache.hasher, spec.block_size) if store else None
 
-    @classmethod
-    def of(cls, spec: WorkerSpec) -> "Scheduler":
-        return cls(spec)
-
     def add(self, request: Request) -> None:
         self.waiting[request] = None
         if self._cutter:

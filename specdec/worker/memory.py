@@ -20,10 +20,8 @@ log = logging.getLogger(__name__)
 
 _SHORTEST_CONTEXT = 256  # a default context is cut to fit memory, but not below this
 _BYTES_PER_GRAPH = 2**21
-_FEWEST_SNAPSHOTS, _SNAPSHOT_SHARE = (
-    16,
-    1 / 8,
-)  # of recurrent state: wanted, and the most of the cache's memory for them
+_FEWEST_SNAPSHOTS = 16  # of recurrent state, if memory allows
+_SNAPSHOT_SHARE = 1 / 8  # the most of the cache's memory that they take
 
 
 class MemoryBudget:
@@ -100,10 +98,8 @@ class MemoryBudget:
                 f"{settings.max_model_len} needs {per_request} blocks. Raise one or lower the other."
             )
         wanted = config.num_blocks or settings.max_num_seqs * -(-settings.max_model_len // settings.block_size)
-        least, snapshots = (
-            config.num_blocks or least,
-            max(_FEWEST_SNAPSHOTS, settings.max_num_seqs) * bool(self._snapshot),
-        )
+        least = config.num_blocks or least
+        snapshots = max(_FEWEST_SNAPSHOTS, settings.max_num_seqs) if self._snapshot else 0
         if self._before is None:
             return wanted, snapshots
         available, block = min(free, int(self._before.total * config.memory_utilization)), self._groups * self._block

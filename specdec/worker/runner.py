@@ -85,7 +85,7 @@ class Runner:
     def _run(self, plan: StepPlan) -> tuple[int, list[PassResults]]:
         """Returns the depth that was verified."""
         real, shared = len(plan.decode_slots), [chunk for chunk in plan.prefills if not chunk.alone]
-        padded = self._padded(real, plan.depth) if real else 0
+        padded = real and (self._graph_size(real, plan.depth) or real)
         depth = self._draft(plan, padded) if real and plan.depth else 0
         passes = list(self.packer.passes(real, 1 + depth, shared)) if real or shared else []
         passes += [self.packer.eager([chunk]) for chunk in plan.prefills if chunk.alone]
@@ -98,8 +98,9 @@ class Runner:
                 self._write_decodes(plan, passes[0].layout.decodes)
         return depth, [results for each in passes for results in self._pass(plan, each)]
 
-    def _padded(self, requests: int, depth: int) -> int:
-        return (self._settings.plans[depth].padded(requests * (1 + depth)) or 0) // (1 + depth) or requests
+    def _graph_size(self, requests: int, depth: int) -> int:
+        """The requests of the smallest graph that decodes this many, or 0."""
+        return (self._settings.plans[depth].padded(requests * (1 + depth)) or 0) // (1 + depth)
 
     def _draft(self, plan: StepPlan, padded: int) -> int:
         """Returns the depth to verify."""
@@ -122,7 +123,8 @@ class Runner:
         else:
             self.step.run(layout, promise)
             self.counters.eager_passes += 1
-            self.counters.eager_decode_steps += not chunks
+            if decodes:  # Beside prompts, they count only if they would have had no graph alone either.
+                self.counters.eager_decode_steps += not self._graph_size(len(decodes), plan.depth)
         self.counters.target_passes += 1
         for slots, row, width in ((decodes, 0, layout.width), (chunks, layout.decodes, 1)):
             if slots:

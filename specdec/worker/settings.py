@@ -90,10 +90,8 @@ def settle(
 ) -> Settings:
     """`target` and `drafting` are from a build on the meta device."""
     capabilities, graphs, drafter = backend.capabilities, config.graph_config, drafting.caches
-    ragged, warm_up = (
-        features.offers("ragged"),
-        not capabilities.lazy_capture if config.warm_up is None else config.warm_up,
-    )
+    ragged = features.offers("ragged")
+    warm_up = not capabilities.lazy_capture if config.warm_up is None else config.warm_up
     depths = sorted({*(DEPTHS if spec.adaptive else ()), spec.depth})
     calls = _attention_calls(target, drafter, depths)
     eager = capabilities.uncapturable - ATTENTION_OPS.difference(layer.attention_op for layer in calls)

@@ -15,7 +15,7 @@ _SIZES = (1, 3, 9, 17, 33, 129, 513, 2049)  # of a batch or a chunk: kernels cha
 def warm_up(runner: Runner, settings: Settings) -> None:
     """Graphs are captured already, and their kernels with them. This is for the passes that have none."""
     for plan in _plans(settings, runner.step.drafter.needs.catch_up):
-        runner.submit(plan).result()
+        runner.submit(plan).wait()
     runner.counters = StepCounters(steps_per_depth=[0] * (1 + settings.max_depth))
 
 

@@ -151,7 +151,7 @@ class Rig:
 
     def __init__(self, seed=0, **options):
         self.spec, self.rng = spec_of(**options), random.Random(seed)
-        self.scheduler, self.device = Scheduler.of(self.spec), Device(self.spec, self.rng)
+        self.scheduler, self.device = Scheduler(self.spec), Device(self.spec, self.rng)
         self.requests, self.totals, self._in_flight = [], Counter(), []
 
     def add(self, prompt, outputs=2, samples=1, stop_ids=()):

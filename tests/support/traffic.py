@@ -68,12 +68,12 @@ def requests(images=False, scale=1):
         return rng.choices(range(100), k=count * scale)
 
     shared, prompts = text(13), []
-    for start, own in ((shared, 6), ([], 1), (shared, 9), ([], 23), (shared, 2), ([], 3)):
+    for start, own in ((shared, 6), ([], 1), (shared, 9), ([], 3), (shared, 2), ([], 23)):
         parts = (start[:4], (3, 2), start[4:], text(own)) if start else (text(own),)
         prompts.append(vision.prompt(*parts) if images else {"prompt_token_ids": start + parts[-1]})
     # At this temperature the shared noise gets even a random head accepted at times.
     options = [{"temperature": 0}, {"temperature": 6}, {"temperature": 6, "n": 2}, {"top_k": 9}, {"temperature": 0}, {}]
-    counts = 11, 7, 9, 4, 8, 10
+    counts = 8, 20, 7, 17, 6, 4
     return prompts, [
         SamplingParams(seed=1, max_tokens=count, ignore_eos=True, logprobs=0, **each)
         for count, each in zip(counts, options, strict=True)

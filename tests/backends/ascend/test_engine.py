@@ -180,7 +180,7 @@ def test_each_batch_replays_the_shortest_sampler_that_serves_it(start, monkeypat
         expected = models.token_ids(fewest.generate(PROMPTS[::2], params))
         types.clear()
         assert models.token_ids(llm.generate(PROMPTS[::2], params)) == expected
-        assert types[2] == graph, "after one prompt pass and one draft"
+        assert types[1] == graph, "after one draft"
 
 
 def test_a_large_batch_stays_off_the_ai_cpu(npu, start):

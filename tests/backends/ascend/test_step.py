@@ -45,11 +45,12 @@ def test_a_full_batch_stays_off_the_ai_cpu(tmp_path, name, changes, method):
     drafter = {"method": method, "num_speculative_tokens": 3}
     options = EAGER | {"max_model_len": 32768, "speculative_config": drafter}
     with dry_engine(cut(tmp_path, name, **changes), **options) as (npu, llm):
+        npu.ran.clear()
         for promise in ("greedy", "small_top_k", None):
             for depth in (0, 3):
                 step_costs(npu, llm, 64, depth, promise)
         step_of(llm).run(Layout(40, 4, ((7, 256), (1, 9))))
-    assert npu.ran["aten.index_add_.default"] == 7
+    assert npu.ran["aten.index_add_.default"] == 8
     assert npu.ai_cpu_ops == []
 
 

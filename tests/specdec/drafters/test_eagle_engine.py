@@ -216,7 +216,7 @@ def test_eagle3_on_the_emulated_ascend_backend(folders, drafts, tmp_path, mode):
         "graph_config": {"mode": mode, "capture_sizes": [12]},
     }
     with emulated() as npu, LLM(target, backend="ascend", **options) as llm:
-        llm.generate(random_prompts([118, 122]), [hot(14, seed) for seed in range(2)])
+        llm.generate(random_prompts([124, 125]), [hot(14, seed) for seed in range(2)])
         stats, slow = llm.stats(), list(npu.ai_cpu_ops)
     assert worst_error(drafts, partial(HEAD.draft_logits, oracle(target))) < 0.05
     assert 0 < stats["accepted_tokens"] < stats["drafted_tokens"]

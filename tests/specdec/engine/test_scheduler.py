@@ -93,7 +93,7 @@ def test_the_simulation_notices(monkeypatch, fault):
 
 
 def test_drafts_count_against_the_token_budget():
-    scheduler = Scheduler.of(spec_of(depths=[3], block_size=16, token_budget=32))
+    scheduler = Scheduler(spec_of(depths=[3], block_size=16, token_budget=32))
     for _ in range(6):
         scheduler.add(Request([1], SamplingParams(), 99))
     scheduler.schedule(3)
@@ -103,7 +103,7 @@ def test_drafts_count_against_the_token_budget():
 
 
 def test_the_outlook_is_bounded_by_each_limit_and_by_what_was_written():
-    scheduler = Scheduler.of(spec_of(max_num_seqs=2))
+    scheduler = Scheduler(spec_of(max_num_seqs=2))
     near, far, waiting = (Request([1, 2], SamplingParams(), limit) for limit in (10, 200, 200))
     for request in (near, far, waiting):
         scheduler.add(request)

@@ -1,6 +1,5 @@
 """Recurrent layers: transformers' logits, and a state that holds the committed tokens and nothing else."""
 
-import logging
 from itertools import pairwise, product
 
 import pytest
@@ -219,13 +218,9 @@ def test_a_preempted_request_rebuilds_its_state(make_llm, target, similar, model
     assert llm.stats()["preemptions"] > 0
 
 
-def test_prefix_caching_is_off_and_says_so(make_llm, caplog, target, model):
-    with caplog.at_level(logging.INFO, "specdec"):
-        llm = make_llm(
-            target, speculative_config=eagle.drafting(None, method="ngram"), enable_prefix_caching=True, block_size=16
-        )
-    assert "recurrent" in next(line for line in caplog.messages if "refix caching" in line)
+def test_the_next_turn_starts_from_the_state_at_the_last_prompts_last_block_edge(make_llm, target, model):
+    llm = make_llm(target, speculative_config=eagle.drafting(None, method="ngram"), block_size=4)
     (first,) = llm.generate(random_prompts([14]), greedy(6))
     turn = {"prompt_token_ids": [*first.prompt_token_ids, *first.outputs[0].token_ids, 1, 2]}
     assert_exact(model, llm.generate(turn, greedy(4, logprobs=5)))
-    assert llm.stats()["prefix_cache_hit_tokens"] == 0
+    assert llm.stats()["prefix_cache_hit_tokens"] == 12

@@ -105,10 +105,11 @@ def test_verified_tokens_keep_the_position_shift(make_llm, seeing, mode):
 @pytest.mark.parametrize("mode", ["full", "full_decode_only"])
 def test_the_largest_pass_fills_the_buffers_to_their_end(make_llm, seeing, mode):
     folder, oracle = seeing("qwen3_vl")
-    llm = make_llm(folder, max_num_seqs=2, max_num_batched_tokens=24, graph_config={"mode": mode})
+    llm = make_llm(folder, max_num_seqs=3, max_num_batched_tokens=24, graph_config={"mode": mode})
     spec = worker_of(llm).registry.buffers["mrope_positions"].spec
-    assert (spec.shape, spec.dim, spec.per_token) == ((3, 24), -1, True)
-    for prompts in ([prompt((5, 6), 1)], [prompt((3, 4)), prompt((4, 3))]):
+    assert (spec.shape, spec.dim, spec.per_token) == ((3, 27), -1, True)
+    padded = [prompt((3, 3)), prompt((2, 4)), prompt((2, 3), 1)]  # to a rectangle of 3 by 9
+    for prompts in ([prompt((5, 6), 1)], [prompt((3, 4)), prompt((4, 3))], padded):
         oracle.check(prompts, llm.generate(prompts, greedy(2, logprobs=3)))
 
 

@@ -7,7 +7,7 @@ from tests.support import mtp, traffic
 from tests.support.engine import backend_with, greedy, worker_of
 from tests.support.models import assert_greedy, random_prompts
 
-CROWDED = {"block_size": 4, "max_model_len": 40, "max_num_seqs": 4, "max_num_batched_tokens": 40, "num_blocks": 11}
+CROWDED = {"block_size": 4, "max_model_len": 40, "max_num_seqs": 4, "max_num_batched_tokens": 16, "num_blocks": 13}
 ONE_SIZE = {"capture_sizes": [4 * (1 + traffic.K)]}
 
 
@@ -35,8 +35,9 @@ def test_tokens_and_drafts_are_those_of_each_request_alone(make_llm, make_ragged
         traffic.one_by_one(make_llm(model, speculative_config=drafter, **alone), prompts, params)
     drafts = {(*each.history, -1, *each.tokens): each.logits for each in seen}
 
+    crowded = CROWDED | {"num_blocks": 8} if name in ("mistral-draft", "windows-draft") else CROWDED
     for make, mode in ((make_llm, "full_decode_only"), (make_ragged, "auto")):
-        llm = make(model, speculative_config=drafter, graph_config={"mode": mode, **ONE_SIZE}, **CROWDED)
+        llm = make(model, speculative_config=drafter, graph_config={"mode": mode, **ONE_SIZE}, **crowded)
         plans, _ = count_plans(llm), seen.clear()
         traffic.assert_same(llm.generate(prompts, params), expected)
         stats = llm.stats()
@@ -44,7 +45,7 @@ def test_tokens_and_drafts_are_those_of_each_request_alone(make_llm, make_ragged
         assert stats["eager_passes"] == (0 if mode == "auto" else sum(bool(plan.prefills) for plan in plans))
         assert sum(bool(plan.prefills and plan.decode_slots) for plan in plans) > 2
         assert stats["prefix_cache_hit_tokens"] >= 12
-        assert stats["preemptions"] or name == "mistral-draft"  # whose window keeps it small
+        assert stats["preemptions"]
         assert stats["free_blocks"] == stats["num_blocks"]
         if drafts:
             known = [each for each in seen if (*each.history, -1, *each.tokens) in drafts]
@@ -101,7 +102,7 @@ def test_after_a_warm_up_nothing_is_captured_and_nothing_is_left_over(make_llm, 
     expected = traffic.one_by_one(make_llm(model, False, max_num_seqs=1, enable_prefix_caching=False), prompts, params)
     llm = make_ragged(model, False, speculative_config=drafter, warm_up=True, graph_config=ONE_SIZE, **CROWDED)
     ready = llm.stats()
-    assert ready["graphs"] == {"draft": 1, "target": 1, "prefill": 2, "mixed": 2}
+    assert ready["graphs"] == {"draft": 1, "target": 1, "prefill": 1, "mixed": 1}
     assert ready["target_passes"] == ready["graph_replays"] == ready["decode_steps"] == 0
     traffic.assert_same(llm.generate(prompts, params), expected)
     assert llm.stats()["graphs"] == ready["graphs"]
