@@ -47,6 +47,12 @@ def make_llm(backend_name):
 
 
 @pytest.fixture(autouse=True)
+def unpaced(monkeypatch):
+    """Chunks do not depend on how busy this machine is. The tests of pacing override this."""
+    monkeypatch.setattr("specdec.engine.pacing._UNNOTICED_SECONDS", 1e6)
+
+
+@pytest.fixture(autouse=True)
 def _logs_reach_caplog():
     """The command line gives these loggers handlers of its own."""
     yield

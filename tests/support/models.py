@@ -63,6 +63,16 @@ def assert_greedy(model, prompt, tokens):
     assert tokens == logits.argmax(-1).tolist()
 
 
+def assert_same_up_to_a_tie(outputs, expected, margin):
+    """Greedy outputs may part ways only where the expected token leads by less than `margin`."""
+    for output, other in zip(outputs, expected, strict=True):
+        actual, wanted = output.outputs[0], other.outputs[0]
+        for token, right, scores in zip(actual.token_ids, wanted.token_ids, wanted.logprobs, strict=True):
+            if token != right:
+                assert scores[right].logprob - scores[token].logprob < margin
+                break
+
+
 def random_prompts(lengths, seed=0, vocabulary=VOCABULARY):
     """Half of them repeat themselves, so that the n-gram drafter has something to find."""
     generator = torch.Generator().manual_seed(seed)

@@ -10,6 +10,8 @@ VOCABULARY = 151_936
 LEADERS = [7, 70_001, VOCABULARY - 1]  # the likeliest tokens by far, so that a random head is often right
 SHAPE = {"initializer_range": 0.1, "max_position_embeddings": 256}
 LATENT = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128, "head_dim": 64}
+# Rounding would otherwise swap an expert now and then, and move a logit by any amount.
+EVERY_EXPERT = {"n_routed_experts": 4, "num_experts_per_tok": 4, "n_group": 1, "topk_group": 1}
 QWEN35 = {
     "head_dim": 256,
     "linear_key_head_dim": 128,
@@ -22,10 +24,8 @@ QWEN35 = {
 
 def make_deepseek(folder, vocabulary=VOCABULARY, heads=4):
     """Returns the reference for its draft logits."""
-    # Every expert is chosen: rounding would otherwise swap one now and then, and move a logit by any amount.
-    routed = {"n_routed_experts": 4, "num_experts_per_tok": 4, "n_group": 1, "topk_group": 1}
     counts = {"num_attention_heads": heads, "num_key_value_heads": heads}
-    deepseek.make_deepseek(folder, vocab_size=vocabulary, **SHAPE | LATENT | routed | counts)
+    deepseek.make_deepseek(folder, vocab_size=vocabulary, **SHAPE | LATENT | EVERY_EXPERT | counts)
     return deepseek.draft_reference(_with_leaders(folder))
 
 

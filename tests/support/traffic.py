@@ -8,38 +8,56 @@ import hal
 from hal.ops.features import FEATURES
 from specdec import SamplingParams
 from tests.support import deepseek, eagle, hybrids, models, mtp, vision
+from tests.support.engine import worker_of
 
 K = 2
 WINDOWS = {"use_sliding_window": True, "sliding_window": 7, "layer_types": ["full_attention", "sliding_attention"]}
 
 
-def _with_head(folder, **head):
-    return eagle.make_target(folder / "target"), eagle.drafting(eagle.Head(**head).save(folder / "head"), K)
+def _alone(make, *family, drafter=None):
+    return lambda folder, **config: (make(folder, *family, **config), drafter)
 
 
-def _with_similar(folder, make, *family, **config):
-    target = make(folder / "target", *family, **config)
-    return target, eagle.drafting(models.make_similar(target, folder / "draft"), K, method="draft_model")
+def _with_head(**head):
+    return lambda folder, **config: (
+        eagle.make_target(folder / "target", num_hidden_layers=3, **config),
+        eagle.drafting(eagle.Head(taps=(0, 1, 2), **head).save(folder / "head"), K),
+    )
 
 
-def _with_mtp(folder):
-    hybrids.make_hybrid(folder, "qwen3_5_text")
+def _with_similar(make, *family, **own):
+    def setup(folder, **config):
+        target = make(folder / "target", *family, **own | config)
+        return target, eagle.drafting(models.make_similar(target, folder / "draft"), K, method="draft_model")
+
+    return setup
+
+
+def _with_mtp(folder, **config):
+    hybrids.make_hybrid(folder, "qwen3_5_text", **config)
     return mtp.MtpHead(folder).save_in(folder), mtp.drafting(K)
 
 
 NGRAM = {"method": "ngram", "num_speculative_tokens": K}
-SETUPS = {  # each makes a model and its drafter's config
-    "plain": lambda folder: (models.make_model(folder), None),
-    "experts-ngram": lambda folder: (hybrids.make_hybrid(folder, "qwen3_moe"), NGRAM),
-    "mistral-draft": lambda folder: _with_similar(folder, models.make_model, "mistral", sliding_window=6),
-    "windows-draft": lambda folder: _with_similar(folder, models.make_model, "qwen2", **WINDOWS),
-    "eagle3": lambda folder: _with_head(folder, windows=(None, 4)),
-    "eagle1": lambda folder: _with_head(folder, version=1),
-    "deepseek-mtp": lambda folder: (deepseek.make_deepseek(folder), mtp.drafting(K)),
+SETUPS = {  # each takes a folder and changes to the config, and makes a model and its drafter's config
+    "plain": _alone(models.make_model),
+    "experts-ngram": _alone(hybrids.make_hybrid, "qwen3_moe", drafter=NGRAM),
+    "mistral-draft": _with_similar(models.make_model, "mistral", sliding_window=6),
+    "windows-draft": _with_similar(models.make_model, "qwen2", **WINDOWS),
+    "eagle3": _with_head(windows=(None, 4)),
+    "eagle1": _with_head(version=1),
+    "deepseek-mtp": _alone(deepseek.make_deepseek, drafter=mtp.drafting(K)),
     "qwen3.5-mtp": _with_mtp,
-    "jamba-draft": lambda folder: _with_similar(folder, hybrids.make_hybrid, "jamba"),
-    "qwen3-vl-ngram": lambda folder: (vision.make_vision(folder, "qwen3_vl"), NGRAM),
+    "jamba-draft": _with_similar(hybrids.make_hybrid, "jamba"),
+    "qwen3-vl-ngram": _alone(vision.make_vision, "qwen3_vl", drafter=NGRAM),
 }
+
+
+def count_plans(llm):
+    runner, plans = worker_of(llm).runner, []
+    submit = runner.submit
+    runner.submit = lambda plan: plans.append(plan) or submit(plan)
+    return plans
 
 
 def ragged_backend(sanitize=True, used=None):
@@ -60,12 +78,12 @@ def ragged_backend(sanitize=True, used=None):
     return backend
 
 
-def requests(images=False, scale=1):
+def requests(images=False):
     """Prompts and their options. Three start alike, one has two samples, and they end at different times."""
     rng = random.Random(0)
 
     def text(count):
-        return rng.choices(range(100), k=count * scale)
+        return rng.choices(range(100), k=count)
 
     shared, prompts = text(13), []
     for start, own in ((shared, 6), ([], 1), (shared, 9), ([], 3), (shared, 2), ([], 23)):
@@ -84,9 +102,9 @@ def one_by_one(llm, prompts, params):
     return [llm.generate(prompt, each)[0] for prompt, each in zip(prompts, params, strict=True)]
 
 
-def assert_same(actual, expected, tolerance=2e-4):
+def assert_same(actual, expected):
     assert models.token_ids(actual) == models.token_ids(expected)
-    torch.testing.assert_close(_logprobs(actual), _logprobs(expected), rtol=0, atol=tolerance)
+    torch.testing.assert_close(_logprobs(actual), _logprobs(expected), rtol=0, atol=2e-4)
 
 
 def _logprobs(outputs):

@@ -31,13 +31,7 @@ def model(request, tmp_path_factory):
 
 
 def assert_same(outputs, expected):
-    """Tokens may part ways only at a near-tie."""
-    for output, other in zip(outputs, expected, strict=False):
-        actual, wanted = output.outputs[0], other.outputs[0]
-        for token, right, scores in zip(actual.token_ids, wanted.token_ids, wanted.logprobs, strict=True):
-            if token != right:
-                assert scores[right].logprob - scores[token].logprob < ROUNDING / 4
-                break
+    models.assert_same_up_to_a_tie(outputs, expected[: len(outputs)], ROUNDING / 4)
 
 
 @torch.no_grad()

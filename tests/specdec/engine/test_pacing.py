@@ -1,8 +1,24 @@
 """The share of a step that prompts get while requests decode."""
 
+from itertools import pairwise
+from types import SimpleNamespace
+
 import pytest
 
+from specdec import SamplingParams
+from specdec.engine import core
+from specdec.engine.executor import Depth
 from specdec.engine.pacing import Pacer
+from specdec.engine.plan import SlotResult, StepResult
+from specdec.engine.request import Request
+from tests.support.pretend import spec_of
+
+STEP, TOKEN = 0.01, 0.0002  # seconds
+
+
+@pytest.fixture
+def unpaced():
+    """Here the pacer is as users have it."""
 
 
 def paced(decode_seconds, token_seconds, retimes=False):
@@ -51,3 +67,65 @@ def test_under_constant_arrivals_prompts_wait_for_a_decode_step_to_be_timed(reti
         else:
             pacer.read(100, 0.05, mixed=True)
     assert steps == held
+
+
+class Clocked:
+    """An executor that takes simulated time. Its drafts cost a tenth of a step each, and are all right or all wrong."""
+
+    def __init__(self, monkeypatch, depths=(0,), overlap=False):
+        self.spec = spec_of(depths, overlap=overlap, num_blocks=4096, max_model_len=8192, token_budget=2048)
+        self.spec.depths.update({depth: Depth(weight_bytes=10 + depth, graphed_requests=0) for depth in depths})
+        self.now, self.busy_until, self.right, self.plans, self.prompts = 0.0, 0.0, False, [], {}
+        monkeypatch.setattr(core, "time", SimpleNamespace(perf_counter=lambda: self.now))
+        self.engine = core.Engine(self)
+
+    def add(self, prompt, outputs):
+        request = Request([len(self.plans)] * prompt, SamplingParams(), prompt + outputs, frozenset(), 0)
+        self.engine.add([request])
+        return request
+
+    def submit(self, plan):
+        self.plans.append(plan)
+        self.prompts |= {each.slot: len(each.tokens) for each in plan.admissions}
+        seconds = STEP * (1 + plan.depth / 10) + TOKEN * sum(chunk.count for chunk in plan.prefills)
+        until = self.busy_until = max(self.now, self.busy_until) + seconds
+        results = {slot: SlotResult([5] * (1 + self.right * plan.depth), plan.depth) for slot in plan.decode_slots}
+        for chunk in plan.prefills:
+            results[chunk.slot] = SlotResult([5] * (chunk.start + chunk.count == self.prompts[chunk.slot]))
+
+        def wait():
+            self.now = max(self.now, until)
+            return StepResult(results, plan.depth)
+
+        return wait
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_long_prompt_does_not_freeze_a_stream_and_is_not_slowed_when_alone(monkeypatch, overlap):
+    device = Clocked(monkeypatch, overlap=overlap)
+    stream, times = device.add(100, 40), []
+    stream.on_update = lambda: times.append(device.now)
+    while not stream.finish_reason:
+        if len(device.plans) == 5:
+            long = device.add(6000, 1)
+        device.engine.step()
+    assert long.finish_reason
+    assert 6 * STEP < max(after - before for before, after in pairwise(times)) <= 9 * STEP
+
+    alone, before = device.add(6000, 1), len(device.plans)
+    while not alone.finish_reason:
+        device.engine.step()
+    assert [plan.prefills[0].count for plan in device.plans[before:]] == [2048, 2048, 1904]
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_auto_follows_the_drafter_while_a_prompt_arrives_in_every_step(monkeypatch, overlap):
+    device = Clocked(monkeypatch, (0, 1, 2, 3), overlap)
+    for device.right, best in ((True, 3), (False, 0), (True, 3)):
+        for _ in range(700):
+            if not device.engine.scheduler.waiting:
+                device.add(20, 6)
+            device.engine.step()
+        last = device.plans[-100:]
+        assert sum(bool(plan.prefills) for plan in last) > 90
+        assert sum(plan.depth == best for plan in last) > 80

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from tests.support import mtp, traffic
-from tests.support.engine import backend_with, greedy, worker_of
-from tests.support.models import assert_greedy, random_prompts
+from tests.support.engine import backend_with, greedy
+from tests.support.models import assert_greedy, oracle, random_prompts
 
 CROWDED = {"block_size": 4, "max_model_len": 40, "max_num_seqs": 4, "max_num_batched_tokens": 16, "num_blocks": 13}
 ONE_SIZE = {"capture_sizes": [4 * (1 + traffic.K)]}
@@ -17,13 +17,6 @@ def make_ragged(make_llm, backend_name):
     if backend_name != "cpu":
         return make_llm
     return lambda model, sanitize=True, **options: make_llm(model, backend=traffic.ragged_backend(sanitize), **options)
-
-
-def count_plans(llm):
-    runner, plans = worker_of(llm).runner, []
-    submit = runner.submit
-    runner.submit = lambda plan: plans.append(plan) or submit(plan)
-    return plans
 
 
 @pytest.mark.parametrize("name", traffic.SETUPS)
@@ -38,7 +31,7 @@ def test_tokens_and_drafts_are_those_of_each_request_alone(make_llm, make_ragged
     crowded = CROWDED | {"num_blocks": 8} if name in ("mistral-draft", "windows-draft") else CROWDED
     for make, mode in ((make_llm, "full_decode_only"), (make_ragged, "auto")):
         llm = make(model, speculative_config=drafter, graph_config={"mode": mode, **ONE_SIZE}, **crowded)
-        plans, _ = count_plans(llm), seen.clear()
+        plans, _ = traffic.count_plans(llm), seen.clear()
         traffic.assert_same(llm.generate(prompts, params), expected)
         stats = llm.stats()
         assert stats["target_passes"] == len(plans)
@@ -74,7 +67,7 @@ def test_a_depth_that_changes_between_mixed_passes(make_llm, make_ragged, tmp_pa
     for make in (make_llm, make_ragged):
         drafter |= {"num_speculative_tokens": "auto"}
         llm = make(model, False, speculative_config=drafter, graph_config={"mode": "none"}, **CROWDED)
-        plans = count_plans(llm)
+        plans = traffic.count_plans(llm)
         traffic.assert_same(llm.generate(prompts, params), expected)
         assert any(plan.catch_ups and plan.prefills for plan in plans)
         assert llm.stats()["accepted_tokens"]
@@ -111,3 +104,12 @@ def test_after_a_warm_up_nothing_is_captured_and_nothing_is_left_over(make_llm, 
 def test_a_backend_that_captures_at_load_can_be_told_not_to(make_llm, tiny, backend_name):
     backend = backend_with(backend_name, lazy_capture=False)
     assert make_llm(tiny, backend=backend, warm_up=False).stats()["graphs"] == {}
+
+
+@pytest.mark.parametrize("name", ["mistral-draft", "windows-draft"])
+def test_windows_let_a_request_outgrow_the_blocks_that_full_attention_would_need(make_llm, tmp_path, name):
+    (model, drafter), prompts = traffic.SETUPS[name](tmp_path), random_prompts([60])
+    llm = make_llm(model, False, speculative_config=drafter, block_size=4, max_model_len=100, num_blocks=16)
+    (output,) = llm.generate(prompts, greedy(40))
+    assert_greedy(oracle(model), output.prompt_token_ids, output.outputs[0].token_ids)
+    assert (len(output.outputs[0].token_ids), llm.stats()["preemptions"]) == (40, 0)
