@@ -4,7 +4,20 @@ for case in select(CASES, "attention float32"):
     result = case.run(MyBackend)
 """
 
-from hal.conformance import dense, features, graphs, latent, members, paged, programs, real, recurrent, routed, tokens
+from hal.conformance import (
+    dense,
+    features,
+    graphs,
+    latent,
+    members,
+    paged,
+    programs,
+    ragged_recurrent,
+    real,
+    recurrent,
+    routed,
+    tokens,
+)
 from hal.conformance.case import Case, Result, Status, select
 
 CASES: tuple[Case, ...] = (
@@ -19,6 +32,7 @@ CASES: tuple[Case, ...] = (
     *programs.CASES,
     *real.CASES,
     *features.CASES,
+    *ragged_recurrent.CASES,
 )
 
 __all__ = ["CASES", "Case", "Result", "Status", "select"]

@@ -8,11 +8,12 @@ import triton.language as tl
 from torch import Tensor
 
 from hal import Experts
+from hal_cuda.kernels import crowded_experts
 from hal_cuda.kernels.card import Card, take_turn
 from hal_cuda.kernels.rowwise import gated
 
 _BLOCK = 1024
-_SUM_BLOCK = 256
+_SUM_BLOCK, _CROWDED_SUM_BLOCK = 256, 1024
 
 
 class _Tile(NamedTuple):
@@ -21,7 +22,8 @@ class _Tile(NamedTuple):
     depth: int
 
 
-_FLOAT32, _SPARSE, _CROWDED = _Tile(32, 16, 32), _Tile(64, 16, 128), _Tile(128, 64, 64)
+_FLOAT32, _SPARSE = _Tile(32, 16, 32), _Tile(64, 16, 128)
+_CROWDED = 16  # pairs an expert, on average, past which larger tiles pay
 
 
 def experts(
@@ -29,13 +31,15 @@ def experts(
 ) -> Tensor:
     """`exact` takes the same tile for any number of tokens."""
     (tokens, count), hidden = chosen.shape, x.shape[1]
-    crowded = not exact and chosen.numel() > _SPARSE.pairs * len(layer.down)
-    tile = _FLOAT32 if x.dtype == torch.float32 else _CROWDED if crowded else _SPARSE
-    order = _grouped(card, chosen, len(layer.down), tile) if tokens > tile.pairs else None
-    inner = _product(card, tile, x, layer.gate_up, chosen, order, first=True)
-    outputs = _product(card, tile, inner, layer.down, chosen, order, first=False)
-    y, grid = torch.empty_like(x), (tokens, triton.cdiv(hidden, _SUM_BLOCK))
-    card.launch(_combine, grid, outputs, shares, residual, y, hidden, COUNT=count, BLOCK=_SUM_BLOCK)
+    if not exact and x.dtype != torch.float32 and chosen.numel() > _CROWDED * len(layer.down):
+        outputs, block = crowded_experts.outputs(card, x, layer, chosen), _CROWDED_SUM_BLOCK
+    else:
+        tile = _FLOAT32 if x.dtype == torch.float32 else _SPARSE
+        order = _grouped(card, chosen, len(layer.down), tile) if tokens > tile.pairs else None
+        inner = _product(card, tile, x, layer.gate_up, chosen, order, first=True)
+        outputs, block = _product(card, tile, inner, layer.down, chosen, order, first=False), _SUM_BLOCK
+    y, grid = torch.empty_like(x), (tokens, triton.cdiv(hidden, block))
+    card.launch(_combine, grid, outputs, shares, residual, y, hidden, COUNT=count, BLOCK=block)
     return y
 
 

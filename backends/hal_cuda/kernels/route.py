@@ -9,6 +9,7 @@ from hal import Router
 from hal_cuda.kernels.card import Card, take_turn
 
 _PARTS = 8  # of the hidden size: the weight has too few rows to keep the card busy otherwise
+_MANY_TOKENS = 2048  # Past this, the tokens alone keep it busy.
 _DEPTH = 64
 _WORST = tl.constexpr(-1e30)  # the merit of NaN: still above an expert that is taken or barred
 
@@ -16,10 +17,11 @@ _WORST = tl.constexpr(-1e30)  # the merit of NaN: still above an expert that is 
 def route(card: Card, x: Tensor, router: Router, exact: bool = False) -> tuple[Tensor, Tensor]:
     """`exact` takes the same tile for any number of tokens."""
     tokens, (experts, hidden) = len(x), router.weight.shape
-    logits = x.new_empty(tokens, _PARTS, experts, dtype=torch.float32)
+    parts = _PARTS if exact or tokens <= _MANY_TOKENS else 1
+    logits = x.new_empty(tokens, parts, experts, dtype=torch.float32)
     tile = 16 if exact or tokens <= 256 else 64
-    grid = triton.cdiv(tokens, tile), triton.cdiv(experts, tile), _PARTS
-    span = triton.cdiv(hidden, _PARTS * _DEPTH) * _DEPTH
+    grid = triton.cdiv(tokens, tile), triton.cdiv(experts, tile), parts
+    span = triton.cdiv(hidden, parts * _DEPTH) * _DEPTH
     card.launch(_logits, grid, x, router.weight, logits, tokens, experts, hidden, span, TILE=tile, DEPTH=_DEPTH)
 
     chosen = x.new_empty(tokens, router.count, dtype=torch.int32)
@@ -31,7 +33,7 @@ def route(card: Card, x: Tensor, router: Router, exact: bool = False) -> tuple[T
         *(logits, router.bias, chosen, shares, groups, experts // groups, router.kept_groups, router.count),
         float(router.scale),
         router.EPS if router.renormalise else None,
-        PARTS=_PARTS,
+        PARTS=parts,
         GROUPS=triton.next_power_of_2(groups),
         MEMBERS=triton.next_power_of_2(experts // groups),
         PLACES=triton.next_power_of_2(router.count),

@@ -65,7 +65,7 @@ def gated_delta(
 
 
 @triton.jit
-def _softplus(x):
+def softplus(x):
     small = tl.exp(-tl.abs(x))
     rounded = 1 + small  # The quotient below undoes this rounding, which would swamp a short step.
     return tl.maximum(x, 0.0) + tl.where(rounded == 1, small, tl.log(rounded) * small / (rounded - 1))
@@ -80,7 +80,7 @@ def _steps_taken(kept, request, width):
 
 
 @triton.jit
-def _normed(rows, live, gain, eps, SIZE: tl.constexpr, COLUMNS: tl.constexpr):
+def normed(rows, live, gain, eps, SIZE: tl.constexpr, COLUMNS: tl.constexpr):
     column = tl.arange(0, COLUMNS)[None, :]
     x = tl.load(rows + column, live & (column < SIZE), 0.0).to(tl.float32)
     gains = tl.load(gain + column, column < SIZE, 0.0).to(tl.float32)
@@ -128,10 +128,10 @@ def _selective_scan(
         inputs = tl.load(x + token * x_stride + channel, live & inside, 0.0).to(tl.float32)
         gates = tl.load(gate + token * gate_stride + channel, live & inside, 0.0).to(tl.float32)
         rows = selection + token * selection_stride
-        writes = _normed(rows + RANK, live, gains[1], eps[1], SIZE, COLUMNS)
-        reads = _normed(rows + RANK + SIZE, live, gains[2], eps[2], SIZE, COLUMNS)
+        writes = normed(rows + RANK, live, gains[1], eps[1], SIZE, COLUMNS)
+        reads = normed(rows + RANK + SIZE, live, gains[2], eps[2], SIZE, COLUMNS)
         steps = _projected(rows, live, gains[0], eps[0], step_weight + channel * RANK, inside, RANK, TILE)
-        steps = _softplus(steps + bias)
+        steps = softplus(steps + bias)
         drives, outputs = steps * inputs, inputs * skips
         for at in range(tl.minimum(count - start, TILE)):
             now = row == at
@@ -193,7 +193,7 @@ def _gated_delta(
             qkv + then * qkv_stride, gates + then * gates_stride, head, heads, key_heads, row, column, KEY, VALUE
         )
         keys = _unit(key, unit_eps)[:, None]
-        memory *= tl.exp(rate * _softplus(step.to(tl.float32) + bias))
+        memory *= tl.exp(rate * softplus(step.to(tl.float32) + bias))
         correction = (value.to(tl.float32) - tl.sum(memory * keys, 0)) * tl.sigmoid(strength.to(tl.float32))
         memory += keys * correction[None, :]
         output = tl.sum(memory * _unit(query, unit_eps)[:, None], 0) * scale
