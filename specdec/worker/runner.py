@@ -30,7 +30,8 @@ class StepCounters:
 class Runner:
     def __init__(self, backend: hal.Backend, registry: hal.GraphRegistry, step: Step, settings: Settings) -> None:
         self._backend, self._registry, self._settings = backend, registry, settings
-        self.step, self.counters = step, StepCounters(steps_per_depth=[0] * (1 + settings.max_depth))
+        self.step = step
+        self.reset_counters()
         self.packer = Packer(
             settings.ragged, settings.pass_tokens, settings.prompt_graphs, settings.graph_mode == "full"
         )
@@ -46,6 +47,10 @@ class Runner:
             for kind in dict.fromkeys(kind for kind, _, _ in self._graphed):
                 sizes = [(first, second) for own, first, second in self._graphed if own == kind]
                 registry.register(_variant(kind, promise), partial(self._run_graphed, kind, promise), sizes)
+
+    def reset_counters(self) -> None:
+        self.counters = StepCounters(steps_per_depth=[0] * (1 + self._settings.max_depth))
+        self._registry.replays = 0
 
     def submit(self, plan: StepPlan) -> QueuedStep:
         """Queue everything, and wait for nothing."""
@@ -107,7 +112,8 @@ class Runner:
         real, promise = len(plan.decode_slots), self._promise(plan.decode_slots)
         self._write_decodes(plan, padded)
         self._registry.run(_variant(GraphType.DRAFT, promise), padded, 1 + plan.depth, real)
-        return 0 if self._may_narrow and not self.step.buffers.draft_lengths.view(real).any() else plan.depth
+        may_narrow = self._may_narrow and not (plan.prefills and self._settings.prompt_graphs)  # none is that narrow
+        return 0 if may_narrow and not self.step.buffers.draft_lengths.view(real).any() else plan.depth
 
     def _pass(self, plan: StepPlan, each: Pass) -> Iterable[PassResults]:
         layout, decodes, chunks = each.layout, plan.decode_slots[: each.decodes], [chunk.slot for chunk in each.chunks]

@@ -6,17 +6,17 @@ from specdec.engine.executor import CatchUp
 from specdec.engine.plan import Admission, Chunk, StepPlan
 from specdec.sampling import SamplingParams
 from specdec.state.slots import SCRATCH, SCRATCH_LENGTH
-from specdec.worker.runner import Runner, StepCounters
+from specdec.worker.runner import Runner
 from specdec.worker.settings import Settings
 
-_SIZES = (1, 3, 9, 17, 33, 129, 513, 2049)  # of a batch or a chunk: kernels change their tiles near powers of two
+_SIZES = (1, *(2**power + 1 for power in range(1, 13)))  # of a batch or a chunk; kernels change tiles at powers of two
 
 
 def warm_up(runner: Runner, settings: Settings) -> None:
     """Graphs are captured already, and their kernels with them. This is for the passes that have none."""
     for plan in _plans(settings, runner.step.drafter.needs.catch_up):
         runner.submit(plan).wait()
-    runner.counters = StepCounters(steps_per_depth=[0] * (1 + settings.max_depth))
+    runner.reset_counters()
 
 
 def _plans(settings: Settings, catch_up: CatchUp) -> Iterator[StepPlan]:

@@ -1,7 +1,9 @@
 """Every kind of model with a drafter, and traffic that mixes prompts with decoding."""
 
 import random
+from dataclasses import replace
 
+import pytest
 import torch
 
 import hal
@@ -53,6 +55,11 @@ SETUPS = {  # each takes a folder and changes to the config, and makes a model a
 }
 
 
+def marked(quick):
+    """The setups' names as parameters. All but `quick` are slow."""
+    return [pytest.param(name, marks=() if name in quick else pytest.mark.slow) for name in SETUPS]
+
+
 def count_plans(llm):
     runner, plans = worker_of(llm).runner, []
     submit = runner.submit
@@ -60,20 +67,19 @@ def count_plans(llm):
     return plans
 
 
-def ragged_backend(sanitize=True, used=None):
-    """The CPU with the reference ops, declaring ragged calls as CUDA does. `used` counts calls by op."""
+def ragged_backend(sanitize=True):
+    """The CPU with the reference ops, declaring ragged calls and overlap as CUDA does."""
     features = "ragged", "expanded_attention"
 
     def claimed(name):
         @hal.supports(*features)
         def op(self, *args, **keywords):
-            if used is not None:
-                used[name] += 1
             return getattr(hal.Ops, name)(self, *args, **keywords)
 
         return op
 
     backend = hal.load_backend("cpu", sanitize=sanitize)
+    backend.capabilities = replace(backend.capabilities, overlap=True)
     backend.ops = type("Ragged", (hal.Ops,), {name: claimed(name) for each in features for name in FEATURES[each]})()
     return backend
 

@@ -27,10 +27,7 @@ def prompts(images):
     return [each if images else {"prompt_token_ids": each["prompt_token_ids"]} for each in made]
 
 
-@pytest.mark.parametrize(
-    "name",
-    [pytest.param(name, marks=() if "mtp" in name else pytest.mark.slow) for name in traffic.SETUPS],
-)
+@pytest.mark.parametrize("name", traffic.marked(quick=("qwen3.5-mtp",)))
 def test_tokens_are_those_of_each_request_alone(tmp_path, name):
     model, drafter = traffic.SETUPS[name](tmp_path, **CHANGES.get(name, SHAPE))
     given = prompts("vl" in name)

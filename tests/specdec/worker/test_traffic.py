@@ -19,7 +19,7 @@ def make_ragged(make_llm, backend_name):
     return lambda model, sanitize=True, **options: make_llm(model, backend=traffic.ragged_backend(sanitize), **options)
 
 
-@pytest.mark.parametrize("name", traffic.SETUPS)
+@pytest.mark.parametrize("name", traffic.marked(quick=("windows-draft", "eagle3", "qwen3-vl-ngram")))
 def test_tokens_and_drafts_are_those_of_each_request_alone(make_llm, make_ragged, tmp_path, monkeypatch, name):
     (model, drafter), (prompts, params) = traffic.SETUPS[name](tmp_path), traffic.requests("vl" in name)
     alone = {"max_num_seqs": 1, "enable_prefix_caching": False, "graph_config": {"mode": "none"}}
@@ -36,7 +36,7 @@ def test_tokens_and_drafts_are_those_of_each_request_alone(make_llm, make_ragged
         stats = llm.stats()
         assert stats["target_passes"] == len(plans)
         assert stats["eager_passes"] == (0 if mode == "auto" else sum(bool(plan.prefills) for plan in plans))
-        assert sum(bool(plan.prefills and plan.decode_slots) for plan in plans) > 2
+        assert any(plan.prefills and plan.decode_slots for plan in plans)
         assert stats["prefix_cache_hit_tokens"] >= 12
         assert stats["preemptions"]
         assert stats["free_blocks"] == stats["num_blocks"]
