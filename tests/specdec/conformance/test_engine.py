@@ -87,7 +87,9 @@ def test_noise_that_differs_under_speculation_is_no_near_tie():
 
 def test_engine_padding_in_a_live_slot_is_caught(monkeypatch):
     running = Slots.running
-    monkeypatch.setattr(Slots, "running", lambda self, slots, *rest: running(self, slots.clamp(min=1), *rest))
+    monkeypatch.setattr(
+        Slots, "running", lambda self, slots, *rest, **more: running(self, slots.clamp(min=1), *rest, **more)
+    )
     assert not failures(cpu, "ngram/none", CASES)
     (complaint,) = failures(cpu, "ngram/padded", CASES).values()
     assert "committed no token" in complaint
@@ -115,6 +117,6 @@ def test_a_nan_that_the_engine_recovers_from_is_caught():
 def test_ops_that_are_wrong_alike_in_every_pass_are_caught_by_the_reference():
     class Ops(hal.Ops):
         def attention(self, queries, cache, batch, scale, window=None):
-            return super().attention(queries, cache, batch, scale)
+            return super().attention(queries, cache, batch, scale, window and window - 1)
 
     assert list(failures(type("Broken", (hal.Backend,), {"ops": Ops()}), "plain/", CASES)) == ["engine/plain/reference"]
