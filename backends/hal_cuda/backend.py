@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 import triton
@@ -13,6 +14,7 @@ from hal_cuda.kernels.disk import check_cached_kernels
 from hal_cuda.ops import CudaOps
 
 _LARGE_CARD_BYTES = 40 * 10**9
+_SAMPLER_BYTES = 8  # a float32 score, and the same with noise
 
 
 class CudaBackend(hal.Backend):
@@ -28,8 +30,14 @@ class CudaBackend(hal.Backend):
             max_num_seqs=256 if large else 64,
             max_num_batched_tokens=8192 if large else 2048,
         )
-        self.ops = CudaOps(Card.of(self.device))
+        self.ops = self._kernels = CudaOps(Card.of(self.device))
         self._pool: Pool | None = None
+
+    def settle(self, workload: hal.Workload) -> hal.Workload:
+        if workload.dtype == torch.float64:  # which runs on the reference
+            return workload
+        workspace = self._kernels.workspace_bytes(workload)
+        return replace(workload, workspace_bytes=workspace, sampler_bytes=_SAMPLER_BYTES, wide_activations=False)
 
     def memory(self) -> hal.Memory:
         torch.cuda.empty_cache()  # so that torch's spare blocks count as free, and the graphs' pool does not

@@ -13,9 +13,12 @@ from hal import (
     Ops,
     Router,
     SamplingState,
+    Workload,
+    supports,
 )
-from hal_cuda.kernels import attention, experts, latent, linear, lookup, rope, route, rowwise, sampling
+from hal_cuda.kernels import (attention, expanded, experts, gathered, latent, linear, lookup, ragged, ragged_latent, rope, route, rowwise, sampling)
 from hal_cuda.kernels.card import Card
+from hal_cuda.kernels.pieces import Share
 from hal_cuda.recurrent_ops import RecurrentOps
 
 
@@ -24,6 +27,15 @@ class CudaOps(RecurrentOps):
 
     def __init__(self, card: Card) -> None:
         self._card = card
+
+    def workspace_bytes(self, workload: Workload) -> int:
+        """The most that an attention call holds besides its arguments and its result, whatever the context."""
+        card, dtype, needs = self._card, workload.dtype, [0]
+        for heads, kv_heads, size in workload.attention_shapes:
+            copies = gathered.workspace_bytes(heads, size) if gathered.takes(card, size, dtype) else 0
+            needs.append(max(ragged.workspace_bytes(card, kv_heads, size), copies))
+        needs += [expanded.workspace_bytes(card, size, dtype) for (_, size, _), _ in workload.latent_calls]
+        return max(needs)
 
     def pack(self, layer: Linear) -> Linear:
         # float16 lacks the range: a small gain would push weights into its subnormals.
@@ -48,6 +60,7 @@ class CudaOps(RecurrentOps):
             return super().swiglu(x)
         return rowwise.swiglu(self._card, x)
 
+    @supports("ragged")
     def rope_cache(
         self, qkv: Tensor, rotary: Tensor, cache: KVCache, batch: Batch, norms: tuple[Norm, Norm] | None = None
     ) -> Tensor:
@@ -55,13 +68,19 @@ class CudaOps(RecurrentOps):
             return super().rope_cache(qkv, rotary, cache, batch, norms)
         return rope.rope_cache(self._card, qkv, rotary, cache, batch, norms)
 
+    @supports("ragged")
     def attention(
         self, queries: Tensor, cache: KVCache, batch: Batch, scale: float, window: int | None = None
     ) -> Tensor:
         if queries.dtype == torch.float64 or queries.shape[2] > attention.MAX_HEAD_SIZE:
             return super().attention(queries, cache, batch, scale, window)
-        return attention.attention(self._card, queries, cache, batch, scale, window)
+        if not batch.spans or scale <= 0:  # The ragged kernels scale a row's highest score, not each score.
+            return attention.attention(self._card, queries, cache, batch, scale, window)
+        if window is None and gathered.takes(self._card, queries.shape[2], queries.dtype):
+            return gathered.attention(self._card, queries, cache, batch, batch.spans, scale)
+        return ragged.attention(self._card, queries, cache, batch, batch.spans, scale, window)
 
+    @supports("ragged")
     def latent_cache(
         self, queries: Tensor, rows: Tensor, rotary: Tensor, norm: Norm, cache: Tensor, batch: Batch
     ) -> Tensor:
@@ -69,11 +88,22 @@ class CudaOps(RecurrentOps):
             return super().latent_cache(queries, rows, rotary, norm, cache, batch)
         return latent.latent_cache(self._card, queries, rows, rotary, norm, cache, batch)
 
+    @supports("ragged")
     def latent_attention(self, absorbed: Tensor, turned: Tensor, cache: Tensor, batch: Batch, scale: float) -> Tensor:
-        too_wide = absorbed.shape[2] > latent.MAX_LATENT or turned.shape[2] > latent.MAX_TURNING
-        if absorbed.dtype == torch.float64 or too_wide:
+        if not latent.takes(absorbed.shape[2], turned.shape[2], absorbed.dtype):
             return super().latent_attention(absorbed, turned, cache, batch, scale)
-        return latent.latent_attention(self._card, absorbed, turned, cache, batch, scale)
+        if not batch.spans:
+            return latent.latent_attention(self._card, absorbed, turned, cache, batch, scale)
+        whole = Share(0, absorbed.shape[1])
+        return ragged_latent.latent_attention(self._card, absorbed, turned, cache, batch, batch.spans, scale, whole)[0]
+
+    @supports("expanded_attention", "ragged")
+    def expanded_attention(
+        self, queries: Tensor, turned: Tensor, keys: Tensor, values: Tensor, cache: Tensor, batch: Batch, scale: float
+    ) -> Tensor:
+        if not latent.takes(keys.shape[2], turned.shape[2], queries.dtype):
+            return super().expanded_attention(queries, turned, keys, values, cache, batch, scale)
+        return expanded.expanded_attention(self._card, queries, turned, keys, values, cache, batch, scale)
 
     def route(self, x: Tensor, router: Router) -> tuple[Tensor, Tensor]:
         if x.dtype == torch.float64:
@@ -112,6 +142,7 @@ class ExactOps(CudaOps):
         tile = linear.exact_tile(self._card, len(x), layer)
         return linear.linear(self._card, tile, x, layer, residual, exact=True)
 
+    @supports("ragged")
     def attention(
         self, queries: Tensor, cache: KVCache, batch: Batch, scale: float, window: int | None = None
     ) -> Tensor:

@@ -1,4 +1,4 @@
-"""Paged attention for prefill, decode and verify.
+"""Paged attention for a rectangle, and in exact mode for a ragged call too.
 
 A program's rows are (token, query head) pairs of one request and KV head, so keys are read once for all of them.
 When that makes too few programs to fill the card, each also takes only a split of the keys, and a second kernel
@@ -50,19 +50,21 @@ def attention(
     requests, blocks = batch.block_table.shape
     group, capacity, channels = heads // kv_heads, blocks * block_size, max(16, triton.next_power_of_2(size))
     tile = choose_tile(card, 64 if exact else batch.width * group, channels, queries.dtype)
-    tiles = triton.cdiv(batch.width * group, tile.rows)
+    tiles, layers, offsets = triton.cdiv(batch.width * group, tile.rows), requests, None
+    if batch.spans:  # All requests' tiles are on one axis: see `_find_request`.
+        tiles, layers, offsets = tokens * group // tile.rows + requests, 1, batch.spans.offsets.contiguous()
     window = capacity if window is None else min(window, capacity)
-    spare = _PROGRAMS_PER_PROCESSOR * card.processors // (tiles * kv_heads * requests)
+    spare = _PROGRAMS_PER_PROCESSOR * card.processors // (tiles * kv_heads * layers)
     splits = _EXACT_SPLITS if exact else max(1, min(spare, MAX_SPLITS, window // tile.keys))
 
-    out = queries.new_empty(tokens, heads * size)
+    out = (queries.new_zeros if batch.spans else queries.new_empty)(tokens, heads * size)
     parts, masses = out, None
     if splits > 1:
         parts = queries.new_empty(tokens * heads, splits, size, dtype=torch.float32)
         masses = parts.new_empty(tokens * heads, splits)
     card.launch(
         _attend,
-        (tiles * splits, kv_heads, requests),
+        (tiles * splits, kv_heads, layers),
         queries.contiguous(),
         cache.keys,
         cache.values,
@@ -78,6 +80,8 @@ def attention(
         blocks,
         window,
         splits,
+        offsets,
+        requests if batch.spans else None,
         BLOCK_SIZE=block_size,
         SIZE=size,
         CHANNELS=channels,
@@ -89,35 +93,64 @@ def attention(
         num_warps=tile.warps,
     )
     if masses is not None:
-        merge(card, parts, masses, out, exact)
+        merge(card, parts, masses, out, exact, offsets)
     return out
 
 
-def merge(card: Card, parts: Tensor, masses: Tensor, out: Tensor, exact: bool = False) -> None:
-    """Average `parts`, (rows, splits, size), into `out`. `masses` are their weights' logarithms to base 2."""
+def merge(
+    card: Card, parts: Tensor, masses: Tensor, out: Tensor, exact: bool = False, offsets: Tensor | None = None
+) -> None:
+    """Average `parts`, (rows, splits, size), into `out`. `masses` are their weights' logarithms to base 2.
+
+    Given a ragged call's `offsets`, the tokens outside them are left as they are.
+    """
     rows, splits, size = parts.shape
     channels = max(16, triton.next_power_of_2(size))
     most, warps = (_EXACT_SPLITS, 1) if exact else (MAX_SPLITS, 4 if channels <= MAX_HEAD_SIZE else 8)
     shape = {"SIZE": size, "CHANNELS": channels, "SPLITS": most}
-    card.launch(_merge, (rows,), parts, masses, out, splits, **shape, num_warps=warps)
+    owned = (None,) * 3 if offsets is None else (offsets, len(offsets) - 1, rows // len(out))
+    card.launch(_merge, (rows,), parts, masses, out, splits, *owned, **shape, num_warps=warps)
 
 
-@triton.jit(do_not_specialize=["table", "lengths", "width", "group", "blocks", "window", "splits"])
+@triton.jit
+def _find_request(offsets, requests, tile, group, ROWS: tl.constexpr):
+    """The request of a ragged call's `tile`, and its first row there, which is negative or too late for a spare tile.
+
+    Request b's tiles start at `offsets[b] * group // ROWS + b`, which leaves each enough of them.
+    """
+    request = 0
+    for some in range(1, requests, 128):
+        later = some + tl.arange(0, 128)
+        starts = tl.load(offsets + later, later < requests, 0) * group // ROWS + later
+        request += tl.sum(((later < requests) & (starts <= tile)).to(tl.int32))
+    return request.to(tl.int64), (tile - request - tl.load(offsets + request) * group // ROWS) * ROWS
+
+
+@triton.jit(do_not_specialize=["table", "lengths", "width", "group", "blocks", "window", "splits", "offsets", "requests"])
 def _attend(
     queries, keys, values, key_strides, value_strides, table, lengths, out, masses,
-    scale, width, group, blocks, window, splits,
+    scale, width, group, blocks, window, splits, offsets, requests,
     BLOCK_SIZE: tl.constexpr, SIZE: tl.constexpr, CHANNELS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
     IN_TURN: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     program = tl.num_programs(0) - 1 - tl.program_id(0)  # Late tokens see the most keys, so they start first.
     first_row, split = program // splits * ROWS, program % splits
     kv_head, request = tl.program_id(1), tl.program_id(2).to(tl.int64)
+    begin = request * width
+    if offsets is not None:
+        take_turn(CHAINED)
+        request, first_row = _find_request(offsets, requests, program // splits, group, ROWS)
+        begin = tl.load(offsets + request).to(tl.int64)
+        width = tl.load(offsets + request + 1) - begin.to(tl.int32)
+        if (first_row < 0) | (first_row >= width * group):
+            return
     row, channel = first_row + tl.arange(0, ROWS), tl.arange(0, CHANNELS)[None, :]
     token = row // group
-    head = ((request * width + token) * tl.num_programs(1) + kv_head) * group + row % group
+    head = ((begin + token) * tl.num_programs(1) + kv_head) * group + row % group
     live = (token < width)[:, None] & (channel < SIZE)
 
-    take_turn(CHAINED)
+    if offsets is None:
+        take_turn(CHAINED)
     past = tl.load(lengths + request) - width
     query = tl.load(queries + head[:, None] * SIZE + channel, live, 0.0)
     first, last = past + first_row // group, past + tl.minimum((first_row + ROWS - 1) // group, width - 1)
@@ -159,11 +192,16 @@ def _attend(
         tl.store(masses + part, top + tl.log2(mass), token < width)
 
 
-@triton.jit(do_not_specialize=["splits"])
+@triton.jit(do_not_specialize=["splits", "offsets", "requests", "heads"])
 def _merge(
-    parts, masses, out, splits, SIZE: tl.constexpr, CHANNELS: tl.constexpr, SPLITS: tl.constexpr, CHAINED: tl.constexpr
-):
+    parts, masses, out, splits, offsets, requests, heads,
+    SIZE: tl.constexpr, CHANNELS: tl.constexpr, SPLITS: tl.constexpr, CHAINED: tl.constexpr,
+):  # fmt: skip
     take_turn(CHAINED)
+    if offsets is not None:
+        token = tl.program_id(0) // heads
+        if (token < tl.load(offsets)) | (token >= tl.load(offsets + requests)):
+            return
     head, split, channel = tl.program_id(0).to(tl.int64), tl.arange(0, SPLITS)[:, None], tl.arange(0, CHANNELS)
     log_mass = tl.load(masses + head * splits + split, split < splits, -float("inf"))
     part = tl.load(parts + (head * splits + split) * SIZE + channel[None, :], (split < splits) & (channel < SIZE))

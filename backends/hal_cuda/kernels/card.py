@@ -16,11 +16,13 @@ class Card:
     processors: int
     shared_bytes: int  # the most shared memory that one program can have
     chains: bool  # programmatic dependent launch: a kernel may start while the one before it still runs
+    hopper: bool = False  # compute capability 9
 
     @classmethod
     def of(cls, device: torch.device) -> "Card":
         card: Any = torch.cuda.get_device_properties(device)
-        return cls(device.index, card.multi_processor_count, card.shared_memory_per_block_optin, card.major >= 9)
+        sizes = card.multi_processor_count, card.shared_memory_per_block_optin
+        return cls(device.index, *sizes, chains=card.major >= 9, hopper=card.major == 9)
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
         """Queue `kernel`, which may touch no memory before `take_turn` or its own `gdc_wait`."""

@@ -17,8 +17,12 @@ from hal_cuda.kernels.attention import MAX_SPLITS, Tile, merge
 from hal_cuda.kernels.card import Card, take_turn
 from hal_cuda.kernels.rowwise import scaled
 
-MAX_LATENT, MAX_TURNING = 512, 64
+_MAX_LATENT, _MAX_TURNING = 512, 64
 _HEADS_AT_ONCE = 16
+
+
+def takes(latent: int, turning: int, dtype: torch.dtype) -> bool:
+    return latent <= _MAX_LATENT and turning <= _MAX_TURNING and dtype != torch.float64
 
 
 def latent_cache(
@@ -31,7 +35,7 @@ def latent_cache(
         (tokens, triton.cdiv(heads, _HEADS_AT_ONCE)),
         *(queries, rows, rotary, batch.cache_slots, norm.weight, turned, cache, cache.stride()),
         *(norm.eps, heads, size, cache.shape[1]),
-        **_sizes(latent, turning),
+        **sizes(latent, turning),
         HEADS=_HEADS_AT_ONCE,
     )
     return turned
@@ -62,7 +66,7 @@ def latent_attention(card: Card, absorbed: Tensor, turned: Tensor, cache: Tensor
         (tiles * splits, requests),
         *(absorbed, turned, cache, cache.stride(), batch.block_table, batch.lengths, parts, masses),
         *(scale * math.log2(math.e), batch.width, heads, blocks, splits),
-        **_sizes(latent, turned.shape[2]),
+        **sizes(latent, turned.shape[2]),
         BLOCK_SIZE=block_size,
         ROWS=tile.rows,
         KEYS=tile.keys,
@@ -74,7 +78,7 @@ def latent_attention(card: Card, absorbed: Tensor, turned: Tensor, cache: Tensor
     return out
 
 
-def _sizes(latent: int, turning: int) -> dict[str, int]:
+def sizes(latent: int, turning: int) -> dict[str, int]:
     channels, turns = (max(16, triton.next_power_of_2(size)) for size in (latent, turning))
     return {"LATENT": latent, "TURNING": turning, "CHANNELS": channels, "TURNS": turns}
 
@@ -137,26 +141,39 @@ def _attend_latents(
             return
     query = tl.load(absorbed + place[:, None] * LATENT + channel, live & (channel < LATENT), 0.0)
     query_turned = tl.load(turned + place[:, None] * TURNING + turn, live & (turn < TURNING), 0.0)
+    mixed, log_mass = mix_latents(
+        query, query_turned, cache, strides, table + request * blocks, past + token, low, high, scale,
+        LATENT, TURNING, BLOCK_SIZE, KEYS,
+    )  # fmt: skip
+    tl.store(out + part[:, None] * LATENT + channel, mixed, live & (channel < LATENT))
+    if masses is not None:
+        tl.store(masses + part, log_mass, token < width)
 
+
+@triton.jit
+def mix_latents(
+    query, query_turned, cache, strides, table, index, low, high, scale,
+    LATENT: tl.constexpr, TURNING: tl.constexpr, BLOCK_SIZE: tl.constexpr, KEYS: tl.constexpr,
+):  # fmt: skip
+    """Each row's mixture of the latents from `low` to `high` up to its `index`, and its mass's logarithm to base 2."""
+    channel, turn = tl.arange(0, query.shape[1])[None, :], tl.arange(0, query_turned.shape[1])[None, :]
     # A finite start keeps rows that see no key of this split free of NaN.
-    top = tl.full((ROWS,), -1e30, tl.float32)
-    mass = tl.zeros((ROWS,), tl.float32)
-    mixed = tl.zeros((ROWS, CHANNELS), tl.float32)
+    top = tl.full(index.shape, -1e30, tl.float32)
+    mass = tl.zeros(index.shape, tl.float32)
+    mixed = tl.zeros(query.shape, tl.float32)
     for start in range(low, high, KEYS):
         at = start + tl.arange(0, KEYS)
-        block = tl.load(table + request * blocks + at // BLOCK_SIZE, at < high, 0).to(tl.int64)
+        block = tl.load(table + at // BLOCK_SIZE, at < high, 0).to(tl.int64)
         stored, rows = (at < high)[:, None], cache + (block * strides[0] + at % BLOCK_SIZE * strides[1])[:, None]
         latent = tl.load(rows + channel * strides[2], stored & (channel < LATENT), 0.0)
         key = tl.load(rows + (LATENT + turn) * strides[2], stored & (turn < TURNING), 0.0)
         scores = tl.dot(query_turned, tl.trans(key), input_precision="ieee")
         scores = tl.dot(query, tl.trans(latent), scores, input_precision="ieee") * scale
-        scores = tl.where(at[None, :] <= (past + token)[:, None], scores, -float("inf"))
+        scores = tl.where(at[None, :] <= index[:, None], scores, -float("inf"))
         new_top = tl.maximum(top, tl.max(scores, 1))
         weights, fade = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
         mixed = tl.dot(weights.to(latent.dtype), latent, mixed * fade[:, None], input_precision="ieee")
         mass, top = mass * fade + tl.sum(weights, 1), new_top
 
     mass = tl.maximum(mass, 1e-30)
-    tl.store(out + part[:, None] * LATENT + channel, mixed / mass[:, None], live & (channel < LATENT))
-    if masses is not None:
-        tl.store(masses + part, top + tl.log2(mass), token < width)
+    return mixed / mass[:, None], top + tl.log2(mass)

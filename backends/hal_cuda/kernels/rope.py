@@ -8,18 +8,19 @@ from hal import Batch, KVCache, Norm
 from hal_cuda.kernels.card import Card, take_turn
 from hal_cuda.kernels.rowwise import scaled
 
-_HEADS_AT_ONCE = 4
+_CHANNELS_AT_ONCE, _WARPS = 1024, 4  # 16 bytes a thread
 
 
 def rope_cache(
     card: Card, qkv: Tensor, rotary: Tensor, cache: KVCache, batch: Batch, norms: tuple[Norm, Norm] | None
 ) -> Tensor:
     _, block_size, kv_heads, size = cache.keys.shape
-    all_heads = qkv.shape[1] // size
+    all_heads, channels = qkv.shape[1] // size, triton.next_power_of_2(size)
+    at_once = max(1, _CHANNELS_AT_ONCE // channels)
     queries = qkv.new_empty(len(qkv), all_heads - 2 * kv_heads, size)
     card.launch(
         _rope_cache,
-        (len(qkv), triton.cdiv(all_heads, _HEADS_AT_ONCE)),
+        (len(qkv), triton.cdiv(all_heads, at_once)),
         qkv.contiguous(),
         rotary.contiguous(),
         batch.cache_slots.contiguous(),
@@ -31,11 +32,12 @@ def rope_cache(
         (norms[0].weight, norms[1].weight, norms[0].eps, norms[1].eps) if norms else None,
         queries.shape[1],
         kv_heads,
-        block_size,
-        rotary.shape[1] // 2,
+        BLOCK_SIZE=block_size,
+        HALF=rotary.shape[1] // 2,
         SIZE=size,
-        CHANNELS=triton.next_power_of_2(size),
-        HEADS=_HEADS_AT_ONCE,
+        CHANNELS=channels,
+        HEADS=at_once,
+        num_warps=_WARPS,
     )
     return queries
 
@@ -51,10 +53,11 @@ def _head_norm(x, scale, norms, is_query, channel, SIZE: tl.constexpr):
     return scaled(x, scale, gain).to(tl.float32)
 
 
-@triton.jit(do_not_specialize=["slots", "heads", "kv_heads", "block_size", "half"])
+@triton.jit(do_not_specialize=["slots", "heads", "kv_heads"])
 def _rope_cache(
-    qkv, rotary, slots, queries, keys, values, key_strides, value_strides, norms, heads, kv_heads, block_size, half,
-    SIZE: tl.constexpr, CHANNELS: tl.constexpr, HEADS: tl.constexpr, CHAINED: tl.constexpr,
+    qkv, rotary, slots, queries, keys, values, key_strides, value_strides, norms, heads, kv_heads,
+    BLOCK_SIZE: tl.constexpr, HALF: tl.constexpr, SIZE: tl.constexpr, CHANNELS: tl.constexpr, HEADS: tl.constexpr,
+    CHAINED: tl.constexpr,
 ):  # fmt: skip
     take_turn(CHAINED)
     token = tl.program_id(0).to(tl.int64)
@@ -62,22 +65,22 @@ def _rope_cache(
     channel = tl.arange(0, CHANNELS)[None, :]
     is_query, is_value = head < heads, head >= heads + kv_heads
     live = (head < heads + 2 * kv_heads) & (channel < SIZE)
-    first, turns = channel < half, channel < 2 * half
-    partner, angle = tl.where(first, channel + half, channel - half), tl.where(first, channel, channel - half)
+    first, turns = channel < HALF, channel < 2 * HALF
+    partner, angle = tl.where(first, channel + HALF, channel - HALF), tl.where(first, channel, channel - HALF)
 
     slot = tl.load(slots + token)
     source = qkv + (token * (heads + 2 * kv_heads) + head) * SIZE
     given = tl.load(source + channel, live, 0.0)
     own, other = given.to(tl.float32), tl.load(source + partner, live & turns, 0.0).to(tl.float32)
-    cos = tl.load(rotary + token * 2 * half + angle, turns, 1.0)
-    sin = tl.load(rotary + token * 2 * half + half + angle, turns, 0.0)
+    cos = tl.load(rotary + token * 2 * HALF + angle, turns, 1.0)
+    sin = tl.load(rotary + token * 2 * HALF + HALF + angle, turns, 0.0)
     if norms is not None:
         scale = tl.rsqrt(tl.sum(own * own, 1, keep_dims=True) / SIZE + tl.where(is_query, norms[2], norms[3]))
         own = _head_norm(own, scale, norms, is_query, channel, SIZE)
         other = tl.where(turns, _head_norm(other, scale, norms, is_query, partner, SIZE), 0.0)
     turned = own * cos + tl.where(first, -other, other) * sin
 
-    block, offset = slot // block_size, slot % block_size
+    block, offset = slot // BLOCK_SIZE, slot % BLOCK_SIZE
     tl.store(queries + (token * heads + head) * SIZE + channel, turned, live & is_query)
     at = page_offsets(key_strides, block, offset, head - heads, channel)
     tl.store(keys + at, turned, live & ~is_query & ~is_value)
