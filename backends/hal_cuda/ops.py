@@ -16,7 +16,21 @@ from hal import (
     Workload,
     supports,
 )
-from hal_cuda.kernels import (attention, expanded, experts, gathered, latent, linear, lookup, ragged, ragged_latent, rope, route, rowwise, sampling)
+from hal_cuda.kernels import (
+    attention,
+    expanded,
+    experts,
+    gathered,
+    latent,
+    linear,
+    lookup,
+    ragged,
+    ragged_latent,
+    rope,
+    route,
+    rowwise,
+    sampling,
+)
 from hal_cuda.kernels.card import Card
 from hal_cuda.kernels.pieces import Share
 from hal_cuda.recurrent_ops import RecurrentOps

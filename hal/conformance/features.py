@@ -1,14 +1,16 @@
 """Cases for the op features, small and at real sizes."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 
-from hal.conformance import dense, latent, paged, recurrent, tokens
+from hal.conformance import dense, latent, paged, ragged, recurrent, tokens
 from hal.conformance.case import Case, real_variants, variants
 from hal.conformance.graphs import guarded
 from hal.conformance.paged import GROUPED, edges, past_one_block
+from hal.conformance.ragged import PADDING, Call
 from hal.conformance.real import attention, caches, graphs, layers
 from hal.conformance.real import tokens as real_tokens
-from hal.conformance.real.pages import FAR, Grouped, Latent
+from hal.conformance.real.pages import FAR, Expanded, Grouped, Latent
 from hal.conformance.real.tokens import QWEN, token_edges
 
 Table = Mapping[str, Mapping[str, object]]
@@ -35,6 +37,13 @@ _PROMISES: dict[str, tokens.Options] = {
     "greedy": {"temperature": [0], "top_k": [0, 2], "top_p": [1, 0.5, 0.9]},
     "small_top_k": {"temperature": [1, 0, 0.6, 2], "top_k": [128, 3, 20], "top_p": [1, 0.9], "min_p": [0, 0, 0.1]},
 }
+
+_CHUNKS = [(1, 40), PADDING, (37, 37), (4, 17), (19, 70), PADDING]
+_RAGGED: Table = {
+    "ragged-mixed": {"call": Call(_CHUNKS, (3, 2))},
+    "ragged-in-graph": {"call": Call(_CHUNKS, (0, 9), in_graph=True)},
+}
+_GROUPED, _LATENT, _EXPANDED = Grouped(4, 2, 64), Latent(4, 64, 32), Expanded(3, 64, 32, unturned=32, value=16)
 
 
 def _promises(feature: str) -> list[Case]:
@@ -140,4 +149,74 @@ CASES = [
         own_state=True,
     ),
     *(case for feature in _PROMISES for case in _promises(feature)),
+    *_small("ops/rope_cache", ragged.write, "ragged", _RAGGED, layer=_GROUPED),
+    *_small("ops/latent_cache", ragged.write, "ragged", _RAGGED, layer=_LATENT),
+    *_small("ops/prepare_rope", ragged.write, "ragged prepared_rope", _RAGGED, layer=Grouped(4, 2, 64, prepared=True)),
+    *_small(
+        "ops/attention",
+        ragged.attention,
+        "ragged",
+        {
+            **_RAGGED,
+            "ragged-sliding": {"call": Call(_CHUNKS, (3, 2)), "layer": Grouped(3, 1, 64, window=9)},
+            "ragged-all-padding": {"call": Call([PADDING] * 2, (3, 5), in_graph=True)},
+        },
+        layer=_GROUPED,
+    ),
+    *_real(
+        "ops/attention",
+        ragged.attention,
+        "ragged",
+        {
+            "ragged-chunks": {"call": Call([(40, 2600), (1, 1025)], (3, 2)), "layer": Grouped(28, 4, 128)},
+            "ragged-prompt": {"call": Call([(1100, 1200), (2, 70)], (1, 0)), "layer": Grouped(2, 1, 128)},
+            "ragged-140-requests": {"call": Call([(1 + at % 3, 3 + 37 * at % 90) for at in range(140)], (0, 0))},
+        },
+        layer=_GROUPED,
+    ),
+    *_small("ops/latent_attention", ragged.attention, "ragged", _RAGGED, layer=_LATENT),
+    *_real(
+        "ops/latent_attention",
+        ragged.attention,
+        "ragged",
+        {"ragged-chunks": {"call": Call([(9, 2100), (1, 1025)], (3, 2)), "layer": Latent(16)}},
+    ),
+    *_small(
+        "ops/expanded_attention",
+        attention.attention,
+        "expanded_attention",
+        {"prompt": {"lengths": [37], "width": 37}, "chunks": {"lengths": [19, 70, 33], "width": 19}},
+        layer=_EXPANDED,
+    ),
+    *_small(
+        "ops/expanded_attention",
+        attention.attention,
+        "expanded_attention split_latent_cache",
+        {"split": {"layer": replace(_EXPANDED, split=True), "lengths": [19, 70], "width": 19}},
+    ),
+    *_real(
+        "ops/expanded_attention",
+        attention.attention,
+        "expanded_attention",
+        {
+            "chunk": {"layer": Expanded(4), "lengths": [1300], "width": 200},
+            "128-heads": {"layer": Expanded(128), "lengths": [140], "width": 3},
+        },
+    ),
+    *_small("ops/expanded_attention", ragged.attention, "expanded_attention ragged", _RAGGED, layer=_EXPANDED),
+    *_real(
+        "ops/expanded_attention",
+        ragged.attention,
+        "expanded_attention ragged",
+        {"ragged-chunks": {"call": Call([(3, 1030), (180, 600)], (2, 0)), "layer": Expanded(2)}},
+    ),
+    *(
+        guarded(case)
+        for name, layer, features in (
+            ("ragged", _GROUPED, ("ragged",)),
+            ("ragged-latent", _LATENT, ("ragged",)),
+            ("ragged-expanded", _EXPANDED, ("ragged", "expanded_attention")),
+        )
+        for case in variants("graphs/lengths", ragged.new_offsets, {name: {"layer": layer}}, features=features)
+    ),
 ]

@@ -126,7 +126,9 @@ def _find_request(offsets, requests, tile, group, ROWS: tl.constexpr):
     return request.to(tl.int64), (tile - request - tl.load(offsets + request) * group // ROWS) * ROWS
 
 
-@triton.jit(do_not_specialize=["table", "lengths", "width", "group", "blocks", "window", "splits", "offsets", "requests"])
+@triton.jit(
+    do_not_specialize=["table", "lengths", "width", "group", "blocks", "window", "splits", "offsets", "requests"]
+)
 def _attend(
     queries, keys, values, key_strides, value_strides, table, lengths, out, masses,
     scale, width, group, blocks, window, splits, offsets, requests,
@@ -154,12 +156,12 @@ def _attend(
     past = tl.load(lengths + request) - width
     query = tl.load(queries + head[:, None] * SIZE + channel, live, 0.0)
     first, last = past + first_row // group, past + tl.minimum((first_row + ROWS - 1) // group, width - 1)
-    low, high = tl.maximum(first - window + 1, 0), last + 1
+    oldest, high = tl.maximum(first - window + 1, 0), last + 1
     if IN_TURN:
-        low = (low // (splits * KEYS) * splits + split) * KEYS
+        low = (oldest // (splits * KEYS) * splits + split) * KEYS
     else:
-        span = tl.cdiv(high - low, splits * KEYS) * KEYS
-        low += split * span
+        span = tl.cdiv(high - oldest, splits * KEYS) * KEYS
+        low = oldest + split * span
         high = tl.minimum(high, low + span)
     part = head * splits + split
     if masses is not None:  # noqa: SIM102 (Triton settles this test when it compiles, and the next when it runs)
@@ -175,6 +177,8 @@ def _attend(
         at = start + tl.arange(0, KEYS)
         block = tl.load(table + request * blocks + at // BLOCK_SIZE, at < high, 0)[:, None]
         offset, stored = (at % BLOCK_SIZE)[:, None], (at < high)[:, None] & (channel < SIZE)
+        if IN_TURN:  # These tiles may begin before the window, where entries may be NaN.
+            stored &= (at >= oldest)[:, None]
         key = tl.load(keys + page_offsets(key_strides, block, offset, kv_head, channel), stored, 0.0)
         value = tl.load(values + page_offsets(value_strides, block, offset, kv_head, channel), stored, 0.0)
         scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale

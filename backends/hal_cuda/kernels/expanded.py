@@ -28,7 +28,10 @@ def expanded_attention(
     card: Card, queries: Tensor, turned: Tensor, keys: Tensor, values: Tensor, cache: Tensor, batch: Batch, scale: float
 ) -> Tensor:
     (tokens, heads, _), spans = queries.shape, batch.spans or _as_spans(batch)
-    out, masses = queries.new_empty(tokens, heads, values.shape[1]), queries.new_empty(tokens, heads, dtype=torch.float32)
+    out, masses = (
+        queries.new_empty(tokens, heads, values.shape[1]),
+        queries.new_empty(tokens, heads, dtype=torch.float32),
+    )
     call = _Call(card, dense.Rows(queries, turned, out, masses, scale), turned, keys, values, cache, batch, spans)
     pays = spans.longest > _MOST_ABSORBED and dense.takes(keys.shape[1], values.shape[1], turned.shape[2])
     pays = pays and scale > 0  # as `weigh` needs

@@ -35,7 +35,9 @@ def _gathered(card: Card, pages: Tensor, table: Tensor | None, slots: Tensor | N
     out, channels = pages.new_empty(count, heads, size), triton.next_power_of_2(size)
     rows = max(1, _ELEMENTS_AT_ONCE // channels)
     shape = {"BLOCK_SIZE": block_size, "SIZE": size, "CHANNELS": channels, "ROWS": rows}
-    card.launch(_gather, (triton.cdiv(count, rows), heads), pages, pages.stride(), table, slots, out, low, count, **shape)
+    card.launch(
+        _gather, (triton.cdiv(count, rows), heads), pages, pages.stride(), table, slots, out, low, count, **shape
+    )
     return out
 
 

@@ -75,7 +75,8 @@ def _release(ring, tile):
 
 
 @gluon.jit
-def _copy(key_ring, value_ring, keys, values, table, low, high, tiles, BLOCK_SIZE: gl.constexpr, STEP: gl.constexpr):
+def _copy(rings, keys, values, table, low, high, tiles, BLOCK_SIZE: gl.constexpr, STEP: gl.constexpr):
+    key_ring, value_ring = rings
     lane = gl.arange(0, key_ring[0].shape[1], gl.SliceLayout(1, _COPIES))
     channel = gl.arange(0, key_ring[0].shape[2], gl.SliceLayout(0, _COPIES))[None, :]
     for tile in range(tiles):
@@ -103,10 +104,11 @@ def _masked(scores, start, first_row, past, window, GROUP: gl.constexpr):
 
 @gluon.jit
 def _attend(
-    key_ring, value_ring, turns, staged, pointers, piece, scale, window,
+    rings, turns, staged, pointers, piece, scale, window,
     HALF: gl.constexpr, HEADS: gl.constexpr, GROUP: gl.constexpr, IN_TURN: gl.constexpr,
 ):  # fmt: skip
     """`staged` holds this half's queries, and at the end its results."""
+    key_ring, value_ring = rings
     queries, out, parts, masses = pointers
     past, first_row, rows, low, tiles, splits = piece
     ROWS: gl.constexpr = staged.shape[0]
@@ -146,6 +148,7 @@ def _attend(
         scoring = warpgroup_mma(staged, key.permute((1, 0)), blank, use_acc=False, is_async=True)
         mixing = warpgroup_mma(weights, value, mixed, is_async=True)
         if IN_TURN:
+            gl.thread_barrier()  # No warp may still be waiting for the turn that this ends.
             mbarrier.arrive(turns.index(1 - HALF))
         scores = warpgroup_mma_wait(1, deps=[scoring])
         gl.thread_barrier()
@@ -198,9 +201,9 @@ def attend_pieces(
         keys, values, table = keys + kv_head * SIZE, values + kv_head * SIZE, table + request.to(gl.int64) * blocks
         gl.warp_specialize(
             [
-                (_attend, (*rings, turns, staged.index(0), pointers, own, scale, window, 0, HEADS, GROUP, IN_TURN)),
-                (_attend, (*rings, turns, staged.index(1), pointers, own, scale, window, 1, HEADS, GROUP, IN_TURN)),
-                (_copy, (*rings, keys, values, table, low, high, tiles, BLOCK_SIZE, KV_HEADS * SIZE)),
+                (_attend, (rings, turns, staged.index(0), pointers, own, scale, window, 0, HEADS, GROUP, IN_TURN)),
+                (_attend, (rings, turns, staged.index(1), pointers, own, scale, window, 1, HEADS, GROUP, IN_TURN)),
+                (_copy, (rings, keys, values, table, low, high, tiles, BLOCK_SIZE, KV_HEADS * SIZE)),
             ],
             [4, 4],
             [224, 56],

@@ -171,7 +171,16 @@ def _divide(
     low += place % splits * each
     # A tile's first split has the count of them, and the others have its negative.
     marked = tl.where(used, tl.where(place % splits == 0, splits, -splits), 1)
-    fields = request, begin, past, first_row, tl.where(used, count * group, 0), low, tl.minimum(high, low + each), marked
+    fields = (
+        request,
+        begin,
+        past,
+        first_row,
+        tl.where(used, count * group, 0),
+        low,
+        tl.minimum(high, low + each),
+        marked,
+    )
     for field in tl.static_range(_FIELDS):
         tl.store(table + piece * _FIELDS + field, fields[field], piece < pieces)
 

@@ -9,14 +9,19 @@ from hal.conformance.case import real_variants
 from hal.conformance.real.attention import mixed_lengths
 from hal.conformance.real.pages import FAR, Grouped, Latent, Layer, Pages
 from hal.conformance.rig import REFERENCE, Rig, require, widened
+from hal.ops.types import Batch
 
 _ELEMENTS_AT_ONCE = 2**22  # of the cache, on the host
 
 
 def write(rig: Rig, layer: Layer, lengths: list[int], width: int, **cache: int) -> None:
-    """The cache starts as zeros, so any other slot that holds something was written by mistake."""
     pages = Pages(rig, layer, lengths, **cache)
-    batch, count = pages.batch(lengths, width), len(lengths) * width
+    check_write(rig, layer, pages, pages.batch(lengths, width))
+
+
+def check_write(rig: Rig, layer: Layer, pages: Pages, batch: Batch) -> None:
+    """The cache starts as zeros, so any other slot that holds something was written by mistake."""
+    count = len(batch.cache_slots)
     tokens = layer.random_tokens(rig, count)
     queries = rig.result(layer.write(rig.ops, rig.input(tokens), pages.cache, rig.input(batch)))
 

@@ -30,7 +30,7 @@ class Scene:
     def __init__(self, rig: Rig, layer: Layer, pages: Pages, lengths: Sequence[int], width: int) -> None:
         self._rig, self._layer = rig, layer
         self.batch: Batch = pages.batch(lengths, width)
-        self._requests = [_request(rig, layer, length, width) for length in lengths]
+        self._requests = [random_request(rig, layer, length, width) for length in lengths]
         self.queries = layer.laid_out(torch.cat([request.queries for request in self._requests]))
         for table, request in zip(self.batch.block_table, self._requests, strict=True):
             pages.store(table, request.entries)
@@ -41,7 +41,7 @@ class Scene:
         require(len(rows) == width * len(self._requests), f"{what} has shape {tuple(output.shape)}.")
         for at, (request, actual) in enumerate(zip(self._requests, rows.split(width), strict=True)):
             length = len(request.entries[0])
-            self._rig.close_to(f"{what} of request {at}, of length {length},", actual, _expected(self._layer, request))
+            self._rig.close_to(f"{what} of request {at}, of length {length},", actual, expected(self._layer, request))
 
 
 def positions(length: int, width: int, window: int | None) -> list[int]:
@@ -53,7 +53,7 @@ def positions(length: int, width: int, window: int | None) -> list[int]:
     return sorted({at for edge in edges for at in (edge - 1, edge) if 0 <= at < length})
 
 
-def _request(rig: Rig, layer: Layer, length: int, width: int) -> Request:
+def random_request(rig: Rig, layer: Layer, length: int, width: int) -> Request:
     queries = rig.randn(width, layer.heads, layer.size)
     entries = tuple(rig.randn(length, *layer.entry) for _ in range(layer.PARTS))
     needles = positions(length, width, layer.window)
@@ -69,7 +69,7 @@ def _pointing(x: Tensor, direction: Tensor, reach: float) -> Tensor:
     return (x + (reach - (x * direction).sum(-1, keepdim=True)) * direction).to(x.dtype)
 
 
-def _expected(layer: Layer, request: Request) -> Tensor:
+def expected(layer: Layer, request: Request) -> Tensor:
     """The reference on a cache that is this request alone, as one block."""
     length = len(request.entries[0])
     cache: Any = layer.joined([widened(part)[None] for part in request.entries])

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, ClassVar
 
 import torch
@@ -131,7 +132,35 @@ class Latent:
         return output.transpose(0, 1)
 
 
+@dataclass(frozen=True)
+class Expanded(Latent):
+    """A layer of `expanded_attention`. Its weights go with its queries."""
+
+    unturned: int = 128  # channels of a head's key
+    value: int = 128
+
+    def laid_out(self, queries: Tensor) -> tuple[Tensor, ...]:
+        own, turned = queries[..., : self.unturned], queries[..., self.latent :]
+        weights = _weights(self.heads, self.unturned + self.value, self.latent).split([self.unturned, self.value], 1)
+        # The last channels of a query are as they were before they turned, so they must not be used.
+        parts = torch.cat([own, -turned], 2), turned.transpose(0, 1), *weights
+        return tuple(part.to(queries.dtype).contiguous() for part in parts)
+
+    def attend(self, ops: Ops, queries: tuple[Tensor, ...], cache: LatentCache, batch: Batch) -> Tensor:
+        own, turned, keys, values = queries
+        return ops.expanded_attention(own, turned, keys, values, cache, batch, _scale(self.size))
+
+    def by_token(self, output: Tensor) -> Tensor:
+        return output
+
+
 Layer = Grouped | Latent
+
+
+@lru_cache(1)
+def _weights(*shape: int) -> Tensor:
+    """The same values in every dtype."""
+    return torch.randint(-15, 16, shape, generator=torch.Generator().manual_seed(0), dtype=torch.float16) / 128
 
 
 def _scale(size: int) -> float:
