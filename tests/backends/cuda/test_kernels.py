@@ -143,11 +143,11 @@ OWN = [
     Case("sample/noise", noise_is_the_references),
     Case("attention/far-blocks", far_blocks, torch.float16),
 ]
-PLAIN = [case for case in CASES if not case.features]  # These kernels declare no op feature.
-ALL = [*PLAIN, *select(OWN + REAL_SIZES, "!float64")]
+DECLARED = [case for case in CASES if {"ragged", "expanded_attention"}.issuperset(case.features)]
+ALL = [*DECLARED, *select(OWN + REAL_SIZES, "!float64")]
 if not GPU:  # The stand-in has no graphs, and is slow: the long attention cases run in float16 alone.
     ALL = [
-        *select(PLAIN, "ops/ !bfloat16 !real-"),
+        *select(DECLARED, "ops/ !bfloat16 !real-"),
         *select(OWN, "!attention/ !bfloat16 !float64"),
         *select(OWN, "attention/ /float16"),
         *select(OWN, "attention/far-blocks"),

@@ -38,8 +38,9 @@ def test_a_bare_backend_passes_all_but_the_graphs_that_it_lacks(size):
 
 @SIZES
 def test_the_example_vendor_passes_all_that_it_declares(size):
-    for name, result in run(Acme, size).items():
-        declared = not name.endswith(("/float64", "/float16", "/overlapped"))
+    for case in select(CASES, size):
+        result = case.run(Acme)
+        declared = not case.name.endswith(("/float64", "/float16", "/overlapped")) and "ragged" not in case.features
         assert result.status is (Status.PASSED if declared else Status.UNSUPPORTED), result
 
 
