@@ -17,6 +17,10 @@ from hal_cuda.kernels.attention import Tile
 from hal_cuda.kernels.card import Card, take_turn
 from hal_cuda.kernels.pieces import Pieces, read_piece, weigh
 
+# On a card with Hopper's shared memory: for heads of 128, and for DeepSeek's of 128 + 64.
+TILE = Tile(128, 128, 3, 8)
+LATENT_TILE = Tile(128, 64, 3, 8)
+
 
 class Rows(NamedTuple):
     """A pass's queries, and their results so far."""
@@ -53,8 +57,10 @@ def choose_tile(card: Card, size: int, dtype: torch.dtype) -> Tile:
     if card.shared_bytes < 200 * 1024:
         return Tile(64, 32, 2 if size <= 384 else 1)
     if size <= 256:
-        return Tile(128, 128, 3, 8) if size > 128 else Tile(64, 128, 3)
-    return Tile(128, 64, 3 if size <= 384 else 2, 8) if size <= 512 else Tile(64, 32, 2)
+        return TILE if size > 128 else Tile(64, 128, 3)
+    if size <= 320:
+        return LATENT_TILE
+    return Tile(128, 64, 2, 8) if size <= 512 else Tile(64, 32, 2)
 
 
 def tile_for(card: Card, keys: Keys) -> Tile:

@@ -32,7 +32,7 @@ def expanded_attention(
         queries.new_empty(tokens, heads, values.shape[1]),
         queries.new_empty(tokens, heads, dtype=torch.float32),
     )
-    call = _Call(card, dense.Rows(queries, turned, out, masses, scale), turned, keys, values, cache, batch, spans)
+    call = _Call(card, dense.Rows(queries.contiguous(), turned, out, masses, scale), turned, keys, values, cache, batch, spans)
     pays = spans.longest > _MOST_ABSORBED and dense.takes(keys.shape[1], values.shape[1], turned.shape[2])
     pays = pays and scale > 0  # as `weigh` needs
     if pays and spans.host is not None:

@@ -155,7 +155,7 @@ def _attend(
         _release(key_ring, tile)
         scores = _masked(scores, low + tile * KEYS, first_row, past, window, GROUP)
         exponents, fade, top, mass = weigh(scores, top, mass, scale)
-        mixed, _ = warpgroup_mma_wait(0, deps=[mixing, weights])
+        mixed, weights = warpgroup_mma_wait(0, deps=[mixing, weights])
         gl.thread_barrier()
         _release(value_ring, tile - 1)
         mixed *= gl.convert_layout(fade, BY_ROW, assert_trivial=True)[:, None]

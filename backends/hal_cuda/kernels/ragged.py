@@ -14,6 +14,7 @@ from hal_cuda.kernels.pieces import UNLIMITED, Pieces, Share, parts_bytes, read_
 from hal_cuda.kernels.rope import page_offsets
 
 SPECIALISED_WARPS = False  # whether Hopper runs the kernel in `hopper` in place of this one
+TILE = Tile(128, 64, 5, 8)  # for heads of 128 on a card with Hopper's shared memory
 _MOST_ROWS = 128
 
 
@@ -23,7 +24,7 @@ def choose_tile(card: Card, channels: int, dtype: torch.dtype) -> Tile:
     if card.shared_bytes < 200 * 1024:
         return Tile(64, 64 if channels <= 128 else 32, 3)
     # The block table is read ahead of the keys, so five stages hold only two or three tiles of them.
-    return {256: Tile(128, 32, 5, 8), 128: Tile(128, 64, 5, 8)}.get(channels, Tile(64, 64, 5))
+    return {256: Tile(128, 32, 5, 8), 128: TILE}.get(channels, Tile(64, 64, 5))
 
 
 def workspace_bytes(card: Card, kv_heads: int, size: int) -> int:
