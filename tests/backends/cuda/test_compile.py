@@ -26,6 +26,7 @@ def test_kernels_compile(architecture):
     )
     assert done.returncode == 0, done.stderr
     layer = {"_linear", "_attend", "_attend_latents", "_expert_product"}
+    layer |= {"_divide", "_attend_pieces", "_attend_latent_pieces", "_finish", "_gather", "_attend_dense"}
     rest = {"_merge", "_rms_norm", "_swiglu", "_rope_cache", "_latent_cache", "_score", "_choose", "_lookup"}
     rest |= {"_conv", "_selective_scan", "_gated_delta", "_logits", "_pick", "_group", "_combine"}
     assert set(done.stdout.split()) >= (layer | rest if architecture == 90 else layer)
@@ -52,15 +53,27 @@ def compiling_ops(architecture):
             assert built.name != "_choose" or built.asm["ttgir"].count("scf.while") == 2
             print(built.name)
 
-    return CudaOps(Compiler(-1, 132, SHARED_BYTES[architecture], chains=architecture >= 90))
+    return CudaOps(Compiler(-1, 132, SHARED_BYTES[architecture], chains=architecture >= 90, hopper=architecture == 90))
+
+
+def empty(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype)
+
+
+def prompts(ops, cache, latents):
+    """Ragged calls that are long enough for every kernel: eager, and as in a graph."""
+    for tokens, host in ((1100, (0, 1100)), (200, (0, 200)), (200, None)):
+        offsets = torch.tensor([0, tokens], dtype=torch.int32)
+        table, slots, lengths = empty(1, 128, dtype=torch.int32), empty(tokens, dtype=torch.int64), offsets[1:]
+        batch = hal.Batch(tokens, table, lengths, slots, lengths, spans=hal.Spans(offsets, tokens, host))
+        for each in (ops, ops.exact()):
+            each.attention(empty(tokens, 32, 128), cache, batch, 0.1)
+        weight = empty(2, 128, 512)
+        ops.expanded_attention(empty(tokens, 2, 192), empty(2, tokens, 64), weight, weight, latents, batch, 0.1)
 
 
 def main(architecture):
     ops = compiling_ops(architecture)
-
-    def empty(*shape, dtype=torch.bfloat16):
-        return torch.empty(shape, dtype=dtype)
-
     norm = hal.Norm(empty(2048), 1e-5)
     layer = ops.pack(hal.Linear(empty(2048, 2048), empty(2048), norm, gated=True))
     cache = ops.new_cache((4, 16, 8, 128), torch.bfloat16, "cpu")
@@ -73,6 +86,7 @@ def main(architecture):
     for heads in (128, 16):
         ops.latent_attention(empty(heads, 4, 512), empty(heads, 4, 64), latents, batch, 0.1)
     ops.exact().attention(empty(4, 32, 128), cache, batch, 0.1)
+    prompts(ops, cache, latents)
     ops.exact().linear(empty(300, 2048), hal.Linear(layer.weight, gated=True))
     chosen, shares = empty(70, 2, dtype=torch.int32), empty(70, 2, dtype=torch.float32)
     ops.experts(empty(70, 2048), hal.Experts(empty(4, 1536, 2048), empty(4, 2048, 768)), chosen, shares)
