@@ -118,7 +118,7 @@ def _find_request(offsets, requests, tile, group, ROWS: tl.constexpr):
 
     Request b's tiles start at `offsets[b] * group // ROWS + b`, which leaves each enough of them.
     """
-    request = 0
+    request = tl.zeros((), tl.int32)
     for some in range(1, requests, 128):
         later = some + tl.arange(0, 128)
         starts = tl.load(offsets + later, later < requests, 0) * group // ROWS + later

@@ -42,7 +42,7 @@ class Chunk(NamedTuple):
     """Consecutive tokens of one request."""
 
     begin: int  # in the pass
-    count: int
+    tokens: int
     past: int  # the first one's index in its sequence
 
 
@@ -70,7 +70,7 @@ def tile_for(card: Card, keys: Keys) -> Tile:
 def attend_chunk(card: Card, rows: Rows, keys: Keys, chunk: Chunk, low: int) -> None:
     """`keys` are the request's from index `low` on. Those before them are in the results already."""
     skipped = max(0, low - chunk.past)  # These tokens see none of them.
-    begin, count, past = chunk.begin + skipped, chunk.count - skipped, chunk.past + skipped
+    begin, count, past = chunk.begin + skipped, chunk.tokens - skipped, chunk.past + skipped
     tiles = triton.cdiv(count, tile_for(card, keys).rows)
     _launch(card, rows, keys, None, tiles, (begin, count, past, low, low + len(keys.keys)))
 

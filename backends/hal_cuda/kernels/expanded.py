@@ -32,7 +32,9 @@ def expanded_attention(
         queries.new_empty(tokens, heads, values.shape[1]),
         queries.new_empty(tokens, heads, dtype=torch.float32),
     )
-    call = _Call(card, dense.Rows(queries.contiguous(), turned, out, masses, scale), turned, keys, values, cache, batch, spans)
+    call = _Call(
+        card, dense.Rows(queries.contiguous(), turned, out, masses, scale), turned, keys, values, cache, batch, spans
+    )
     pays = spans.longest > _MOST_ABSORBED and dense.takes(keys.shape[1], values.shape[1], turned.shape[2])
     pays = pays and scale > 0  # as `weigh` needs
     if pays and spans.host is not None:
@@ -57,7 +59,7 @@ def _as_spans(batch: Batch) -> Spans:
 
 
 def _between(chunks: Iterable[dense.Chunk], tokens: int) -> list[tuple[int, int]]:
-    edges = [0, *(edge for chunk in chunks for edge in (chunk.begin, chunk.begin + chunk.count)), tokens]
+    edges = [0, *(edge for chunk in chunks for edge in (chunk.begin, chunk.begin + chunk.tokens)), tokens]
     return [(start, stop) for start, stop in zip(edges[::2], edges[1::2], strict=True) if start < stop]
 
 
@@ -103,7 +105,7 @@ class _Call:
             self._absorb(Share(first, last - first, longest, keys))
 
     def expand_context(self, request: int, chunk: dense.Chunk) -> None:
-        table, length = self.batch.block_table[request], chunk.past + chunk.count
+        table, length = self.batch.block_table[request], chunk.past + chunk.tokens
         for low in range(0, length, self.segment):
             high = min(low + self.segment, length)
             stored = (gather.by_index(self.card, pages, table, low, high) for pages in self._pages())

@@ -17,7 +17,7 @@ def long_chunks(batch: Batch, offsets: tuple[int, ...], most: int) -> dict[int, 
     """By request, the chunks of more than `most` tokens."""
     ends = zip(pairwise(offsets), batch.host_lengths(), strict=True)
     chunks = (Chunk(begin, end - begin, length - (end - begin)) for (begin, end), length in ends)
-    return {request: chunk for request, chunk in enumerate(chunks) if chunk.count > most}
+    return {request: chunk for request, chunk in enumerate(chunks) if chunk.tokens > most}
 
 
 def by_index(card: Card, pages: Tensor, table: Tensor, low: int, high: int) -> Tensor:

@@ -35,7 +35,7 @@ def attention(card: Card, queries: Tensor, cache: KVCache, batch: Batch, spans: 
         return dense.Keys(keys, values)
 
     def attend(request: int, chunk: dense.Chunk, start: int) -> None:
-        length = chunk.past + chunk.count
+        length = chunk.past + chunk.tokens
         for low in range(start, length, segment):
             dense.attend_chunk(card, rows, copied(request, low, min(low + segment, length)), chunk, low)
 
