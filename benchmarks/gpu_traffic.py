@@ -78,7 +78,7 @@ class Rig:
 
     def counted_since(self, before: dict[str, Any]) -> str:
         after = self.llm.stats()
-        return ", ".join(f"{key} {'?' if after.get(key) is None else after[key] - before[key]}" for key in COUNTERS)
+        return ", ".join(f"{key} {after[key] - before[key]}" for key in COUNTERS)
 
     @contextmanager
     def profiled(self) -> Iterator[None]:

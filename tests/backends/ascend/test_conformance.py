@@ -15,7 +15,7 @@ MARKED = [pytest.param(case, marks=[pytest.mark.slow] if "/real-" in case.name e
 @pytest.mark.parametrize("case", MARKED, ids=lambda case: case.name)
 def test_the_backend_conforms(npu, case):
     result = case.run(create)
-    lacking = any(word in case.name for word in UNSUPPORTED) or {"ragged", "expanded_attention"} & {*case.features}
+    lacking = any(word in case.name for word in UNSUPPORTED) or "ragged" in case.features
     expected = Status.UNSUPPORTED if lacking else Status.PASSED
     assert result.status is expected, result.trace or result.detail
     assert npu.ai_cpu_ops == []
