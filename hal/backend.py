@@ -64,6 +64,8 @@ class Workload:
     attention_calls_per_size: int  # inside those recordings
     # Each (heads, latent size, turned key size) of `latent_attention`, and how many of those calls have it.
     latent_calls: tuple[tuple[tuple[int, int, int], int], ...] = ()
+    max_num_batched_tokens: int = field(default=0, compare=False)
+    exact: bool = field(default=False, compare=False)  # the ops will be those of `Ops.exact`
 
 
 class Memory(NamedTuple):

@@ -46,7 +46,10 @@ class CudaOps(RecurrentOps):
         """The most that an attention call holds besides its arguments and its result, whatever the context."""
         card, dtype, needs = self._card, workload.dtype, [0]
         for heads, kv_heads, size in workload.attention_shapes:
-            copies = gathered.workspace_bytes(heads, size) if gathered.takes(card, size, dtype) else 0
+            if workload.exact:
+                needs.append(attention.exact_workspace_bytes(workload.max_num_batched_tokens * heads, size))
+                continue
+            copies = gathered.SEGMENT_BYTES if gathered.takes(card, size, dtype) else 0
             needs.append(max(ragged.workspace_bytes(card, kv_heads, size), copies))
         needs += [expanded.workspace_bytes(card, size, dtype) for (_, size, _), _ in workload.latent_calls]
         return max(needs)

@@ -121,7 +121,8 @@ class Engine:
         scheduler = self.scheduler
         # With nothing running, the step only reads prompts, and the batch that it starts is the one to plan for.
         requests = len(scheduler.running) or min(len(scheduler.waiting), self.spec.max_num_seqs) or 1
-        behind, mixed = scheduler.behind, len(self.spec.depths) > 1 and may_mix and scheduler.has_prompts
+        behind = scheduler.behind
+        mixed = len(self.spec.depths) > 1 and may_mix and bool(scheduler.running) and scheduler.has_prompts
         return self._chooser.choose(
             requests, self.spec.depths_for(requests, mixed), behind, scheduler.ahead if behind else 0
         )

@@ -118,6 +118,8 @@ def settle(
         graphs_per_size=sum(2 if depth else 1 for depth in depths) + len(calls) - len(recorded),
         attention_calls_per_size=len(recorded),
         latent_calls=tuple((shape, sum(each.latent_shape == shape for each in recorded)) for shape in sorted(latent)),
+        max_num_batched_tokens=token_budget,
+        exact=config.exact,
     )
     work = backend.settle(asked)
     _report_changes(backend, config, asked, work)

@@ -32,6 +32,11 @@ def mixers_of(owner):
     return owner.caches._layers
 
 
+def decode_graphs(llm):
+    """Counts by type, without those for prompts, which only some backends have."""
+    return {kind: count for kind, count in llm.stats()["graphs"].items() if kind not in ("prefill", "mixed")}
+
+
 def backend_with(name, **capabilities):
     """On the CPU, `overlap=True` makes the host lag the device by a step, as it does on a GPU."""
     backend = hal.load_backend(name)

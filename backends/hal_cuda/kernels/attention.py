@@ -42,6 +42,11 @@ def choose_tile(card: Card, rows: int, channels: int, dtype: torch.dtype) -> Til
     return Tile(128, keys, stages, 8) if rows > 256 and stages == 5 and channels <= 128 else Tile(64, keys, 3)
 
 
+def exact_workspace_bytes(rows: int, size: int) -> int:
+    """Each token's head has a float32 part and its mass for each split."""
+    return rows * _EXACT_SPLITS * (size + 1) * 4
+
+
 def attention(
     card: Card, queries: Tensor, cache: KVCache, batch: Batch, scale: float, window: int | None, exact: bool = False
 ) -> Tensor:

@@ -26,27 +26,28 @@ from hal_cuda.kernels.scans import softplus
 _FORGOTTEN = tl.constexpr(-100.0)  # the logarithm of a decay that leaves nothing
 _FACTORS = tl.constexpr(4)  # for each token and head; `_solve_chunks` lists them
 _NORMED_AT_ONCE = 4096
+# Of products in float32. TF32 truncates, and over a chunk that adds up to more than float16's rounding.
+_PRECISION = {torch.bfloat16: "tf32", torch.float16: "tf32x3", torch.float32: "ieee"}
 
 
 class _Plan(NamedTuple):
     chunk: int
     values: int  # of a head, for each program that walks
     stages: int
-    walk_warps: int = 4
-    solve_warps: int = 4
+    solve_warps: int
 
 
-def _plan(card: Card, dtype: torch.dtype) -> _Plan:
+def _plan(dtype: torch.dtype) -> _Plan:
     if dtype == torch.bfloat16:
-        return _Plan(64, 64, 3 if card.shared_bytes > 200 * 1024 else 2)
-    return _Plan(32, 32, 1)
+        return _Plan(32, 64, 3, 2)
+    return _Plan(32, 32, 1, 4)
 
 
 def gated_delta(card: Card, qkv: Tensor, gates: Tensor, layer: DeltaRule, state: Tensor, batch: Requests) -> Tensor:
     tokens, requests, (_, heads, key_size, value_size) = len(qkv), len(batch.slots), state.shape
-    plan, y = _plan(card, qkv.dtype), batch.new_output(qkv, heads * value_size)
+    plan, y = _plan(qkv.dtype), batch.new_output(qkv, heads * value_size)
     key_heads = (qkv.shape[1] - y.shape[1]) // (2 * key_size)
-    # A state can outgrow float16, so such a model multiplies in TF32: the same precision, with float32's range.
+    # A state can outgrow float16, so such a model multiplies in float32.
     operands = torch.bfloat16 if qkv.dtype == torch.bfloat16 else torch.float32
     squares = qkv.new_empty(heads, tokens, 2, plan.chunk, dtype=operands)
     factors = qkv.new_empty(heads, tokens, _FACTORS.value, dtype=torch.float32)
@@ -59,7 +60,7 @@ def gated_delta(card: Card, qkv: Tensor, gates: Tensor, layer: DeltaRule, state:
         "VALUE": value_size,
         "ROWS": max(16, triton.next_power_of_2(key_size)),
         "CHUNK": plan.chunk,
-        "PRECISION": "ieee" if qkv.dtype == torch.float32 else "tf32",
+        "PRECISION": _PRECISION[qkv.dtype],
     }
     card.launch(
         _solve_chunks,
@@ -79,7 +80,6 @@ def gated_delta(card: Card, qkv: Tensor, gates: Tensor, layer: DeltaRule, state:
         **sizes,
         COLUMNS=values,
         STAGES=plan.stages,
-        num_warps=plan.walk_warps,
     )
     card.launch(
         _norm_heads,

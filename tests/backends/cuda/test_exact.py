@@ -83,3 +83,10 @@ def test_tokens_and_logprobs_are_the_same_whatever_the_drafter_k_and_neighbours(
     drafted = {"speculative_config": {"model": draft, "num_speculative_tokens": 5}}
     assert run(True, **drafted, graph_config={"mode": "full"}) == expected
     assert run(False, **drafted) != run(False, alone=True)
+
+
+def test_the_workspace_holds_the_splits_of_the_largest_pass(create):
+    sizes = {"block_size": 16, "draft_tokens": 0, "max_model_len": 8192, "max_num_seqs": 1, "graph_sizes": 0}
+    shapes = {"attention_shapes": ((32, 8, 128),), "graphs_per_size": 0, "attention_calls_per_size": 0}
+    work = hal.Workload(dtype=DTYPE, **sizes, **shapes, max_num_batched_tokens=8192, exact=True)
+    assert 2**30 < create().ops.workspace_bytes(work) < 1.1 * 2**30

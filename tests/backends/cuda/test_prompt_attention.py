@@ -66,7 +66,7 @@ def test_long_chunks_read_copies_of_their_keys(run, segment):
     constants = {
         "gathered.takes": lambda *_: True,
         "gathered._MOST_PAGED": 30,
-        "gathered._SEGMENT_BYTES": segment * 2 * 2 * 64 * 2,
+        "gathered.SEGMENT_BYTES": segment * 2 * 2 * 64 * 2,
     }
     assert "_attend_dense" in run(
         partial(ragged.attention, layer=Grouped(4, 2, 64), call=Call(CHUNKS, (3, 2))), constants

@@ -130,7 +130,7 @@ def test_drafting_up_to_the_end_of_the_context(start, plain, tiny_oracle, drafts
 @pytest.mark.parametrize(("k", "sizes"), [(2, [3, 6, 9]), (4, [5, 10]), (6, [7, 14])])
 def test_sizes_that_are_no_multiple_of_a_step_are_adjusted(start, plain, caplog, k, sizes):
     caplog.set_level(logging.INFO)
-    llm = start(k=k, sanitize=k == 2, graph_config={"capture_sizes": [1, 2, 4, 8]})
+    llm = start(k=k, sanitize=k == 2, graph_config={"mode": "full_decode_only", "capture_sizes": [1, 2, 4, 8]})
     for prompts in (PROMPTS[:1], PROMPTS):
         params = greedy(8, logit_bias=FEW)
         assert token_ids(llm.generate(prompts, params)) == token_ids(plain.generate(prompts, params))
@@ -145,7 +145,8 @@ def test_34_sizes_use_the_buffers_of_the_largest_alone(start, backend_name):
         return {name: (each.tensor.data_ptr(), each.tensor.nbytes) for name, each in registry.buffers.items()}
 
     def with_sizes(sizes):
-        options = {"max_num_seqs": 34, "max_model_len": 32, "graph_config": {"capture_sizes": sizes}}
+        graphs = {"mode": "full_decode_only", "capture_sizes": sizes}
+        options = {"max_num_seqs": 34, "max_model_len": 32, "graph_config": graphs}
         llm = start(k=2, backend=backend_with(backend_name, lazy_capture=True), **options)
         registry = worker_of(llm).registry
         tables = vars(worker_of(llm).runner.step.drafter)

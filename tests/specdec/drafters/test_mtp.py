@@ -73,9 +73,8 @@ def test_draft_logits_after_rejections_chunks_and_preemptions(
 
 
 def test_all_draft_steps_are_one_graph_on_the_buffers_that_ngram_uses(make_llm, target):
-    llm, ngram = (
-        make_llm(target, sanitize=False, speculative_config=drafting(5, method=method)) for method in ("mtp", "ngram")
-    )
+    options = {"sanitize": False, "graph_config": {"mode": "full_decode_only"}}
+    llm, ngram = (make_llm(target, speculative_config=drafting(5, method=each), **options) for each in ("mtp", "ngram"))
     llm.generate(random_prompts([5]), greedy(9))
     assert llm.stats()["graph_replays"] == 2 * llm.stats()["decode_steps"] > 0
     assert llm.stats()["static_buffer_bytes"] == ngram.stats()["static_buffer_bytes"]

@@ -110,7 +110,7 @@ def test_piecewise_graphs_are_cut_at_latent_attention(make_llm, made, backend_na
     before = llm.stats()["decode_steps"]
     outputs = llm.generate(random_prompts([14]), greedy(5, logprobs=5))
     assert_exact(oracle(folder), outputs)
-    assert len(calls) == 2 * (1 + llm.stats()["decode_steps"] - before)
+    assert sum(batch.width == 1 for *_, batch, _ in calls) == 2 * (llm.stats()["decode_steps"] - before)
     assert llm.stats()["eager_decode_steps"] == 0
 
 

@@ -107,7 +107,7 @@ def test_the_largest_pass_fills_the_buffers_to_their_end(make_llm, seeing, mode)
     folder, oracle = seeing("qwen3_vl")
     llm = make_llm(folder, max_num_seqs=3, max_num_batched_tokens=24, graph_config={"mode": mode})
     spec = worker_of(llm).registry.buffers["mrope_positions"].spec
-    assert (spec.shape, spec.dim, spec.per_token) == ((3, 27), -1, True)
+    assert (spec.shape, spec.dim, spec.per_token) == ((3, 24 if worker_of(llm).runner.packer.ragged else 27), -1, True)
     padded = [prompt((3, 3)), prompt((2, 4)), prompt((2, 3), 1)]  # to a rectangle of 3 by 9
     for prompts in ([prompt((5, 6), 1)], [prompt((3, 4)), prompt((4, 3))], padded):
         oracle.check(prompts, llm.generate(prompts, greedy(2, logprobs=3)))

@@ -6,7 +6,16 @@ import pytest
 import torch
 
 from hal import GraphType
-from tests.support.engine import backend_with, cache_of, engine_of, greedy, step_of, use_script, worker_of
+from tests.support.engine import (
+    backend_with,
+    cache_of,
+    decode_graphs,
+    engine_of,
+    greedy,
+    step_of,
+    use_script,
+    worker_of,
+)
 from tests.support.models import assert_greedy, make_model, oracle, random_prompts, token_ids
 
 
@@ -53,7 +62,8 @@ def test_capture_leaves_no_trace(make_llm, tiny, tiny_draft, backend_name):
         tiny, backend=backend_with(backend_name, lazy_capture=False), graph_config={"mode": "full"}, **options
     )
     slots = step_of(llm).slots
-    assert llm.stats()["graphs"] == {"target": 2, "draft": 2, "prefill": 2}
+    assert decode_graphs(llm) == {"target": 2, "draft": 2}
+    assert llm.stats()["graphs"]["prefill"]
     assert not cache_of(llm)[:, slots.block_size :].any()
     assert not slots.tokens[1:].any()
     assert not slots.sampling.counts.any()
@@ -75,7 +85,9 @@ def test_replays_write_the_cache_that_eager_steps_do(make_llm, tiny, tiny_oracle
 def test_full_mode_reads_every_chunk_in_a_graph(make_llm, tiny, tiny_oracle):
     llm = make_llm(tiny, graph_config={"mode": "FULL", "max_capture_size": 32})
     assert_right(tiny_oracle, llm.generate(random_prompts([1, 8, 9, 100]), greedy(1)))
-    assert (llm.stats()["graph_replays"], llm.stats()["decode_steps"]) == (1 + 1 + 1 + 4, 0)
+    stats = llm.stats()
+    assert stats["graph_replays"] == stats["target_passes"] >= 4
+    assert stats["eager_passes"] == stats["decode_steps"] == 0
 
 
 def test_an_op_that_cannot_be_captured_makes_graphs_piecewise(make_llm, tiny, tiny_draft, tiny_oracle, backend_name):
@@ -98,7 +110,8 @@ def test_a_prompt_as_wide_as_a_verify_pass_is_still_a_prompt(make_llm, tiny, tin
         max_num_seqs=4,
     )
     assert_right(tiny_oracle, llm.generate(random_prompts([3, 4, 5, 20, 4, 4]), greedy(1)))
-    assert llm.stats()["graph_replays"] == llm.stats()["decode_steps"] == 0
+    assert llm.stats()["decode_steps"] == 0
+    assert llm.stats()["graph_replays"] == llm.stats()["target_passes"] - llm.stats()["eager_passes"]
     assert_right(tiny_oracle, llm.generate(random_prompts([3, 4, 5, 20, 4, 4], seed=1), greedy(7)))
 
 
@@ -140,7 +153,8 @@ def test_the_default_plan_covers_every_batch_and_then_stops_growing(make_llm, ti
     before = llm.stats()
     llm.generate(random_prompts(range(1, 60)), [greedy(1 + at % 9) for at in range(59)])
     after = llm.stats()
-    assert after["graphs"] == before["graphs"] == {"target": 9, "draft": 9}
+    assert after["graphs"] == before["graphs"]
+    assert decode_graphs(llm) == {"target": 9, "draft": 9}
     assert (after["eager_decode_steps"], after["static_buffer_bytes"]) == (0, before["static_buffer_bytes"])
     assert len(worker_of(llm).registry.params(GraphType.DRAFT)) == 9
 
@@ -161,4 +175,4 @@ def test_one_graph_serves_contexts_of_any_length(make_llm, tmp_path):
     llm, model = make_llm(folder, graph_config={"capture_sizes": [1]}), oracle(folder)
     for prompt in random_prompts([1, 17, 2, 300, 5]):
         assert_right(model, llm.generate(prompt, greedy(3)))
-    assert llm.stats()["graphs"] == {"target": 1}
+    assert decode_graphs(llm) == {"target": 1}
