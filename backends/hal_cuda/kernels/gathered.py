@@ -24,7 +24,7 @@ def attention(card: Card, queries: Tensor, cache: KVCache, batch: Batch, spans: 
     segment = max(1, SEGMENT_BYTES // (2 * cache.keys[0, 0].numel() * queries.itemsize))
     tables = batch.block_table.contiguous()
     for request, chunk in gather.long_chunks(batch, spans.host, _MOST_PAGED).items():
-        length = chunk.past + chunk.count
+        length = chunk.past + chunk.tokens
         for low in range(0, length, segment):
             high = min(low + segment, length)
             copies = (gather.by_index(card, each, tables[request], low, high) for each in (cache.keys, cache.values))
