@@ -43,7 +43,7 @@ class RequestOutput:
         return sum(output.accepted_tokens for output in self.outputs)
 
 
-@dataclass(frozen=True)
+@dataclass  # not frozen, which would triple the cost of making one for each request in each step
 class Delta:
     """What one step added to one sample. `text` never splits a character or shows part of a stop string."""
 

@@ -162,11 +162,12 @@ class Engine:
             request.scores += result.scores[:added]
         self._counters.generated_tokens += added
         if scheduled.decoding and added:
-            drafted = min(result.drafted, request.limit - before - 1)  # drafts past the limit never had a chance
-            request.drafted += drafted
-            request.accepted += added - 1
             request.decode_steps += 1
-            self._counters.count_draft(drafted, added - 1)
+            if result.drafted:
+                drafted = min(result.drafted, request.limit - before - 1)  # drafts past the limit never had a chance
+                request.drafted += drafted
+                request.accepted += added - 1
+                self._counters.count_draft(drafted, added - 1)
         if result.non_finite:
             self._distrust(scheduled)
         else:

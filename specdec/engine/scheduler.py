@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from dataclasses import dataclass, field
 from itertools import islice
+from operator import itemgetter
 
 from specdec.engine.cache import CacheManager
 from specdec.engine.cuts import Cutter
@@ -101,7 +102,7 @@ class Scheduler:
         if self.cache.windows:
             for placement in self.running.values():
                 self.cache.slide(placement)
-        reading = []
+        reading, decoding = [], []
         for request, placement in list(self.running.items()):
             if request.placement is not placement:  # an older one has just preempted it
                 break
@@ -111,8 +112,12 @@ class Scheduler:
             # Each pass in flight adds at least one token.
             elif (length := len(request.tokens)) + len(placement.queued) < request.limit:
                 furthest = length + sum(placement.queued)
-                if self._reserve(request, placement, furthest + depth, schedule):
-                    self._decode(request, placement, furthest - 1, schedule)
+                end = furthest + depth
+                if end <= placement.table.room or self._reserve(request, placement, end, schedule):
+                    decoding.append((furthest - 1, request, placement))
+        # A device starts on requests in order, and a long context that started last would end long after the rest.
+        for start, request, placement in sorted(decoding, key=itemgetter(0), reverse=True):
+            self._decode(request, placement, start, schedule)
 
         budget = self._token_budget - (1 + depth) * len(plan.decode_slots)
         if plan.decode_slots and prompt_tokens is not None:

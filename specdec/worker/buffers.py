@@ -61,7 +61,7 @@ class Results:
 
     def read(self) -> list[SlotResult]:
         """On the host. A request's tokens end before the first whose logits were not finite."""
-        results = [SlotResult(rest[:committed], drafted) for committed, drafted, *rest in self.rows.tolist()]
+        results = [SlotResult(row[2 : 2 + row[0]], row[1]) for row in self.rows.tolist()]
         if not math.isfinite(self.logit_sums.sum()):
             for result, sums in zip(results, self.logit_sums.tolist(), strict=True):
                 finite = len(list(takewhile(math.isfinite, sums)))
