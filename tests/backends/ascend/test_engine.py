@@ -138,6 +138,7 @@ def test_the_host_queues_a_step_ahead_of_one_with_no_drafts(target, plain, start
     monkeypatch.setattr(Runner, "submit", lambda self, plan: events.append(plan.depth) or submit(self, plan))
     monkeypatch.setattr(QueuedStep, "result", lambda self: events.append("read") or result(self))
     llm = start("draft_model" if any(depths) else None, "auto")
+    events.clear()  # of the warm-up
     assert_plain(llm, plain)
     unread, ahead = [], 0
     for event in events:
