@@ -88,8 +88,8 @@ def main(architecture):
     ops.exact().attention(empty(4, 32, 128), cache, batch, 0.1)
     prompts(ops, cache, latents)
     ops.exact().linear(empty(300, 2048), hal.Linear(layer.weight, gated=True))
-    chosen, shares = empty(70, 2, dtype=torch.int32), empty(70, 2, dtype=torch.float32)
-    ops.experts(empty(70, 2048), hal.Experts(empty(4, 1536, 2048), empty(4, 2048, 768)), chosen, shares)
+    chosen, shares = empty(20, 2, dtype=torch.int32), empty(20, 2, dtype=torch.float32)
+    ops.experts(empty(20, 2048), hal.Experts(empty(4, 1536, 2048), empty(4, 2048, 768)), chosen, shares)
     if architecture != 90:  # The other kernels are the same on every card.
         return
     ops.swiglu(ops.rms_norm(empty(4, 2048), norm))

@@ -30,19 +30,19 @@ sys.stdin.read()
 
 def before_next_decode(monkeypatch, action):
     """On rank 0, after the others were sent the step and before its first collective."""
-    decode = Runner._decode
+    decode = Runner._write_decodes
 
     def once(*args):
-        monkeypatch.setattr(Runner, "_decode", decode)
+        monkeypatch.setattr(Runner, "_write_decodes", decode)
         action()
         return decode(*args)
 
-    monkeypatch.setattr(Runner, "_decode", once)
+    monkeypatch.setattr(Runner, "_write_decodes", once)
 
 
 def test_ranks_stay_in_step_until_the_llm_is_collected(tiny, tiny_draft, tiny_oracle, monkeypatch):
     # The depth follows rank 0's clock, and rank 0 alone finds room for only 20 blocks.
-    monkeypatch.setattr(MemoryBudget, "_blocks", lambda self, weights: 20)
+    monkeypatch.setattr(MemoryBudget, "_sizes", lambda self, free: (20, 0))
     options = OPTIONS | {"dtype": "float32", "speculative_config": {"model": tiny_draft}, "block_size": 4}
     llm = LLM(tiny, tensor_parallel_size=2, **options)
     (worker,) = workers()
