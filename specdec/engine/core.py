@@ -26,6 +26,7 @@ class _Submitted:
     schedule: Schedule
     began: float  # by `time.perf_counter`
     wait: Callable[[], StepResult]
+    launch_seconds: float  # that the host took to queue it
 
 
 class Engine:
@@ -38,7 +39,7 @@ class Engine:
         self.executor, self.spec = executor, executor.spec
         floors, most = {depth: each.weight_bytes for depth, each in self.spec.depths.items()}, max(self.spec.depths)
         self._chooser, self._last_done = DepthChooser(floors, self.spec.first_depth), 0.0
-        self._pacer = Pacer(retimes=len(floors) > 1)
+        self._pacer = Pacer(self.spec.token_budget, retimes=len(floors) > 1)
         self._counters = Counters(drafted_per_position=[0] * most, accepted_per_position=[0] * most)
         self._watch_acceptance = most > 0 and self.spec.expects_acceptance
         self._lock, self._busy, self._closed = threading.RLock(), False, False
@@ -75,7 +76,8 @@ class Engine:
             self._counters.prefix_cache_hit_tokens += schedule.cached_tokens
             step = None
             if schedule.scheduled:
-                step = _Submitted(schedule, time.perf_counter(), self.executor.submit(schedule.plan))
+                began, wait = time.perf_counter(), self.executor.submit(schedule.plan)
+                step = _Submitted(schedule, began, wait, time.perf_counter() - began)
             earlier, self._in_flight = self._in_flight, None
             if self.spec.overlap or (self.spec.overlap_undrafted and not schedule.plan.depth):
                 step, self._in_flight = None, step
@@ -135,7 +137,8 @@ class Engine:
         seconds = None if plan.prefills or held_up or result.captured else self._last_done - began
         if plan.prefills:
             tokens = sum(chunk.count for chunk in plan.prefills)
-            self._pacer.read(tokens, self._last_done - began, mixed=bool(plan.decode_slots))
+            # A pass that waits on the host is nearly over by the time that the step before it is read.
+            self._pacer.read(tokens, max(self._last_done - began, step.launch_seconds), mixed=bool(plan.decode_slots))
         elif seconds is not None and not plan.catch_ups:
             self._pacer.decoded(seconds)
         if plan.decode_slots and len(self.spec.depths) > 1:

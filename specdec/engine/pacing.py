@@ -16,8 +16,8 @@ class Pacer:
     Unless `retimes`, for the choice of depth, it does that only once.
     """
 
-    def __init__(self, retimes: bool) -> None:
-        self._retimes = retimes
+    def __init__(self, token_budget: int, retimes: bool) -> None:
+        self._token_budget, self._retimes = token_budget, retimes
         self._decode_seconds: deque[float] = deque(maxlen=5)
         self._token_seconds: float | None = None  # a whole step's time, over its prompt tokens
         self._untimed = 0  # mixed steps since a decode step was timed
@@ -35,8 +35,8 @@ class Pacer:
 
     def read(self, tokens: int, seconds: float, mixed: bool) -> None:
         """A step that read prompts. A short one is mostly overhead, so it counts only if it was the faster."""
-        rate, allowance = seconds / tokens, self._allowance()
-        if self._token_seconds is None or rate < self._token_seconds or 2 * tokens >= (allowance or 0):
+        rate, full = seconds / tokens, min(self._allowance() or 0, self._token_budget)
+        if self._token_seconds is None or rate < self._token_seconds or 2 * tokens >= full:
             self._token_seconds = rate
         self._untimed += mixed and (self._retimes or not self._decode_seconds)
 

@@ -21,15 +21,15 @@ def unpaced():
     """Here the pacer is as users have it."""
 
 
-def paced(decode_seconds, token_seconds, retimes=False):
-    pacer = Pacer(retimes)
+def paced(decode_seconds, token_seconds):
+    pacer = Pacer(2048, retimes=False)
     pacer.read(1024, 1024 * token_seconds, mixed=False)
     pacer.decoded(decode_seconds)
     return pacer
 
 
 def test_there_is_no_limit_before_a_prompt_has_been_timed():
-    pacer = Pacer(retimes=False)
+    pacer = Pacer(2048, retimes=False)
     pacer.decoded(0.01)
     assert pacer.prompt_tokens() is None
 
@@ -57,9 +57,15 @@ def test_a_short_chunk_does_not_narrow_it_and_a_full_one_does():
     assert pacer.prompt_tokens() == 64
 
 
+def test_a_chunk_that_fills_the_budget_corrects_any_share():
+    pacer = paced(1 / 64, 1 / 2**20)
+    pacer.read(2000, 2000 / 1024, mixed=True)
+    assert pacer.prompt_tokens() == 128
+
+
 @pytest.mark.parametrize(("retimes", "held"), [(False, [2]), (True, [2, 35, 68])])
 def test_under_constant_arrivals_prompts_wait_for_a_decode_step_to_be_timed(retimes, held):
-    pacer, steps = Pacer(retimes), []
+    pacer, steps = Pacer(2048, retimes), []
     for step in range(100):
         if pacer.prompt_tokens() == 0:
             steps.append(step)
@@ -76,6 +82,7 @@ class Clocked:
         self.spec = spec_of(depths, overlap=overlap, num_blocks=4096, max_model_len=8192, token_budget=2048)
         self.spec.depths.update({depth: Depth(weight_bytes=10 + depth, graphed_requests=0) for depth in depths})
         self.now, self.busy_until, self.right, self.plans, self.prompts = 0.0, 0.0, False, [], {}
+        self.host_bound = False
         monkeypatch.setattr(core, "time", SimpleNamespace(perf_counter=lambda: self.now))
         self.engine = core.Engine(self)
 
@@ -89,6 +96,8 @@ class Clocked:
         self.prompts |= {each.slot: len(each.tokens) for each in plan.admissions}
         seconds = STEP * (1 + plan.depth / 10) + TOKEN * sum(chunk.count for chunk in plan.prefills)
         until = self.busy_until = max(self.now, self.busy_until) + seconds
+        if self.host_bound and plan.prefills:
+            self.now = until - TOKEN
         results = {slot: SlotResult([5] * (1 + self.right * plan.depth), plan.depth) for slot in plan.decode_slots}
         for chunk in plan.prefills:
             results[chunk.slot] = SlotResult([5] * (chunk.start + chunk.count == self.prompts[chunk.slot]))
@@ -116,6 +125,17 @@ def test_a_long_prompt_does_not_freeze_a_stream_and_is_not_slowed_when_alone(mon
     while not alone.finish_reason:
         device.engine.step()
     assert [plan.prefills[0].count for plan in device.plans[before:]] == [2048, 2048, 1904]
+
+
+def test_a_pass_that_waits_on_the_host_is_not_taken_for_a_fast_one(monkeypatch):
+    device = Clocked(monkeypatch, overlap=True)
+    device.add(400, 40)
+    for step in range(12):
+        device.host_bound = step == 5
+        if step in (5, 10):
+            device.add(300 if step == 5 else 6000, 1)
+        device.engine.step()
+    assert TOKEN * device.plans[10].prefills[0].count <= 8 * STEP
 
 
 @pytest.mark.parametrize("overlap", [False, True])
