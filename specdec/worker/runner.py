@@ -61,7 +61,7 @@ class Runner:
             for slot, snapshot in plan.snapshots:
                 for caches in self.step.caches:
                     caches.save(slot, snapshot)
-            if self.step.images:
+            if self.step.images and plan.prefills:  # a step with none may only be holding a prompt back
                 self.step.images.release(plan.prefills)
             return QueuedStep(passes, self._backend.fence(), depth, self._registry.captures != captures)
 

@@ -1,5 +1,6 @@
 """Vision models in a running engine, against transformers' cache-free forward."""
 
+import itertools
 import json
 import pickle
 import random
@@ -8,6 +9,7 @@ import shutil
 import pytest
 from safetensors.torch import load_file, save_file
 
+from specdec.engine.pacing import Pacer
 from specdec.engine.prompt_image import PromptImage, position_shift
 from specdec.models.vision.tower import Tower
 from specdec.worker.image_feed import positions
@@ -139,6 +141,14 @@ def test_an_image_is_encoded_once_and_then_forgotten(make_llm, seeing, encodings
     assert (len(encodings), step_of(llm).images.encoded) == (1, {})
     llm.generate(given, greedy(2))
     assert len(encodings) == 1, "the prefix cache holds all of it"
+
+
+def test_a_half_read_image_is_kept_while_its_prompt_is_held_back(make_llm, seeing, encodings, monkeypatch):
+    shares = itertools.cycle([8, 0])
+    monkeypatch.setattr(Pacer, "prompt_tokens", lambda _: next(shares))
+    llm = make_llm(seeing()[0], max_num_batched_tokens=9, **EAGER)
+    llm.generate([{"prompt_token_ids": [1, 2]}, prompt(1, (5, 6), 5)], [greedy(20), greedy(2)])
+    assert len(encodings) == 1
 
 
 @pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_5"])
