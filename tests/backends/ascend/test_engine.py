@@ -118,7 +118,7 @@ def test_every_attention_call_gets_exact_lengths_for_one_wait_a_step(npu, start,
     for step in range(9):
         seen.clear()
         npu.waits.clear()
-        rows = [*known, 2, 2]  # padding is a request of two tokens
+        rows = [*sorted(known, reverse=True), 2, 2]  # padding is a request of two tokens
         for delta in (next(deltas), next(deltas)):
             known[delta.prompt_index] += len(delta.token_ids)
             gains.add(len(delta.token_ids))

@@ -114,7 +114,7 @@ def test_closing_a_stream_frees_its_blocks_and_spares_its_neighbour(make_llm, ti
     assert_greedy(tiny_oracle, output.prompt_token_ids, output.outputs[0].token_ids)
 
 
-@pytest.mark.parametrize("moment", ["_reserve", "_prefill", "complete"])
+@pytest.mark.parametrize("moment", ["_decode", "_prefill", "complete"])
 def test_an_abandoned_stream_may_be_collected_in_the_middle_of_a_step(make_llm, tiny, tiny_oracle, monkeypatch, moment):
     llm, (first, second) = make_llm(tiny, **SMALL), random_prompts([9, 5])
     abandoned, original = [llm.stream(first, greedy(20))], getattr(Scheduler, moment)
