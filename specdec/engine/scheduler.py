@@ -48,6 +48,8 @@ class Scheduler:
         self._slots = list(range(spec.max_num_seqs, 0, -1))
         self._catches_up = self._needs.catch_up is not CatchUp.NOTHING
         self._skips = self._needs.catch_up is CatchUp.SKIPPED_TOKENS
+        self._block_size = spec.block_size
+        self._holds_window = self._skips and any(group.drafter and group.window for group in spec.cache_groups)
         store = self.cache.snapshots
         self._cutter = Cutter(store, self.cache.hasher, spec.block_size) if store else None
 
@@ -153,11 +155,19 @@ class Scheduler:
         schedule.scheduled.append(Scheduled(request, placement, True, True))
         plan.decode_slots.append(placement.slot)
         plan.decode_starts.append(start)
-        if placement.idled and plan.depth and self._catches_up:
+        if placement.idled and self._catches_up and (plan.depth or self._must_move_on(placement, start)):
             count = self._unread(request, placement)
             plan.catch_ups.append(Chunk(placement.slot, start - count, count))
+            if not plan.depth:
+                placement.drafter_read = start
         placement.idled = not plan.depth
         placement.queued.append(1 + plan.depth)
+
+    def _must_move_on(self, placement: Placement, start: int) -> bool:
+        """A resting draft model's window stands still. When blocks run short, reading on is cheaper than preempting."""
+        if not self._holds_window:
+            return False
+        return start - placement.drafter_read >= self._block_size and self.cache.free_blocks <= len(self.running)
 
     def _unread(self, request: Request, placement: Placement) -> int:
         return _read_end(request, placement) - placement.drafter_read + self._needs.lag if self._skips else 1

@@ -75,6 +75,11 @@ def test_a_resting_draft_model_holds_back_only_its_own_group():
     assert max(held(request)) <= 4
 
 
-def test_a_draft_model_that_rests_until_the_pool_is_full_starts_again():
-    rig = Rig(cache_groups=(CacheGroup(8, drafter=True),), cache_needs=DRAFT_MODEL, num_blocks=6)
-    assert rig.run(range(10), outputs=60)["preemptions"]
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("requests", [1, 3])
+def test_a_resting_draft_model_reads_on_when_blocks_run_short(requests, overlap):
+    groups = (CacheGroup(8, drafter=True),)
+    rig = Rig(cache_groups=groups, cache_needs=DRAFT_MODEL, num_blocks=6 * requests, overlap=overlap)
+    for number in range(requests):
+        rig.add([number] * (10 + number), outputs=200)
+    assert rig.finish()["preemptions"] == 0
