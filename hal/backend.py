@@ -58,6 +58,7 @@ class Workload:
     # What the kernels hold while they run. The defaults are the reference's, which works on wide copies.
     sampler_bytes: int = field(default=32, compare=False)  # for each logit
     wide_activations: bool = field(default=True, compare=False)
+    prompt_graph_tokens: int | None = field(default=None, compare=False)  # the most in a graph that reads prompts
     # These it can only accept or refuse.
     attention_shapes: tuple[tuple[int, int, int], ...]  # (heads, KV heads, head size) of `attention` calls, if any
     graphs_per_size: int  # recordings: each piece of a piecewise graph counts
@@ -65,6 +66,7 @@ class Workload:
     # Each (heads, latent size, turned key size) of `latent_attention`, and how many of those calls have it.
     latent_calls: tuple[tuple[tuple[int, int, int], int], ...] = ()
     max_num_batched_tokens: int = field(default=0, compare=False)
+    state_size: int = field(default=0, compare=False)  # the largest state, key or value size of a recurrent op
     exact: bool = field(default=False, compare=False)  # the ops will be those of `Ops.exact`
 
 

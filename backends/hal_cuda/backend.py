@@ -11,10 +11,11 @@ import hal
 from hal_cuda.graphs import Pool
 from hal_cuda.kernels.card import Card
 from hal_cuda.kernels.disk import check_cached_kernels
-from hal_cuda.ops import CudaOps
+from hal_cuda.ops import CudaOps, has_prompt_kernels
 
 _LARGE_CARD_BYTES = 40 * 10**9
 _SAMPLER_BYTES = 8  # a float32 score, and the same with noise
+_REFERENCE_GRAPH_TOKENS = 128  # in a graph, the reference pads every chunk to the whole pass
 
 
 class CudaBackend(hal.Backend):
@@ -34,6 +35,8 @@ class CudaBackend(hal.Backend):
         self._pool: Pool | None = None
 
     def settle(self, workload: hal.Workload) -> hal.Workload:
+        if not has_prompt_kernels(workload):
+            workload = replace(workload, prompt_graph_tokens=_REFERENCE_GRAPH_TOKENS)
         if workload.dtype == torch.float64:  # which runs on the reference
             return workload
         workspace = self._kernels.workspace_bytes(workload)

@@ -30,10 +30,21 @@ from hal_cuda.kernels import (
     route,
     rowwise,
     sampling,
+    scans,
 )
 from hal_cuda.kernels.card import Card
 from hal_cuda.kernels.pieces import Share
 from hal_cuda.recurrent_ops import RecurrentOps
+
+
+def has_prompt_kernels(workload: Workload) -> bool:
+    """Whether no ragged call falls to the reference."""
+    return (
+        workload.dtype != torch.float64
+        and workload.state_size <= scans.MAX_STATE_SIZE
+        and all(size <= attention.MAX_HEAD_SIZE for _, _, size in workload.attention_shapes)
+        and all(latent.takes(size, turned, workload.dtype) for (_, size, turned), _ in workload.latent_calls)
+    )
 
 
 class CudaOps(RecurrentOps):

@@ -232,7 +232,7 @@ class Ops:
         and `kept` is each request's whole count.
         """
         if spans:
-            return ragged.recur(partial(recurrent.conv, layer=layer, state=state, slots=slots, kept=kept), spans, x)
+            return ragged.recur(partial(recurrent.conv, layer=layer, state=state), spans, slots, kept, x)
         return recurrent.conv(x, layer, state, slots, kept)
 
     def selective_scan(
@@ -252,13 +252,8 @@ class Ops:
         `selection` is (tokens, [low-rank step ; B ; C]), before their norms. See `conv` for the others.
         """
         if spans:
-            return ragged.recur(
-                partial(recurrent.selective_scan, layer=layer, state=state, slots=slots, kept=kept),
-                spans,
-                x,
-                gate,
-                selection,
-            )
+            scan = partial(recurrent.selective_scan, layer=layer, state=state)
+            return ragged.recur(scan, spans, slots, kept, x, gate, selection)
         return recurrent.selective_scan(x, gate, selection, layer, state, slots, kept)
 
     def gated_delta(
@@ -280,9 +275,8 @@ class Ops:
         the others.
         """
         if spans:
-            return ragged.recur(
-                partial(recurrent.gated_delta, layer=layer, state=state, slots=slots, kept=kept), spans, qkv, gates
-            )
+            rule = partial(recurrent.gated_delta, layer=layer, state=state)
+            return ragged.recur(rule, spans, slots, kept, qkv, gates)
         return recurrent.gated_delta(qkv, gates, layer, state, slots, kept)
 
     def route(self, x: Tensor, router: Router) -> tuple[Tensor, Tensor]:

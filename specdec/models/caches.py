@@ -14,6 +14,7 @@ class CacheSpec:
     token_bytes: int = 0  # of the paged cache, for each token
     window: int | None = None  # it reads only this many of the latest tokens
     state_bytes: int = 0  # of recurrent state, for each request
+    state_size: int = 0  # the longer side of one head's or channel's state
     pending_bytes: int = 0  # for each token of a verify pass, held until its drafts are accepted
     attention_op: str | None = None  # the op that reads the paged cache, once a pass
     attention_shape: tuple[int, int, int] | None = None  # heads, KV heads and head size, if that op is `attention`

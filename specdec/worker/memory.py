@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 _SHORTEST_CONTEXT = 256  # a default context is cut to fit memory, but not below this
 _BYTES_PER_GRAPH = 2**21
 _FEWEST_SNAPSHOTS = 16  # of recurrent state, if memory allows
-_SNAPSHOT_SHARE = 1 / 8  # the most of the cache's memory that they take
+_SNAPSHOT_SHARE = 1 / 8  # the most that they take of the memory that is free for the cache
 
 
 class MemoryBudget:

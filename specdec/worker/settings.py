@@ -101,8 +101,8 @@ def settle(
     token_budget = config.max_num_batched_tokens or max(
         capabilities.max_num_batched_tokens, max_num_seqs * (1 + spec.depth)
     )
-    for_prompts = partial(_prompt_graphs, mode, graphs, ragged, token_budget)
-    prompted = for_prompts(max_model_len, max_num_seqs, depths)
+    for_prompts = partial(_prompt_graphs, mode, graphs, ragged)
+    prompted = for_prompts(token_budget, max_model_len, max_num_seqs, depths)
     sizes = graphs.capture_sizes or hal.CapturePlan.covering(max_num_seqs).sizes
     shapes = [layer.attention_shape for layer in target.specs + drafter.specs if layer.attention_shape]
     recorded = [layer for layer in calls if mode != "piecewise" and layer.attention_op not in eager]
@@ -119,6 +119,7 @@ def settle(
         attention_calls_per_size=len(recorded),
         latent_calls=tuple((shape, sum(each.latent_shape == shape for each in recorded)) for shape in sorted(latent)),
         max_num_batched_tokens=token_budget,
+        state_size=max((layer.state_size for layer in target.specs + drafter.specs), default=0),
         exact=config.exact,
     )
     work = backend.settle(asked)
@@ -130,7 +131,8 @@ def settle(
     depths = sorted({min(depth, work.draft_tokens) for depth in depths})
     max_num_seqs = _max_num_seqs(work, token_budget, 1 + depths[0])
     plans = _plans(mode, graphs, max_num_seqs, token_budget, depths, fewer=warm_up)
-    prompted = for_prompts(work.max_model_len, max_num_seqs, sorted(plans))
+    graphed_tokens = min(token_budget, work.prompt_graph_tokens or token_budget)
+    prompted = for_prompts(graphed_tokens, work.max_model_len, max_num_seqs, sorted(plans))
     if depths[-1] and not max(plans):
         log.warning("Nothing is drafted: max_num_batched_tokens or max_capture_size leaves no room for a draft.")
     if work.graph_sizes < asked.graph_sizes:

@@ -26,6 +26,7 @@ class Recurrent(Mixer):
         item, wide = weights.context.dtype.itemsize, weights.context.wide.itemsize
         self.cache_spec = CacheSpec(
             state_bytes=(taps - 1) * channels * item + math.prod(state_shape) * wide,
+            state_size=max(state_shape[1:]),
             pending_bytes=4 * channels * item,  # the convolution's inputs and the scan's
         )
         self.activations = 8 * channels  # those, the gates, and what a chunked scan works in

@@ -99,3 +99,21 @@ def test_graphs_share_a_pool_that_closing_gives_back(backend):
         graph.close()
     backend.close()
     assert torch.cuda.memory_reserved() - before < size
+
+
+@pytest.mark.parametrize(
+    ("changes", "served"),
+    [
+        ({"attention_shapes": ((8, 2, 256),), "state_size": 128, "latent_calls": (((8, 512, 64), 1),)}, True),
+        ({"dtype": torch.float64}, False),
+        ({"attention_shapes": ((8, 2, 512),)}, False),
+        ({"state_size": 256}, False),
+        ({"latent_calls": (((8, 1024, 64), 1),)}, False),
+    ],
+)
+def test_which_workloads_have_prompt_kernels(create, changes, served):
+    from hal_cuda.ops import has_prompt_kernels
+
+    sizes = {"block_size": 16, "draft_tokens": 0, "max_model_len": 64, "max_num_seqs": 1, "graph_sizes": 0}
+    calls = {"attention_shapes": (), "graphs_per_size": 0, "attention_calls_per_size": 0}
+    assert has_prompt_kernels(hal.Workload(**{"dtype": torch.bfloat16} | sizes | calls | changes)) is served

@@ -1,5 +1,7 @@
 """Mixed passes, preemption and shared prefixes change no token and no draft, for any kind of model or drafter."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -89,6 +91,15 @@ def test_a_large_pass_runs_eagerly_and_is_counted(make_ragged, tiny):
     assert (llm.stats()["target_passes"], llm.stats()["eager_decode_steps"]) == (6, 0)
 
 
+def test_a_backend_may_keep_prompt_graphs_small(make_llm, tiny):
+    backend = traffic.ragged_backend(False)
+    backend.settle = lambda work: replace(work, prompt_graph_tokens=32)
+    llm = make_llm(tiny, backend=backend, enable_prefix_caching=False)
+    for length, eager in ((32, 0), (33, 1)):
+        llm.generate(random_prompts([length]), greedy(2))
+        assert llm.stats()["eager_passes"] == eager
+
+
 @pytest.mark.parametrize("name", ["eagle3", "jamba-draft"])
 def test_after_a_warm_up_nothing_is_captured_and_nothing_is_left_over(make_llm, make_ragged, tmp_path, name):
     (model, drafter), (prompts, params) = traffic.SETUPS[name](tmp_path), traffic.requests()
@@ -113,3 +124,17 @@ def test_windows_let_a_request_outgrow_the_blocks_that_full_attention_would_need
     (output,) = llm.generate(prompts, greedy(40))
     assert_greedy(oracle(model), output.prompt_token_ids, output.outputs[0].token_ids)
     assert (len(output.outputs[0].token_ids), llm.stats()["preemptions"]) == (40, 0)
+
+
+def test_a_resting_draft_model_that_reads_on_to_free_blocks_still_drafts_right(make_llm, tmp_path, monkeypatch):
+    (model, drafter), prompts = traffic.SETUPS["mistral-draft"](tmp_path), random_prompts([9])
+    drafter |= {"model": model, "num_speculative_tokens": "auto"}
+    llm = make_llm(model, False, speculative_config=drafter, block_size=4, max_model_len=100, num_blocks=8)
+    depths, plans = iter([0] * 60 + [2] * 60), traffic.count_plans(llm)
+    monkeypatch.setattr("specdec.engine.depth.DepthChooser.choose", lambda *_: next(depths))
+    (output,) = llm.generate(prompts, greedy(80))
+    assert_greedy(oracle(model), output.prompt_token_ids, output.outputs[0].token_ids)
+    assert any(plan.catch_ups and not plan.depth for plan in plans)
+    stats = llm.stats()
+    assert stats["preemptions"] == 0
+    assert stats["accepted_tokens"] == stats["drafted_tokens"] > 0
