@@ -46,7 +46,8 @@ def test_plain_decoding_follows_transformers(model):
     assert len({token for tokens in models.token_ids(plain) for token in tokens}) > 2
 
 
-@pytest.mark.parametrize("k", [pytest.param(1, marks=pytest.mark.slow), pytest.param(2, marks=pytest.mark.slow), 3])
+@pytest.mark.slow
+@pytest.mark.parametrize("k", [1, 2, 3])
 def test_batches_of_one_to_nine_are_two_whole_graphs(model, monkeypatch, k):
     folder, reference, plain = model
     drafts, graphs = mtp.watch_drafts(monkeypatch), {"capture_sizes": [size * (1 + k) for size in (1, 4, 9)]}

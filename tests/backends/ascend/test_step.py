@@ -33,6 +33,7 @@ def test_launches_of_a_qwen3_layer_and_of_the_sampler(tmp_path):
         assert 0 < max(widths) < 151_936 / 16
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "changes", "method"),
     [

@@ -24,6 +24,7 @@ def statuses(create, words):
     return {result.name.removeprefix("engine/"): result.status for result in results}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_the_cpu_backend_passes(case):
     result = case.run(cpu)
