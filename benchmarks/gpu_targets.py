@@ -12,7 +12,6 @@ import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
-from itertools import product
 from statistics import harmonic_mean
 from typing import Any
 
@@ -34,7 +33,6 @@ from gpu_kit import (
 
 from specdec import LLM, SamplingParams
 from specdec.bench.peer import Peer
-from specdec.bench.sweep import stream_batch
 from specdec.bench.timing import measure
 from specdec.bench.workload import Item, Workload, synthetic
 from specdec.frontend.preflight import Preflight
@@ -152,8 +150,6 @@ def auto() -> None:
     gc.freeze()  # as `specdec serve` does
     for k, temperature in ((0, 0), ("auto", 0), (0, 4), ("auto", 4), (1, 4), (2, 4), (3, 4), (5, 4)):
         with engine(LLAMA, **drafter(SMALL, k), max_num_seqs=256, max_model_len=512) as llm:
-            for requests, prompt in product((1, 64), (4, 8, 16, 96)):  # compiles the kernels that catch-ups use
-                stream_batch(llm, workload(requests, prompt, 1).items, lambda index, tokens: None)
             cells = []
             for requests in batches:
                 works = [workload(requests, 16, 96, run, temperature=temperature) for run in range(8)]

@@ -47,7 +47,7 @@ def outside_rows_left_alone(queries, cache, batch, *arguments):
 
 
 def offsets_taken_to_start_at_zero(absorbed, turned, cache, batch, scale):
-    spans = replace(batch.spans, offsets=batch.spans.offsets - batch.spans.offsets[0])
+    spans = replace(batch.spans, offsets=batch.spans.offsets - batch.spans.offsets[0], host=None)
     return OPS.latent_attention(absorbed, turned, cache, replace(batch, spans=spans), scale)
 
 
