@@ -18,8 +18,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from hal import KVCache
 from hal_cuda.kernels.attention import Tile
 from hal_cuda.kernels.card import take_turn
-from hal_cuda.kernels.pieces import read_piece, weigh
-from hal_cuda.kernels.ragged import own_piece
+from hal_cuda.kernels.pieces import own_piece, read_piece, weigh
 
 IN_TURN = True  # whether the two attending groups take turns at the tensor cores
 _COPIES = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))  # 16 bytes a thread

@@ -86,6 +86,13 @@ def parts_bytes(card: Card, kv_heads: int, rows: int, size: int) -> int:
 
 
 @triton.jit
+def own_piece(count, together):
+    """This program's piece and KV head. `together` heads go through the list side by side."""
+    program = tl.program_id(0)
+    return program // together % count, program // (together * count) * together + program % together
+
+
+@triton.jit
 def read_piece(table, piece):
     """Its request; the token where that begins in the share, and that token's index in the sequence; the tile's first
     row and the request's count of rows, which is 0 for an unused piece; the range of keys; and the count of splits.

@@ -10,7 +10,7 @@ from torch import Tensor
 from hal import Batch, KVCache, Spans
 from hal_cuda.kernels.attention import Tile
 from hal_cuda.kernels.card import Card, take_turn
-from hal_cuda.kernels.pieces import UNLIMITED, Pieces, Share, parts_bytes, read_piece, weigh
+from hal_cuda.kernels.pieces import UNLIMITED, Pieces, Share, own_piece, parts_bytes, read_piece, weigh
 from hal_cuda.kernels.rope import page_offsets
 
 SPECIALISED_WARPS = False  # whether Hopper runs the kernel in `hopper` in place of this one
@@ -75,13 +75,6 @@ def attention(
     )
     pieces.finish(*parts, out)
     return out.flatten(1)
-
-
-@triton.jit
-def own_piece(count, together):
-    """This program's piece and KV head. `together` heads go through the list side by side."""
-    program = tl.program_id(0)
-    return program // together % count, program // (together * count) * together + program % together
 
 
 @triton.jit
