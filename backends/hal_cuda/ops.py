@@ -20,7 +20,6 @@ from hal_cuda.kernels import (
     attention,
     expanded,
     experts,
-    gathered,
     latent,
     linear,
     lookup,
@@ -60,8 +59,7 @@ class CudaOps(RecurrentOps):
             if workload.exact:
                 needs.append(attention.exact_workspace_bytes(workload.max_num_batched_tokens * heads, size))
                 continue
-            copies = gathered.SEGMENT_BYTES if gathered.takes(card, size, dtype) else 0
-            needs.append(max(ragged.workspace_bytes(card, kv_heads, size), copies))
+            needs.append(ragged.workspace_bytes(card, kv_heads, size))
         needs += [expanded.workspace_bytes(card, size, dtype) for (_, size, _), _ in workload.latent_calls]
         return max(needs)
 
@@ -104,8 +102,6 @@ class CudaOps(RecurrentOps):
             return super().attention(queries, cache, batch, scale, window)
         if not batch.spans or scale <= 0:  # The ragged kernels scale a row's highest score, not each score.
             return attention.attention(self._card, queries, cache, batch, scale, window)
-        if window is None and gathered.takes(self._card, queries.shape[2], queries.dtype):
-            return gathered.attention(self._card, queries, cache, batch, batch.spans, scale)
         return ragged.attention(self._card, queries, cache, batch, batch.spans, scale, window)
 
     @supports("ragged")

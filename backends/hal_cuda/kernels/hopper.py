@@ -1,8 +1,8 @@
 """The kernel of `ragged` for Hopper, in Gluon, where each group of four warps has a job of its own.
 
 One group copies tiles of keys and values from their pages into a ring of buffers. Two others each attend for half of
-the piece's rows, and compute one tile's softmax while the tensor cores add the tile before it. Each buffer has a
-barrier that says it is full, and one that says it is free. Triton's interpreter cannot run this kernel.
+the piece's rows. They take turns at the tensor cores, and compute one tile's softmax while those add the tile before
+it. Each buffer has a barrier that says it is full, and one that says it is free. Triton's interpreter cannot run this.
 """
 
 from triton.experimental import gluon
@@ -20,7 +20,6 @@ from hal_cuda.kernels.attention import Tile
 from hal_cuda.kernels.card import take_turn
 from hal_cuda.kernels.pieces import own_piece, read_piece, weigh
 
-IN_TURN = True  # whether the two attending groups take turns at the tensor cores
 _COPIES = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))  # 16 bytes a thread
 _SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(128, 16))
 
@@ -104,7 +103,7 @@ def _masked(scores, start, first_row, past, window, GROUP: gl.constexpr):
 @gluon.jit
 def _attend(
     rings, turns, staged, pointers, piece, scale, window,
-    HALF: gl.constexpr, HEADS: gl.constexpr, GROUP: gl.constexpr, IN_TURN: gl.constexpr,
+    HALF: gl.constexpr, HEADS: gl.constexpr, GROUP: gl.constexpr,
 ):  # fmt: skip
     """`staged` holds this half's queries, and at the end its results."""
     key_ring, value_ring = rings
@@ -142,13 +141,11 @@ def _attend(
     for tile in range(1, tiles):
         key, value = _filled(key_ring, tile), _filled(value_ring, tile - 1)
         fence_async_shared()
-        if IN_TURN:
-            mbarrier.wait(turns.index(HALF), (tile & 1) ^ HALF)
+        mbarrier.wait(turns.index(HALF), (tile & 1) ^ HALF)
         scoring = warpgroup_mma(staged, key.permute((1, 0)), blank, use_acc=False, is_async=True)
         mixing = warpgroup_mma(weights, value, mixed, is_async=True)
-        if IN_TURN:
-            gl.thread_barrier()  # No warp may still be waiting for the turn that this ends.
-            mbarrier.arrive(turns.index(1 - HALF))
+        gl.thread_barrier()  # No warp may still be waiting for the turn that this ends.
+        mbarrier.arrive(turns.index(1 - HALF))
         scores = warpgroup_mma_wait(1, deps=[scoring])
         gl.thread_barrier()
         _release(key_ring, tile)
@@ -182,7 +179,7 @@ def attend_pieces(
     queries, keys, values, key_strides, value_strides, table, pieces, out, parts, masses,
     scale, blocks, window, count, together,
     KV_HEADS: gl.constexpr, GROUP: gl.constexpr, BLOCK_SIZE: gl.constexpr, SIZE: gl.constexpr, ROWS: gl.constexpr,
-    KEYS: gl.constexpr, STAGES: gl.constexpr, IN_TURN: gl.constexpr, CHAINED: gl.constexpr,
+    KEYS: gl.constexpr, STAGES: gl.constexpr, CHAINED: gl.constexpr,
 ):  # fmt: skip
     dtype: gl.constexpr = queries.dtype.element_ty
     HEADS: gl.constexpr = KV_HEADS * GROUP
@@ -200,8 +197,8 @@ def attend_pieces(
         keys, values, table = keys + kv_head * SIZE, values + kv_head * SIZE, table + request.to(gl.int64) * blocks
         gl.warp_specialize(
             [
-                (_attend, (rings, turns, staged.index(0), pointers, own, scale, window, 0, HEADS, GROUP, IN_TURN)),
-                (_attend, (rings, turns, staged.index(1), pointers, own, scale, window, 1, HEADS, GROUP, IN_TURN)),
+                (_attend, (rings, turns, staged.index(0), pointers, own, scale, window, 0, HEADS, GROUP)),
+                (_attend, (rings, turns, staged.index(1), pointers, own, scale, window, 1, HEADS, GROUP)),
                 (_copy, (rings, keys, values, table, low, high, tiles, BLOCK_SIZE, KV_HEADS * SIZE)),
             ],
             [4, 4],

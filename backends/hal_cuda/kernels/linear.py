@@ -12,7 +12,8 @@ from hal import Linear, Norm
 from hal_cuda.kernels.card import Card
 from hal_cuda.kernels.rowwise import gated, rms_norm
 
-_MAX_TOKENS = 32  # Past this, cuBLAS is within a few percent.
+_FEW_TOKENS = 32  # Past this, cuBLAS is as fast for some layers.
+_MAX_TOKENS = 128
 _MAX_NORMED_TOKENS = 16  # Past this, a norm of its own costs less than every program summing the squares.
 
 
@@ -45,7 +46,13 @@ def choose_tile(card: Card, tokens: int, layer: Linear) -> Tile | None:
         return Tile(32, 16, 1, 32, 3)
     if layer.weight.itemsize != 2 or tokens > _MAX_TOKENS:
         return None
-    tile = _fastest_tile(card.processors, tokens, *layer.weight.shape)
+    tile: Tile | None = None
+    if tokens <= _FEW_TOKENS:
+        tile = _fastest_tile(card.processors, tokens, *layer.weight.shape)
+    elif card.hopper:
+        tile = _tile_for_dozens(card.processors, tokens, layer)
+    if tile is None:
+        return None
     copies = 2 if _fused_norm(layer, tile) else 1
     stage_bytes = (tile.rows + copies * tile.tokens) * tile.slices * tile.depth * 2
     return tile._replace(stages=min(tile.stages, card.shared_bytes // stage_bytes))
@@ -81,6 +88,21 @@ def _fastest_tile(processors: int, tokens: int, rows: int, inputs: int) -> Tile:
     if wide:
         return Tile(64, 32, 1, 128, 4) if inputs > 2048 else Tile(64, 32, 1, 64, 5)
     return Tile(32, 32, 2, 64, 8 if rows <= 32 * processors else 5)
+
+
+def _tile_for_dozens(processors: int, tokens: int, layer: Linear) -> Tile | None:
+    """We beat cuBLAS where a gate is fused, and where a layer's programs just fill the card."""
+    rows = len(layer.weight)
+    if layer.gated and rows >= 12288:
+        return Tile(128, 64, 1, 128, 4) if tokens <= 64 else Tile(128, 128, 1, 64, 3, 8)
+    for tile in (Tile(64, 32, 1, 128, 7), Tile(64, 64, 1, 128, 6)):
+        if (
+            0.75 * processors
+            < triton.cdiv(rows, tile.rows) * triton.next_power_of_2(tokens) // tile.tokens
+            <= processors
+        ):
+            return tile
+    return None
 
 
 def _fused_norm(layer: Linear, tile: Tile) -> Norm | None:

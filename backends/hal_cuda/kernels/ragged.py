@@ -13,7 +13,6 @@ from hal_cuda.kernels.card import Card, take_turn
 from hal_cuda.kernels.pieces import UNLIMITED, Pieces, Share, own_piece, parts_bytes, read_piece, weigh
 from hal_cuda.kernels.rope import page_offsets
 
-SPECIALISED_WARPS = False  # whether Hopper runs the kernel in `hopper` in place of this one
 TILE = Tile(128, 64, 5, 8)  # for heads of 128 on a card with Hopper's shared memory
 _MOST_ROWS = 128
 
@@ -32,29 +31,21 @@ def workspace_bytes(card: Card, kv_heads: int, size: int) -> int:
 
 
 def attention(
-    card: Card,
-    queries: Tensor,
-    cache: KVCache,
-    batch: Batch,
-    spans: Spans,
-    scale: float,
-    window: int | None,
-    longest: int = UNLIMITED,
+    card: Card, queries: Tensor, cache: KVCache, batch: Batch, spans: Spans, scale: float, window: int | None
 ) -> Tensor:
-    """The rows of requests with more than `longest` tokens are left for the caller to write."""
     (tokens, heads, size), (_, block_size, kv_heads, _) = queries.shape, cache.keys.shape
     channels, window = max(16, triton.next_power_of_2(size)), min(window or UNLIMITED, UNLIMITED)
     kernel, tile = _attend_pieces, choose_tile(card, channels, queries.dtype)
     options = {"CHANNELS": channels, "num_stages": tile.stages}
-    if SPECIALISED_WARPS and card.hopper and triton.__version__.startswith("3.6."):  # Gluon changes with each release.
+    if card.hopper and triton.__version__.startswith("3.6."):  # Gluon changes with each release.
         from hal_cuda.kernels import hopper
 
         if hopper.takes(cache):
             kernel, tile = hopper.attend_pieces, hopper.choose_tile(size)
-            options = {"STAGES": tile.stages, "IN_TURN": hopper.IN_TURN}
+            options = {"STAGES": tile.stages}
 
     shape = kv_heads, heads // kv_heads
-    pieces = Pieces(card, batch, spans, Share(0, tokens, longest), shape, (tile.rows, tile.keys), window)
+    pieces = Pieces(card, batch, spans, Share(0, tokens), shape, (tile.rows, tile.keys), window)
     out, parts = queries.new_empty(tokens, heads, size), pieces.new_parts(size)
     # Where one KV head fills the card the heads go one after another, so that their keys stay in the L2 cache.
     together = 1 if tokens * shape[1] >= card.processors * tile.rows else kv_heads

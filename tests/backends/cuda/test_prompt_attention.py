@@ -61,16 +61,20 @@ def test_ragged_attention(run, layer, call, block_size):
     assert "_finish" in run(partial(ragged.attention, layer=layer, call=call, block_size=block_size))
 
 
-@pytest.mark.parametrize("segment", [100, 1000])
-def test_long_chunks_read_copies_of_their_keys(run, segment):
-    constants = {
-        "gathered.takes": lambda *_: True,
-        "gathered._MOST_PAGED": 30,
-        "gathered.SEGMENT_BYTES": segment * 2 * 2 * 64 * 2,
-    }
-    assert "_attend_dense" in run(
-        partial(ragged.attention, layer=Grouped(4, 2, 64), call=Call(CHUNKS, (3, 2))), constants
-    )
+@pytest.mark.skipif(not GPU, reason="needs a GPU")
+@pytest.mark.parametrize("layer", [Grouped(32, 8, 128), Grouped(32, 8, 64, window=700), Grouped(16, 4, 256)])
+def test_repeated_calls_give_the_same_bits(run, layer, monkeypatch):
+    """Groups of warps that wait for each other wrongly would seldom show it in one call."""
+    from hal_cuda.kernels import ragged as kernels
+
+    def repeated(*args, once=kernels.attention):
+        first = once(*args)
+        assert not torch.stack([(once(*args) != first).any() for _ in range(300)]).any()
+        return first
+
+    monkeypatch.setattr(kernels, "attention", repeated)
+    call = Call([(300, 300), (7, 5000), (1000, 1900), (33, 33)], (0, 0))
+    assert "_finish" in run(partial(ragged.attention, layer=layer, call=call), dtype=torch.bfloat16)
 
 
 @pytest.mark.parametrize(
