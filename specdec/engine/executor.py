@@ -40,6 +40,7 @@ class Depth:
     weight_bytes: int  # that such a step reads, which bounds how cheap it can be
     graphed_requests: int  # the largest batch that has a graph
     mixes: bool = True  # a step that also reads prompts loses no graph by it
+    mixed_sizes: tuple[int, ...] = ()  # the tokens that such a step is padded to, rising
 
 
 @dataclass(frozen=True, kw_only=True)

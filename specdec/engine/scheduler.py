@@ -48,7 +48,7 @@ class Scheduler:
         self._slots = list(range(spec.max_num_seqs, 0, -1))
         self._catches_up = self._needs.catch_up is not CatchUp.NOTHING
         self._skips = self._needs.catch_up is CatchUp.SKIPPED_TOKENS
-        self._block_size = spec.block_size
+        self._block_size, self._depths = spec.block_size, spec.depths
         self._holds_window = self._skips and any(group.drafter and group.window for group in spec.cache_groups)
         store = self.cache.snapshots
         self._cutter = Cutter(store, self.cache.hasher, spec.block_size) if store else None
@@ -124,6 +124,8 @@ class Scheduler:
         budget = self._token_budget - (1 + depth) * len(plan.decode_slots)
         if plan.decode_slots and prompt_tokens is not None:
             budget = min(budget, prompt_tokens)
+        if plan.decode_slots and len(self.waiting) > len(self._slots):
+            budget = self._without_padding(budget, reading, plan)
         self._read_prompts(reading, budget, schedule)
 
         if self.cache.snapshots:
@@ -171,6 +173,15 @@ class Scheduler:
 
     def _unread(self, request: Request, placement: Placement) -> int:
         return _read_end(request, placement) - placement.drafter_read + self._needs.lag if self._skips else 1
+
+    def _without_padding(self, budget: int, reading: list[tuple[Request, Placement]], plan: StepPlan) -> int:
+        """While requests queue for slots, throughput comes first: a new prompt stops where a graph is just full."""
+        sizes, decodes = self._depths[plan.depth].mixed_sizes, (1 + plan.depth) * len(plan.decode_slots)
+        begun = sum(placement.prefill_end - placement.computed for _, placement in reading)
+        wanted = min(budget, begun + sum(len(request.tokens) for request in islice(self.waiting, len(self._slots))))
+        if not sizes or decodes + wanted > sizes[-1]:
+            return budget
+        return max((size - decodes for size in sizes if begun < size - decodes <= wanted), default=budget)
 
     def _read_prompts(self, reading: list[tuple[Request, Placement]], budget: int, schedule: Schedule) -> None:
         """Spend `budget` on the prompts under way, and then on new ones."""

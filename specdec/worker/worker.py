@@ -30,12 +30,13 @@ class Worker:
     def spec(self) -> WorkerSpec:
         settings, capabilities, drafter = self.settings, self.backend.capabilities, self.runner.step.drafter
         target = self.runner.step.model.reads().weights
-        widths = {graph.width for graph in settings.prompt_graphs if graph.decodes}
+        mixed = sorted({(graph.width, graph.tokens) for graph in settings.prompt_graphs if graph.decodes})
         depths = {
             depth: Depth(
                 weight_bytes=(target + (drafter.reads(depth).weights if depth else 0)) * settings.dtype.itemsize,
                 graphed_requests=max(plan.sizes, default=0) // (1 + depth),
-                mixes=not widths or 1 + depth in widths,
+                mixes=not mixed or any(width == 1 + depth for width, _ in mixed),
+                mixed_sizes=tuple(tokens for width, tokens in mixed if width == 1 + depth),
             )
             for depth, plan in settings.plans.items()
         }

@@ -12,11 +12,11 @@ from specdec.engine.scheduler import Scheduler
 STOP, NAN = 3, "nan"
 
 
-def spec_of(depths=(0,), **options):
+def spec_of(depths=(0,), mixed_sizes=(), **options):
     sizes = {"block_size": 4, "num_blocks": 256, "max_model_len": 1024, "max_num_seqs": 8, "token_budget": 256}
     cache = {"oversubscribed_blocks": True, "prefix_caching": True, "cache_needs": CacheNeeds()}
     rest = {"backend": "pretend", "dtype": "", "overlap": False, "drafter": None, "expects_acceptance": False}
-    ready = {depth: Depth(weight_bytes=1, graphed_requests=0) for depth in depths}
+    ready = {depth: Depth(weight_bytes=1, graphed_requests=0, mixed_sizes=mixed_sizes) for depth in depths}
     return WorkerSpec(**sizes | cache | rest | options, depths=ready, first_depth=depths[0])
 
 

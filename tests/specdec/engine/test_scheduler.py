@@ -44,6 +44,7 @@ def random_rig(seed, windows, state):
         oversubscribed_blocks=windows or rng.random() < 0.7,
         overlap=rng.random() < 0.5,
         cache_needs=needs,
+        mixed_sizes=(4, 8, 16) if seed % 2 else (),
     )
 
 
@@ -111,3 +112,17 @@ def test_the_outlook_is_bounded_by_each_limit_and_by_what_was_written():
     for request in (near, far):
         request.tokens += [1] * 5
     assert scheduler.ahead == 3 + 4 * 5
+
+
+@pytest.mark.parametrize(
+    ("queued", "length", "chunks"),
+    [(2, 20, [15, 5]), (1, 20, [20, 0]), (2, 40, [40, 0]), (2, 5, [5, 0])],
+    ids=["cut to a graph", "nobody queues", "past the graphs", "below them"],
+)
+def test_a_saturated_step_fills_a_graph(queued, length, chunks):
+    rig = Rig(max_num_seqs=2, mixed_sizes=(16, 32), prefix_caching=False)
+    rig.add([0], outputs=20)
+    rig.step()
+    rig.add([1] * length, outputs=20, samples=queued)
+    assert [sum(chunk.count for chunk in rig.step().prefills) for _ in chunks] == chunks
+    rig.finish()
