@@ -96,11 +96,8 @@ def _tile_for_dozens(processors: int, tokens: int, layer: Linear) -> Tile | None
     if layer.gated and rows >= 12288:
         return Tile(128, 64, 1, 128, 4) if tokens <= 64 else Tile(128, 128, 1, 64, 3, 8)
     for tile in (Tile(64, 32, 1, 128, 7), Tile(64, 64, 1, 128, 6)):
-        if (
-            0.75 * processors
-            < triton.cdiv(rows, tile.rows) * triton.next_power_of_2(tokens) // tile.tokens
-            <= processors
-        ):
+        programs = triton.cdiv(rows, tile.rows) * triton.next_power_of_2(tokens) // tile.tokens
+        if 0.75 * processors < programs <= processors:
             return tile
     return None
 

@@ -20,6 +20,8 @@ CASES = [
             "qkv": {"tokens": (1, 16, 70), "inputs": 4096, "outputs": 2048, "fused": "norm bias"},
             "gate-up": {"tokens": (4, 33, 260), "inputs": 896, "outputs": 4864, "fused": "norm gate"},
             "down": {"tokens": (1, 8, 70), "inputs": 18944, "outputs": 512, "fused": "residual"},
+            "wide-gate-up": {"tokens": (50, 100), "inputs": 256, "outputs": 6200, "fused": "norm gate"},
+            "output": {"tokens": (50, 100), "inputs": 512, "outputs": 4096, "fused": "residual"},
             "vocabulary": {"tokens": (1, 9), "inputs": 64, "outputs": 151936},
             "prompt": {"tokens": (2100,), "inputs": 1024, "outputs": 1024, "fused": "norm residual"},
         },

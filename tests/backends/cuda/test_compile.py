@@ -26,10 +26,12 @@ def test_kernels_compile(architecture):
     )
     assert done.returncode == 0, done.stderr
     layer = {"_linear", "_attend", "_attend_latents", "_expert_product"}
-    layer |= {"_divide", "_attend_pieces", "_attend_latent_pieces", "_finish", "_gather", "_attend_dense"}
+    layer |= {"_divide", "_attend_latent_pieces", "_finish", "_gather", "_attend_dense"}
     rest = {"_merge", "_rms_norm", "_swiglu", "_rope_cache", "_latent_cache", "_score", "_choose", "_lookup"}
     rest |= {"_conv", "_selective_scan", "_gated_delta", "_logits", "_pick", "_group", "_combine"}
-    assert set(done.stdout.split()) >= (layer | rest if architecture == 90 else layer)
+    assert set(done.stdout.split()) >= (
+        layer | rest | {"attend_pieces"} if architecture == 90 else layer | {"_attend_pieces"}
+    )
 
 
 def compiling_ops(architecture):
@@ -82,6 +84,9 @@ def main(architecture):
         batch = hal.Batch(width, table, lengths, empty(width, dtype=torch.int64))
         ops.linear(empty(width, 2048), layer, empty(width, 1024))
         ops.attention(empty(width, 32, 128), cache, batch, 0.1)
+    for tokens in (64, 128):
+        ops.linear(empty(tokens, 256), hal.Linear(empty(12288, 256), gated=True))
+        ops.linear(empty(tokens, 256), hal.Linear(empty(4096, 256)), empty(tokens, 4096))
     latents = empty(4, 16, 576)
     for heads in (128, 16):
         ops.latent_attention(empty(heads, 4, 512), empty(heads, 4, 64), latents, batch, 0.1)
