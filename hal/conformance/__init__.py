@@ -12,6 +12,7 @@ from hal.conformance import (
     members,
     paged,
     programs,
+    quantized,
     ragged_recurrent,
     real,
     recurrent,
@@ -33,6 +34,7 @@ CASES: tuple[Case, ...] = (
     *real.CASES,
     *features.CASES,
     *ragged_recurrent.CASES,
+    *quantized.CASES,
 )
 
 __all__ = ["CASES", "Case", "Result", "Status", "select"]

@@ -45,20 +45,25 @@ def _closest_call(x: Tensor, router: Router) -> Tensor:
     return torch.cat([-each.diff() for each in ranked], 1).amin(1)
 
 
+def random_choice(rig: Rig, tokens: int, experts: int, count: int) -> Tensor:
+    """No token chooses expert 1, and every token chooses the last."""
+    merits = torch.rand(tokens, experts, generator=rig.generator)
+    merits[:, 1], merits[:, -1] = -1, 2
+    return merits.topk(count).indices.gather(1, torch.stack([rig.shuffled(count) for _ in range(tokens)])).int()
+
+
 def experts(
     rig: Rig, tokens: tuple[int, ...], hidden: int, inner: int, experts: int, count: int, residual: bool = False
 ) -> None:
-    """No token chooses expert 1, whose weights are NaN, and every token chooses the last."""
+    """The expert that no token chooses has weights of NaN."""
     gate_up = rig.randn(experts, 2 * inner, hidden, scale=hidden**-0.5)
     layer = Experts(gate_up, rig.randn(experts, hidden, inner, scale=inner**-0.5))
     layer.gate_up[1] = layer.down[1] = torch.nan
     packed = rig.ops.pack_experts(rig.input(layer))
     for rows in tokens:
-        merits = torch.rand(rows, experts, generator=rig.generator)
-        merits[:, 1], merits[:, -1] = -1, 2
-        chosen = merits.topk(count).indices.gather(1, torch.stack([rig.shuffled(count) for _ in range(rows)]))
+        chosen = random_choice(rig, rows, experts, count)
         x, shares = rig.randn(rows, hidden), wide(rig.randn(rows, count)).sigmoid()
-        rest = chosen.to(torch.int32), shares, rig.randn(rows, hidden, scale=0.5) if residual else None
+        rest = chosen, shares, rig.randn(rows, hidden, scale=0.5) if residual else None
         actual = rig.result(rig.ops.experts(rig.input(x), packed, *rig.input(rest)))
         rig.close_to(f"The output of {rows} tokens", actual, REFERENCE.experts(*widened((x, layer, *rest))))
 

@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from hal.ops.arithmetic import wide
+from hal.ops.quantized import expand, select
 from hal.ops.types import Experts, Router
 
 
@@ -28,6 +29,8 @@ def experts(x: Tensor, layer: Experts, chosen: Tensor, shares: Tensor, residual:
     """Every expert sees every token: that takes no host read and copies no weight."""
     total = wide(torch.zeros_like(x) if residual is None else residual)
     for expert, (gate_up, down) in enumerate(zip(layer.gate_up, layer.down, strict=True)):
+        gate_up = expand(gate_up, select(layer.gate_up_quantization, expert), x.dtype)
+        down = expand(down, select(layer.down_quantization, expert), x.dtype)
         gate, up = functional.linear(x, gate_up).chunk(2, -1)
         y = functional.linear(functional.silu(gate) * up, down)
         share = torch.where(chosen == expert, shares, 0).sum(-1, keepdim=True)

@@ -25,11 +25,15 @@ FEATURES: dict[str, tuple[str, ...]] = {
         *("prepare_rope", "rope_cache", "attention", "latent_cache", "latent_attention", "expanded_attention"),
         *("conv", "selective_scan", "gated_delta"),
     ),
+    "quantized": ("quantized_bytes", "pack", "linear"),
+    "quantized_experts": ("pack_experts", "experts"),
+    "quantized_rows": ("quantized_rows",),
+    "fp8_cache": ("new_cache", "rope_cache", "attention"),
 }
 # These suit some devices and would slow others, so they are granted only where one of their ops declares them.
 OPT_IN = frozenset(
     {"add_rms_norm", "prepared_rope", "split_latent_cache", "delta_state", "greedy", "small_top_k"}
-    | {"expanded_attention", "ragged"}
+    | {"expanded_attention", "ragged", "quantized", "quantized_experts", "quantized_rows", "fp8_cache"}
 )
 # The ops that came after version 1, and the feature that each came with.
 _LATER_OPS = {
@@ -37,11 +41,13 @@ _LATER_OPS = {
     "prepare_rope": "prepared_rope",
     "new_delta_state": "delta_state",
     "expanded_attention": "expanded_attention",
+    "quantized_bytes": "quantized",
+    "quantized_rows": "quantized_rows",
 }
 
 # Ops that share a layout of weights or cache, which no other backend's ops can read.
 LAYOUTS = (
-    ("pack", "linear"),
+    ("quantized_bytes", "pack", "linear", "quantized_rows"),
     ("pack_experts", "experts"),
     ("new_cache", "rope_cache", "attention"),
     ("new_latent_cache", "latent_cache", "latent_attention", "expanded_attention"),

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from hal.errors import HalError, unknown
-from hal.ops import experts, latent, ragged, recurrent, sampling
-from hal.ops.arithmetic import SCORES_AT_ONCE, normalise, rotate, wide
+from hal.ops import experts, latent, quantized, ragged, recurrent, sampling
+from hal.ops.arithmetic import SCORES_AT_ONCE, from_cache, normalise, rotate, to_cache, wide
 from hal.ops.types import (
     Batch,
     Conv,
@@ -21,6 +21,7 @@ from hal.ops.types import (
     LatentCache,
     Linear,
     Norm,
+    Quantization,
     Router,
     SamplingState,
     Spans,
@@ -30,6 +31,7 @@ from hal.ops.types import (
 # The ops that run in a step, as opposed to at load.
 KERNELS = (
     "linear",
+    "quantized_rows",
     "rms_norm",
     "add_rms_norm",
     "swiglu",
@@ -64,6 +66,13 @@ class Ops:
         """At load: `layer` in the form that this backend's `experts` wants. The given tensors may be shared."""
         return layer
 
+    def quantized_bytes(self, layer: Linear | Experts) -> int | None:
+        """At load: about what this quantized layer's weights take once packed, or None to have them expanded instead.
+
+        The tensors are on the meta device.
+        """
+        return quantized.packed_bytes(layer, dict.fromkeys(Quantization.BITS, 8), 4)
+
     def new_cache(self, shape: tuple[int, int, int, int], dtype: torch.dtype, device: torch.device) -> KVCache:
         """At load: one layer's zeroed cache of (blocks, block size, KV heads, head size), in any memory layout."""
         return KVCache(*(torch.zeros(shape, dtype=dtype, device=device) for _ in range(2)))
@@ -91,9 +100,14 @@ class Ops:
 
     def linear(self, x: Tensor, layer: Linear, residual: Tensor | None = None) -> Tensor:
         """(tokens, inputs) -> (tokens, outputs) by a packed layer: norm, product, bias, gate, then `residual`."""
-        y = functional.linear(self.rms_norm(x, layer.norm) if layer.norm else x, layer.weight, layer.bias)
+        weight = quantized.expand(layer.weight, layer.quantization, x.dtype)
+        y = functional.linear(self.rms_norm(x, layer.norm) if layer.norm else x, weight, layer.bias)
         y = self.swiglu(y) if layer.gated else y
         return y if residual is None else y + residual
+
+    def quantized_rows(self, index: Tensor, layer: Linear) -> Tensor:
+        """(tokens,) int64 -> those rows of a packed quantized layer's weight, expanded. It has no norm or gate."""
+        return quantized.expand(layer.weight[index], quantized.select(layer.quantization, index))
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
         """(tokens, size) -> the same."""
@@ -137,8 +151,7 @@ class Ops:
         if norms:
             queries, keys = normalise(queries, norms[0]), normalise(keys, norms[1])
         where = batch.cache_slots // block_size, batch.cache_slots % block_size
-        cache.keys[where] = rotate(keys, rotary)
-        cache.values[where] = values
+        cache.keys[where], cache.values[where] = to_cache(cache, rotate(keys, rotary), values)
         return rotate(queries, rotary)
 
     def attention(
@@ -156,7 +169,7 @@ class Ops:
                 queries,
             )
         device, width = queries.device, batch.width
-        keys, values = (wide(pages[batch.block_table].flatten(1, 2)) for pages in (cache.keys, cache.values))
+        keys, values = from_cache(cache, batch.block_table, queries.dtype)
         requests, capacity, kv_heads, size = keys.shape
         at = torch.arange(capacity, device=device)
         unseen = at >= batch.lengths[:, None]

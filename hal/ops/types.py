@@ -6,6 +6,7 @@ A "wide" tensor is float32, or float64 in a float64 model.
 from dataclasses import dataclass, field
 from typing import ClassVar
 
+import torch
 from torch import Tensor
 
 from hal.errors import HalError
@@ -19,6 +20,46 @@ class Norm:
     eps: float
 
 
+@dataclass(frozen=True, kw_only=True)
+class Quantization:
+    """How to read a weight that holds codes, one in each int8: weight = value(code) * scale + offset.
+
+    An `int` code is its own value, from -2**(bits - 1) up. `e4m3` and `e2m1` codes are those floats' bits.
+
+    In a 16-bit model a backend may round a layer's inputs, if it does so alike at every number of tokens: to int8 with
+    a scale for every 32 channels or, given `activations`, to the codes' own kind with one for each token or more.
+    """
+
+    BITS: ClassVar[dict[str, int]] = {"int4": 4, "int5": 5, "int6": 6, "int8": 8, "e4m3": 8, "e2m1": 4}
+
+    kind: str  # a key of BITS
+    group: int  # consecutive inputs that share a scale, at most all of them; a row's last group may be short
+    scales: Tensor  # (..., outputs, groups) float32, of either sign
+    offsets: Tensor | None = None  # like `scales`; only with `int` codes
+    dtype: torch.dtype  # the model's
+    activations: bool = False  # the weights were made for 8-bit inputs; only with `int8` and `e4m3` codes
+
+    def expand(self, codes: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        """The weight, in `dtype` or the model's."""
+        weight, whole = _values(codes, self.kind), codes.shape[-1] // self.group
+        full, short = weight.tensor_split([whole * self.group], -1)
+        parts = (full.unflatten(-1, (whole, self.group)), slice(whole)), (short[..., None, :], slice(whole, None))
+        for part, own in parts[: 1 + bool(short.numel())]:
+            part.mul_(self.scales[..., own, None])
+            if self.offsets is not None:
+                part.add_(self.offsets[..., own, None])
+        return weight.to(dtype or self.dtype)
+
+
+def _values(codes: Tensor, kind: str) -> Tensor:
+    if kind == "e4m3":
+        return codes.view(torch.float8_e4m3fn).float()
+    if kind == "e2m1":  # by arithmetic, since a table could not be uploaded inside a graph
+        exponent, half = (codes >> 1 & 3).float(), (codes & 1).float() / 2
+        return torch.where(exponent == 0, half, (1 + half) * torch.exp2(exponent - 1)) * (1 - (codes >> 2 & 2))
+    return codes.float()
+
+
 @dataclass(frozen=True)
 class Linear:
     """A projection with what can be fused around it. After `Ops.pack` only that backend knows the layout."""
@@ -27,6 +68,7 @@ class Linear:
     bias: Tensor | None = None
     norm: Norm | None = None  # applied to the input
     gated: bool = False  # the outputs are [gate ; up], and the result is silu(gate) * up
+    quantization: Quantization | None = field(default=None, kw_only=True)  # comes with the feature `quantized`
 
 
 @dataclass(frozen=True)
@@ -50,6 +92,9 @@ class Experts:
 
     gate_up: Tensor  # (experts, [gate ; up], hidden)
     down: Tensor  # (experts, hidden, intermediate)
+    # With the feature `quantized_experts` both are set, and their kinds may differ.
+    gate_up_quantization: Quantization | None = field(default=None, kw_only=True)
+    down_quantization: Quantization | None = field(default=None, kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -88,6 +133,8 @@ class KVCache:
 
     keys: Tensor
     values: Tensor
+    # With the feature `fp8_cache`, pages may be float8_e4m3fn. They then hold keys and values over these two numbers.
+    scales: tuple[float, float] | None = field(default=None, kw_only=True)
 
 
 # Rows of [latent ; turned key] or, split, the latents and the keys. Each is (blocks, block size, channels).

@@ -11,6 +11,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from specdec.errors import SpecdecError
+from specdec.models.checkpoint.codes import Codes, Scheme, StoredCodes
 from specdec.models.checkpoint.files import Checkpoint
 
 _FLOATS = ("F64", "F32", "BF16", "F16")
@@ -36,6 +37,11 @@ class Stored:
     read: Callable[[], Tensor]
     read_part: Callable[[Index], Tensor] | None = None  # where that costs less than reading it all
     alias: str | None = None  # its name in the file, where it goes by another
+    codes: StoredCodes | None = None  # of a quantized weight, for which `read` gives the expanded values
+
+    @classmethod
+    def quantized(cls, shape: tuple[int, ...], scheme: Scheme, read: Callable[[], Codes]) -> "Stored":
+        return cls(shape, "F32", lambda: read().expanded(scheme), codes=StoredCodes(scheme, read))
 
     @property
     def is_float(self) -> bool:

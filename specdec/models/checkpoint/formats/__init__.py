@@ -1,0 +1,8 @@
+"""A reader for each way of storing quantized weights."""
+
+from specdec.models.checkpoint.files import Checkpoint
+from specdec.models.checkpoint.formats.base import Format
+
+
+def read_format(checkpoint: Checkpoint) -> Format:
+    return Format(checkpoint)
