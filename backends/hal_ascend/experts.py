@@ -1,21 +1,43 @@
 """Choosing each token's experts, and running them."""
 
+from dataclasses import dataclass, field
+
+import torch
 import torch_npu
 from torch import Tensor
 from torch.nn import functional
 
 import hal
+from hal.ops import quantized
 from hal_ascend.limits import MAX_EXPERTS
+from hal_ascend.w8a8 import Quantizer
 
 _SOFTMAX, _SIGMOID = 0, 1
 _BY_BEST_TWO = 1  # how groups are ranked
 _MAX_SCORES, _GROUP_ALIGNMENT = 2048, 32
+_BY_COUNTS = {"split_item": 2, "group_type": 0, "group_list_type": 1}
+# For each dtype of its output, the only one that the grouped product takes for the weights' scales.
+SCALE_DTYPES = {torch.float16: torch.float32, torch.bfloat16: torch.bfloat16}
+
+
+@dataclass(frozen=True)
+class Int8Experts(hal.Experts):
+    """Packed. Each pair is for `gate_up` and for `down`, and the second quantizer applies the gate first."""
+
+    scales: tuple[Tensor, ...] = field(kw_only=True)  # (experts, outputs)
+    quantizers: tuple[Quantizer, ...] = field(kw_only=True)
 
 
 def pack(layer: hal.Experts) -> hal.Experts:
     if not 2 <= len(layer.down) <= MAX_EXPERTS:
         raise hal.HalError(f"Ascend's grouped product takes 2 to {MAX_EXPERTS} experts, not {len(layer.down)}.")
     return hal.Experts(layer.gate_up.mT.contiguous(), layer.down.mT.contiguous())
+
+
+def pack_int8(layer: hal.Experts, quantizers: tuple[Quantizer, ...]) -> Int8Experts:
+    codes = pack(layer)
+    scales = tuple(each.scales.flatten(1).to(SCALE_DTYPES[each.dtype]) for _, each in quantized.matrices(layer))
+    return Int8Experts(codes.gate_up, codes.down, scales=scales, quantizers=quantizers)
 
 
 def can_route(router: hal.Router) -> bool:
@@ -45,18 +67,9 @@ def route(x: Tensor, router: hal.Router) -> tuple[Tensor, Tensor]:
 
 
 def experts(x: Tensor, layer: hal.Experts, chosen: Tensor, shares: Tensor, residual: Tensor | None) -> Tensor:
-    grouped, places, counts, _ = torch_npu.npu_moe_init_routing_v2(
-        x,
-        chosen,
-        active_num=chosen.numel(),
-        expert_num=len(layer.down),
-        expert_tokens_num_type=1,
-        expert_tokens_num_flag=True,
-        active_expert_range=[0, len(layer.down)],
-    )
-    inner = torch_npu.npu_swiglu(_grouped_product(grouped, layer.gate_up, counts))
+    grouped, places = _int8_mlps(x, layer, chosen) if isinstance(layer, Int8Experts) else _mlps(x, layer, chosen)
     # `npu_moe_token_unpermute` is documented for bfloat16 alone, and would round the shares.
-    outputs = _grouped_product(inner, layer.down, counts).index_select(0, places)
+    outputs = grouped.index_select(0, places)
     total = (outputs.view(*shares.shape, -1) * shares[..., None]).sum(1)
     return (total if residual is None else total + residual).to(x.dtype)
 
@@ -66,7 +79,40 @@ def _groups(router: hal.Router) -> int:
     return router.groups if router.kept_groups < router.groups else 1
 
 
-def _grouped_product(x: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
+def _mlps(x: Tensor, layer: hal.Experts, chosen: Tensor) -> tuple[Tensor, Tensor]:
+    """The experts' outputs, sorted by expert, and the row of each choice among them."""
+    grouped, places, counts, _ = _sort_by_expert(x, chosen, len(layer.down))
+    inner = torch_npu.npu_swiglu(_grouped_product(grouped, layer.gate_up, counts))
+    return _grouped_product(inner, layer.down, counts), places
+
+
+def _int8_mlps(x: Tensor, layer: Int8Experts, chosen: Tensor) -> tuple[Tensor, Tensor]:
+    """The same. A token is rounded once, before it is copied for each of its experts."""
+
+    def product(codes: Tensor, token_scales: Tensor, weights: Tensor, scales: Tensor) -> Tensor:
+        options = {"scale": [scales], "per_token_scale": [token_scales], "output_dtype": x.dtype}
+        return _grouped_product(codes, weights, counts, **options)
+
+    codes, token_scales = layer.quantizers[0](x)
+    codes, places, counts, token_scales = _sort_by_expert(codes, chosen, len(layer.down), token_scales)
+    codes, token_scales = layer.quantizers[1](product(codes, token_scales, layer.gate_up, layer.scales[0]))
+    return product(codes, token_scales, layer.down, layer.scales[1]), places
+
+
+def _sort_by_expert(x: Tensor, chosen: Tensor, experts: int, scales: Tensor | None = None) -> tuple[Tensor, ...]:
+    """A row of `x` for each choice, where each choice went, each expert's count, and the rows' `scales`."""
+    return torch_npu.npu_moe_init_routing_v2(
+        x,
+        chosen,
+        scale=scales,
+        active_num=chosen.numel(),
+        expert_num=experts,
+        expert_tokens_num_type=1,
+        expert_tokens_num_flag=True,
+        active_expert_range=[0, experts],
+    )
+
+
+def _grouped_product(x: Tensor, weights: Tensor, counts: Tensor, **options: object) -> Tensor:
     """Each run of `counts` rows times its own (inputs, outputs) weight."""
-    options = {"split_item": 2, "group_type": 0, "group_list_type": 1}
-    return torch_npu.npu_grouped_matmul([x], [weights], group_list=counts, **options)[0]
+    return torch_npu.npu_grouped_matmul([x], [weights], group_list=counts, **_BY_COUNTS, **options)[0]

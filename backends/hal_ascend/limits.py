@@ -7,6 +7,7 @@ import torch
 import hal
 
 MAX_EXPERTS = 1024
+MAX_INT8_SIDE = 65535  # a weight's inputs, and its outputs
 DTYPES = (torch.bfloat16, torch.float16)
 BLOCK_SIZE = 128
 MAX_HEADS = 256

@@ -1,4 +1,4 @@
-"""Which kernel serves each op. The reference `linear`, `conv`, `selective_scan` and `lookup` serve as they are."""
+"""Which kernel serves each op. The reference `conv`, `selective_scan` and `lookup` serve as they are."""
 
 import logging
 
@@ -7,10 +7,10 @@ import torch_npu
 from torch import Tensor
 
 import hal
-from hal.ops import sampling
+from hal.ops import quantized, sampling
 from hal.ops.latent import attention_by_lengths
 from hal.ops.types import LatentCache
-from hal_ascend import delta, experts, rope
+from hal_ascend import delta, experts, rope, w8a8
 from hal_ascend.attention import AttentionCall, causal_mask
 from hal_ascend.filters import filtered
 from hal_ascend.graphs import Recorder
@@ -76,8 +76,34 @@ class AscendOps(hal.Ops):
         )
         return delta.new_state(shape, device) if steps else super().new_delta_state(shape, dtype, device)
 
+    @hal.supports("quantized")
+    def quantized_bytes(self, layer: hal.Linear | hal.Experts) -> int | None:
+        if not w8a8.fits(layer):
+            return None
+        try:
+            self._trials.quantizers(layer)
+        except hal.HalError as error:
+            self._say(str(error))
+            return None
+        dtype = quantized.matrices(layer)[0][1].dtype
+        scales = experts.SCALE_DTYPES[dtype] if isinstance(layer, hal.Experts) else torch.float32
+        return quantized.packed_bytes(layer, {"int8": 8}, scales.itemsize)
+
+    @hal.supports("quantized")
+    def pack(self, layer: hal.Linear) -> hal.Linear:
+        return w8a8.pack(layer, *self._quantizers(layer)) if layer.quantization else layer
+
+    @hal.supports("quantized_experts")
     def pack_experts(self, layer: hal.Experts) -> hal.Experts:
-        return experts.pack(layer)
+        return experts.pack_int8(layer, self._quantizers(layer)) if layer.down_quantization else experts.pack(layer)
+
+    @hal.supports("quantized")
+    def linear(self, x: Tensor, layer: hal.Linear, residual: Tensor | None = None) -> Tensor:
+        if not isinstance(layer, w8a8.Linear):
+            return super().linear(x, layer, residual)
+        y = w8a8.product(self.rms_norm(x, layer.norm) if layer.norm else x, layer)
+        y = self.swiglu(y) if layer.gated else y
+        return y if residual is None else y + residual
 
     def rms_norm(self, x: Tensor, norm: hal.Norm) -> Tensor:
         return torch_npu.npu_rms_norm(x, norm.weight, norm.eps)[0]
@@ -158,6 +184,7 @@ class AscendOps(hal.Ops):
     def route(self, x: Tensor, router: hal.Router) -> tuple[Tensor, Tensor]:
         return experts.route(x, router) if experts.can_route(router) else super().route(x, router)
 
+    @hal.supports("quantized_experts")
     def experts(
         self, x: Tensor, layer: hal.Experts, chosen: Tensor, shares: Tensor, residual: Tensor | None = None
     ) -> Tensor:
@@ -184,6 +211,11 @@ class AscendOps(hal.Ops):
     def _attend(self, call: AttentionCall) -> Tensor:
         recording = self._recorder.active
         return recording.attention(call) if recording else call.run()
+
+    def _quantizers(self, layer: hal.Linear | hal.Experts) -> tuple[w8a8.Quantizer, ...]:
+        if self.quantized_bytes(layer) is None:
+            raise hal.HalError("Ascend cannot pack these quantized weights. Expand them, as `quantized_bytes` says.")
+        return self._trials.quantizers(layer)
 
     def _say(self, news: str) -> None:
         """Once, not for each layer."""

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 import hal
-from hal_ascend import delta
+from hal.ops import quantized
+from hal_ascend import delta, experts, w8a8
 from hal_ascend.attention import AttentionCall
 from hal_ascend.limits import BLOCK_SIZE, MAX_DRAFT_TOKENS
 
@@ -17,6 +18,7 @@ _TOLERANCE = 2**-4  # of an element's size plus the tensor's root mean square
 _STEP_WIDTHS = (1, 1 + MAX_DRAFT_TOKENS)
 _PROMPT_WIDTH = 33  # some versions take 16 or 32 tokens a request in latent attention, and no more
 _DELTA_PROMPT_WIDTH = 70  # more than one of the kernel's chunks
+_INT8_TOKENS = (1, 8, 130)  # CANN picks among several kernels by the number of rows
 
 Shape = tuple[int, int, int]
 
@@ -50,7 +52,22 @@ class Trials:
     def delta_chunks(self, shape: Shape) -> Outcome:
         return self._once(_gated_delta, shape, torch.bfloat16, (_DELTA_PROMPT_WIDTH,))
 
-    def _once(self, trial: Callable[..., int], shape: Shape, dtype: torch.dtype, widths: Sequence[int]) -> Outcome:
+    def quantizers(self, layer: hal.Linear | hal.Experts) -> tuple[w8a8.Quantizer, ...]:
+        """What is to round the inputs of each of a W8A8 layer's products. It raises if they cannot run."""
+        matrices = quantized.matrices(layer)
+        dtype, trial = matrices[0][1].dtype, _int8_experts if isinstance(layer, hal.Experts) else _int8_product
+        if failure := self._once(trial, (128, 64), dtype, _INT8_TOKENS).failure:
+            raise hal.HalError(f"This CANN cannot run an int8 product. {failure}")
+        kinds = zip((w8a8.QUANTIZERS, w8a8.GATED_QUANTIZERS), matrices, strict=False)
+        return tuple(self._first_sound(forms, codes.shape[-1], dtype) for forms, (codes, _) in kinds)
+
+    def _first_sound(self, forms: Sequence[w8a8.Quantizer], channels: int, dtype: torch.dtype) -> w8a8.Quantizer:
+        for form in forms:
+            if not (failure := self._once(_quantizer, (form, channels), dtype, _INT8_TOKENS).failure):
+                return form
+        raise hal.HalError(f"This CANN cannot round tokens of {channels} channels to int8. {failure}")
+
+    def _once(self, trial: Callable[..., int], shape: Hashable, dtype: torch.dtype, widths: Sequence[int]) -> Outcome:
         key = trial, shape, dtype, widths
         if key not in self._outcomes:
             try:
@@ -76,6 +93,13 @@ class _Bench:
     def put(self, x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         return x.to(self.mask.device, dtype or (self._dtype if x.is_floating_point() else x.dtype))
 
+    def int8(self, *shape: int) -> tuple[Tensor, Tensor, hal.Quantization]:
+        """A weight, and on the device its codes and how to read them."""
+        codes = (self.randn(*shape) * 50).clamp(-128, 127).to(torch.int8)
+        scales = self.randn(*shape[:-1], 1).sigmoid() / (25 * shape[-1] ** 0.5)
+        how = hal.Quantization(kind="int8", group=shape[-1], scales=self.put(scales, torch.float32), dtype=self._dtype)
+        return codes * scales, self.put(codes), how
+
     def batches(self, width: int) -> tuple[hal.Batch, hal.Batch]:
         """Two requests in four blocks, on the host and on the device."""
         table, lengths = (torch.tensor(x, dtype=torch.int32) for x in ([[2, 0], [3, 1]], [width, BLOCK_SIZE + 5]))
@@ -83,8 +107,8 @@ class _Bench:
         on_device = hal.Batch(width, self.put(table), self.put(lengths), self.put(slots), mirror=lengths)
         return hal.Batch(width, table, lengths, slots), on_device
 
-    def check(self, actual: Tensor, expected: Tensor) -> None:
-        allowed = _TOLERANCE * (expected.abs() + expected.square().mean().sqrt())
+    def check(self, actual: Tensor, expected: Tensor, slack: int = 1) -> None:
+        allowed = slack * _TOLERANCE * (expected.abs() + expected.square().mean().sqrt())
         if not ((actual.cpu().float() - expected).abs() <= allowed).all():
             raise RuntimeError("The kernel ran, and its result was wrong.")
 
@@ -126,4 +150,37 @@ def _gated_delta(bench: _Bench, shape: Shape, width: int) -> int:
     layer = hal.DeltaRule(biases, rates, hal.Norm(weight, 1.0))
     bench.check(actual[:width], _REFERENCE.gated_delta(qkv, gates, layer, state.mT, slots, kept)[:width])
     bench.check(table, state)
+    return 0
+
+
+def _quantizer(bench: _Bench, form: tuple[w8a8.Quantizer, int], tokens: int) -> int:
+    """A token of zeros must stay zero. A NaN must reach the scale from any place: long rows are read in parts."""
+    quantize, channels = form
+    gated = quantize in w8a8.GATED_QUANTIZERS
+    x = bench.randn(max(tokens, 5), channels * (1 + gated)).clamp(-2, 2)
+    x[[0, 1, 2], [0, channels // 2, -1]], x[3] = torch.nan, 0
+    parts = [quantize(bench.put(part)) for part in x.split(tokens)]
+    codes, scales = (torch.cat([part.cpu() for part in each]) for each in zip(*parts, strict=True))
+    if scales[:3].isfinite().any():
+        raise RuntimeError("The kernel ran, and lost a NaN.")
+    bench.check(codes[3:] * scales[3:, None], _REFERENCE.swiglu(x[3:]) if gated else x[3:])
+    return 0
+
+
+def _int8_product(bench: _Bench, shape: tuple[int, int], tokens: int) -> int:
+    (weight, codes, how), x, bias = bench.int8(*shape), bench.randn(tokens, shape[1]), bench.randn(shape[0])
+    layer = w8a8.pack(hal.Linear(codes, bench.put(bias), quantization=how), w8a8.QUANTIZERS[0])
+    bench.check(w8a8.product(bench.put(x), layer), _REFERENCE.linear(x, hal.Linear(weight, bias)))
+    return 0
+
+
+def _int8_experts(bench: _Bench, shape: tuple[int, int], tokens: int) -> int:
+    count, (hidden, inner) = 3, shape
+    weights, codes, hows = zip(bench.int8(count, 2 * inner, hidden), bench.int8(count, hidden, inner), strict=True)
+    layer = hal.Experts(*codes, gate_up_quantization=hows[0], down_quantization=hows[1])
+    packed = experts.pack_int8(layer, (w8a8.QUANTIZERS[0], w8a8.GATED_QUANTIZERS[-1]))
+    x, (scores, chosen) = bench.randn(tokens, hidden), bench.randn(tokens, count).topk(2)
+    chosen, shares = chosen.int(), scores.softmax(1)
+    actual = experts.experts(bench.put(x), packed, bench.put(chosen), bench.put(shares, torch.float32), None)
+    bench.check(actual, _REFERENCE.experts(x, hal.Experts(*weights), chosen, shares), slack=4)  # rounded twice
     return 0

@@ -75,6 +75,7 @@ class Device:
     `old_cann` has head sizes 64, 128 and 192 alone, latent attention for 32 heads or more and up to 16 tokens a
     request, and no gated delta ops. The chunked one overflows below `least_log_decay`. `workspace` is the fixed part
     of attention's. While `dry` is set, kernels are queued and counted but compute nothing, so a model of any size fits.
+    With `drops_nan`, the kernels that round to int8 pass over a NaN, which their manuals do not rule out.
     """
 
     def __init__(
@@ -85,9 +86,10 @@ class Device:
         old_cann: bool = False,
         least_log_decay: float = -math.inf,
         workspace: int = 4096,
+        drops_nan: bool = False,
     ) -> None:
         self.old_cann, self.least_log_decay, self.workspace = old_cann, least_log_decay, workspace
-        self.dry = False
+        self.drops_nan, self.dry = drops_nan, False
         self.on_launch: Callable[[Launch], None] = lambda launch: None  # as it is queued or recorded
         self.streams = streams
         self.events = events

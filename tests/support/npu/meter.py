@@ -27,9 +27,9 @@ class Cost:
 
 
 @contextmanager
-def dry_engine(model, memory=64 * 2**30, **options):
+def dry_engine(model, memory=64 * 2**30, drops_nan=False, **options):
     """An engine with dummy weights on a device that computes nothing but the backend's trials."""
-    with emulated(memory=memory, workspace=WORKSPACE) as npu:
+    with emulated(memory=memory, workspace=WORKSPACE, drops_nan=drops_nan) as npu:
         backend = hal.load_backend("ascend")
         once = backend.ops._trials._once
 
@@ -86,7 +86,8 @@ def _bytes(launch):
     elif name == "npu_scatter_pa_kv_cache":
         sizes[2:4] = sizes[:2]
     elif name == "npu_grouped_matmul":
-        sizes[1] = sizes[1] * min(len(tensors[0]), len(tensors[1])) // len(tensors[1])
+        for at in (1, 4) if len(sizes) > 4 else (1,):  # the weights, and their scales
+            sizes[at] = sizes[at] * min(len(tensors[0]), len(tensors[1])) // len(tensors[1])
     elif name == delta.RECURRENT:
         sizes[-2] = 2 * len(tensors[0]) * tensors[-2][0].nbytes
     elif name == attention.NAME:

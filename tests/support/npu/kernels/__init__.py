@@ -10,7 +10,7 @@ from tests.support.npu import wheel
 from tests.support.npu.aten import tensors_in
 from tests.support.npu.device import Device
 from tests.support.npu.errors import require
-from tests.support.npu.kernels import attention, delta, experts, rowwise
+from tests.support.npu.kernels import attention, delta, experts, int8, rowwise
 from tests.support.npu.memory import on_device
 
 KERNELS: dict[str, Callable[..., Any]] = {
@@ -23,6 +23,9 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "npu_moe_gating_top_k": experts.moe_gating_top_k,
     "npu_moe_init_routing_v2": experts.moe_init_routing,
     "npu_grouped_matmul": experts.grouped_matmul,
+    "npu_dynamic_quant": int8.dynamic_quant,
+    "npu_dequant_swiglu_quant": int8.dequant_swiglu_quant,
+    "npu_quant_matmul": int8.quant_matmul,
     delta.RECURRENT: delta.recurrent,
     delta.CHUNKED: delta.chunked,
     attention.NAME: attention.attention,
@@ -30,6 +33,7 @@ KERNELS: dict[str, Callable[..., Any]] = {
     f"_{attention.NAME}_get_max_workspace": attention.attention_workspace,
 }
 _STRIDED_ROWS = {"npu_mrope"}  # The others refuse a slice, or spend a launch of their own on copying it.
+_TRANSPOSED = {"npu_quant_matmul"}  # CANN reads a transposed matrix in place.
 
 
 def namespace(device: Device) -> dict[str, Any]:
@@ -43,6 +47,7 @@ def _call(device: Device, name: str, *args: Any, **kwargs: Any) -> Any:
         for tensor in tensors_in((args, kwargs)):
             require(on_device(tensor), f"{name} got a host tensor.")
             dense = tensor.is_contiguous() or (name in _STRIDED_ROWS and tensor.stride(-1) == 1)
+            dense = dense or (name in _TRANSPOSED and tensor.ndim == 2 and tensor.mT.is_contiguous())
             require(dense, f"{name} got a tensor that is not contiguous.")
         if real := wheel.load():
             real.check_call(name, args, kwargs)

@@ -4,6 +4,9 @@ import torch
 
 from tests.support.npu.errors import require
 from tests.support.npu.kernels.dtypes import FLOATS, one_dtype
+from tests.support.npu.kernels.int8 import scaled_product
+
+_SCALES = {torch.float16: torch.float32, torch.bfloat16: torch.bfloat16}  # by the dtype of the output
 
 
 def moe_gating_top_k(
@@ -51,14 +54,18 @@ def moe_init_routing(
     x,
     expert_idx,
     *,
+    scale=None,
     active_num=-1,
     expert_num=-1,
     expert_tokens_num_type=0,
     expert_tokens_num_flag=False,
     active_expert_range=[],  # noqa: B006 (the schema's default)
 ):
-    one_dtype(FLOATS, x)
+    one_dtype((*FLOATS, torch.int8), x)
     one_dtype((torch.int32,), expert_idx)
+    if scale is not None:
+        one_dtype((torch.float32,), scale)
+        require(scale.shape == x.shape[:1], "npu_moe_init_routing_v2: the scales must be (T,).")
     pairs = expert_idx.numel()
     require(
         x.ndim == expert_idx.ndim == 2 and len(x) == len(expert_idx), "npu_moe_init_routing_v2: takes (T, H), (T, K)."
@@ -70,26 +77,41 @@ def moe_init_routing(
         "npu_moe_init_routing_v2: the emulator takes every token and expert, and gives counts.",
     )
     rows, places = device.empty((pairs, x.shape[1]), x.dtype), device.empty((pairs,), torch.int32)
-    counts = device.empty((expert_num,), torch.int64)
+    counts, scales = device.empty((expert_num,), torch.int64), device.empty((pairs,), torch.float32)
 
-    def run(x, ids, rows, places, counts):
+    def run(x, ids, rows, places, counts, scale=None, scales=None):
         require(0 <= ids.min() <= ids.max() < expert_num, "npu_moe_init_routing_v2: an expert is out of range.")
         order = ids.flatten().argsort(stable=True)
         rows.copy_(x[order // ids.shape[1]])
         places.copy_(order.argsort())
         counts.copy_(ids.flatten().bincount(minlength=expert_num))
+        if scale is not None:
+            scales.copy_(scale[order // ids.shape[1]])
 
-    device.launch("npu_moe_init_routing_v2", run, x, expert_idx, rows, places, counts)
-    return rows, places, counts, device.empty((pairs,), torch.float32)
+    carried = () if scale is None else (scale, scales)
+    device.launch("npu_moe_init_routing_v2", run, x, expert_idx, rows, places, counts, *carried)
+    return rows, places, counts, scales
 
 
-def grouped_matmul(device, x, weight, *, group_list=None, split_item=0, group_type=None, group_list_type=0):
+def grouped_matmul(
+    device,
+    x,
+    weight,
+    *,
+    scale=None,
+    per_token_scale=None,
+    group_list=None,
+    split_item=0,
+    group_type=None,
+    group_list_type=0,
+    output_dtype=None,
+):
     require(
         (len(x), len(weight), split_item, group_type, group_list_type) == (1, 1, 2, 0, 1),
         "npu_grouped_matmul: the emulator takes one input whose rows are grouped by counts.",
     )
     (x,), (weight,) = x, weight
-    one_dtype(FLOATS, x, weight)
+    one_dtype((*FLOATS, torch.int8), x, weight)
     one_dtype((torch.int64,), group_list)
     require(
         x.ndim == 2 and weight.ndim == 3 and weight.shape[:2] == (*group_list.shape, x.shape[1]),
@@ -98,13 +120,36 @@ def grouped_matmul(device, x, weight, *, group_list=None, split_item=0, group_ty
     require(
         2 <= len(weight) <= 1024 and max(weight.shape[1:]) < 65536, f"npu_grouped_matmul: bad shape {weight.shape}."
     )
-    output = device.empty((len(x), weight.shape[2]), x.dtype)
-
-    def run(x, weight, counts, y):
-        require(counts.min() >= 0 and counts.sum() == len(x), "npu_grouped_matmul: the counts must add up to M.")
-        y.copy_(
-            torch.cat([rows.float() @ own.float() for rows, own in zip(x.split(counts.tolist()), weight, strict=True)])
-        )
-
-    device.launch("npu_grouped_matmul", run, x, weight, group_list, output)
+    if x.dtype == torch.int8:
+        scales = _checked_scales(x, weight, scale, per_token_scale, output_dtype)
+    else:
+        require(scale is per_token_scale is output_dtype is None, "npu_grouped_matmul: floats take no scales.")
+        scales = ()
+    output = device.empty((len(x), weight.shape[2]), output_dtype or x.dtype)
+    device.launch("npu_grouped_matmul", _multiply_groups, x, weight, group_list, output, *scales)
     return [output]
+
+
+def _checked_scales(x, weight, scale, per_token_scale, output_dtype):
+    """torch_npu's manual says that a weight's scales have one dimension. CANN wants two for stacked weights."""
+    require(
+        scale and per_token_scale and output_dtype in _SCALES,
+        "npu_grouped_matmul: for int8 the emulator takes both kinds of scale, and gives 16-bit floats.",
+    )
+    (scales,), (token_scales,) = scale, per_token_scale
+    one_dtype((_SCALES[output_dtype],), scales)
+    one_dtype((torch.float32,), token_scales)
+    require(
+        scales.shape == weight.shape[::2] and token_scales.shape == x.shape[:1],
+        "npu_grouped_matmul: the scales must be (E, N) and (M,).",
+    )
+    return scales, token_scales
+
+
+def _multiply_groups(x, weight, counts, y, scales=None, token_scales=None):
+    require(counts.min() >= 0 and counts.sum() == len(x), "npu_grouped_matmul: the counts must add up to M.")
+    for group, rows in enumerate(torch.arange(len(x)).split(counts.tolist())):
+        if scales is None:
+            y[rows] = (x[rows].float() @ weight[group].float()).to(y.dtype)
+        elif len(rows):
+            y[rows] = scaled_product(x[rows], weight[group], scales[group], token_scales[rows]).to(y.dtype)
