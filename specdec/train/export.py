@@ -32,7 +32,7 @@ def export(folder: Folder, shape: HeadShape, weights: Mapping[str, Tensor], ids:
 
 def _config(shape: HeadShape, target: ModelSource, dtype: torch.dtype) -> dict[str, Any]:
     checkpoint = target.checkpoint
-    on_disk = checkpoint.folder == Path(checkpoint.name).expanduser()
+    name = checkpoint.name if checkpoint.commit else str(Path(checkpoint.name).expanduser().resolve())
     return {
         "architectures": ["Eagle3DraftModel"],
         "speculators_model_type": "eagle3",
@@ -41,7 +41,7 @@ def _config(shape: HeadShape, target: ModelSource, dtype: torch.dtype) -> dict[s
             "default_proposal_method": "greedy",
             "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": DRAFT_STEPS}],
             "verifier": {
-                "name_or_path": str(checkpoint.folder.resolve()) if on_disk else checkpoint.name,
+                "name_or_path": name,
                 "architectures": checkpoint.config.get("architectures") or [],
             },
         },

@@ -5,12 +5,16 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path, PurePath
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from specdec.common import checks
 from specdec.common.textfiles import read_json_object
 from specdec.errors import SpecdecError
-from specdec.models.checkpoint.hub import Snapshot
+from specdec.models.checkpoint.gguf import paths as gguf_paths
+from specdec.models.checkpoint.hub import Snapshot, list_files
+
+if TYPE_CHECKING:
+    from specdec.models.checkpoint.gguf.header import Header
 
 log = logging.getLogger(__name__)
 
@@ -20,25 +24,47 @@ _ADAPTER = "adapter_config.json"
 
 
 class Checkpoint:
-    """A model's folder. From the hub it is one commit, whose weights are downloaded only once they are asked for."""
+    """A model's folder. From the hub it is one commit, whose weights are downloaded only once they are asked for.
+
+    Or it is a GGUF file with its splits, and then nothing else in `folder` belongs to it.
+    """
+
+    gguf: "Header | None" = None
 
     def __init__(
         self, name: str, revision: str | None = None, wanted: Callable[[str], bool] = lambda tensor: True
     ) -> None:
         """Shards that hold no `wanted` tensor need not be there, and are not downloaded."""
         self.name, self.revision, self._wanted = name, revision, wanted
-        self._snapshot = None if is_folder(name) else Snapshot(name, revision)
-        self.folder = self._snapshot.folder if self._snapshot else Path(name).expanduser()
+        self._snapshot, self.folder, gguf_files = _locate(name, revision)
         self.commit = self._snapshot.commit if self._snapshot else None
         if revision and not self._snapshot:
             log.warning("%s is a folder, so the revision %.100r does not apply to it.", name, revision)
+        self.config = self._open_gguf(gguf_files) if gguf_files else self._read_config()
+
+    def _read_config(self) -> dict[str, Any]:
         if not (self.folder / "config.json").is_file():
             if (self.folder / _ADAPTER).is_file():
-                raise SpecdecError(f"{name} is a PEFT adapter, not a whole model. Merge it into its base model first.")
+                raise SpecdecError(
+                    f"{self.name} is a PEFT adapter, not a whole model. Merge it into its base model first."
+                )
             if self._snapshot:
-                raise self._lacking("has no config.json")
-            raise SpecdecError(f"{name} is not a model: it is no folder with a config.json in it.")
-        self.config = read_json_object(self.folder / "config.json")
+                hint = f" (name a GGUF file as {self.name}:Q4_K_M or {self.name}/FILE.gguf)"
+                raise self._lacking("has no config.json" + hint * ("gguf" in self.name.lower()))
+            raise SpecdecError(
+                f"{self.name} is not a model: it is no folder with a config.json in it, and no GGUF file."
+            )
+        return read_json_object(self.folder / "config.json")
+
+    def _open_gguf(self, names: list[str]) -> dict[str, Any]:
+        from specdec.models.checkpoint.gguf import config, header
+
+        if missing := [name for name in names if not (self.folder / name).is_file()]:
+            raise self._lacking(f"lacks the {'split' if len(names) > 1 else 'file'} {missing[0]}")
+        self.weight_files = [self.folder / name for name in names]
+        self.gguf = header.Header.read(self.name, self.weight_files)
+        self.generation_config = config.generation_config(self.gguf)
+        return config.model_config(self.gguf)
 
     @cached_property
     def generation_config(self) -> dict[str, Any]:
@@ -105,15 +131,33 @@ class Checkpoint:
         return SpecdecError(f"{self.name}, at commit {self.commit}, {lack}.")
 
 
+def _locate(name: str, revision: str | None) -> tuple[Snapshot | None, Path, list[str]]:
+    """The commit if there is one, the folder, and the files in it of a GGUF model."""
+    if is_folder(name):
+        path = Path(name).expanduser()
+        file = gguf_paths.local_file(path)
+        return (None, file.parent, gguf_paths.splits(file.name)) if file else (None, path, [])
+    files = []
+    if on_hub := gguf_paths.HubName.parse(name):
+        name = on_hub.repository
+        files = gguf_paths.splits(on_hub.file or on_hub.choose(list_files(name, revision)))
+    snapshot = Snapshot(name, revision, files)
+    return snapshot, snapshot.folder, files
+
+
 def is_folder(name: str) -> bool:
     """Whether `name` is a path on this machine, and not a hub repository."""
     try:
         exists = Path(name).expanduser().exists()
     except (OSError, ValueError, RuntimeError) as error:
         raise SpecdecError(f"Cannot open the model {name!r:.200}: {error.__class__.__name__}.") from error
-    if not exists and (name.startswith((".", "/", "~")) or name.count("/") > 1):
+    if exists or gguf_paths.HubName.parse(name):
+        return exists
+    if name.endswith(".gguf") and (name.count("/") != 1 or Path(name).parent.is_dir()):
+        raise SpecdecError(f"The model file {name} does not exist.")
+    if name.startswith((".", "/", "~")) or name.count("/") > 1:
         raise SpecdecError(f"The model folder {name} does not exist.")
-    return exists
+    return False
 
 
 def _is_inside(name: object) -> bool:

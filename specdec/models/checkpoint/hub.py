@@ -5,6 +5,7 @@ import glob
 import logging
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -25,21 +26,21 @@ _UNWRITABLE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCE
 class Snapshot:
     """The revision is looked up once, with the small files. Later downloads name the commit that it gave."""
 
-    def __init__(self, repository: str, revision: str | None) -> None:
+    def __init__(self, repository: str, revision: str | None, files: Sequence[str] = ()) -> None:
+        """`files` are downloaded in place of the small ones."""
         self._repository = repository
-        title = repository + (f" at revision {revision!r:.100}" if revision else "")
+        first, patterns = (files[0], [*map(glob.escape, files)]) if files else ("config.json", _SMALL_FILES)
         cached = None
         try:
-            cached = huggingface_hub.try_to_load_from_cache(repository, "config.json", revision=revision)
-            self.folder = self._download(revision, _SMALL_FILES, ignored="*/*")
+            cached = huggingface_hub.try_to_load_from_cache(repository, first, revision=revision)
+            self.folder = self._download(revision, patterns, ignored=None if files else "*/*")
         except Exception as error:  # the hub client lets its transport's own errors through
             # A copy that another program cached may lack only files that nothing here reads.
             if not (isinstance(error, LocalEntryNotFoundError) and isinstance(cached, str)):
-                raise SpecdecError(
-                    f"{title} is not a folder, and could not be fetched from the Hugging Face hub: {_reason(error)}"
-                ) from error
+                raise _unreachable(repository, revision, error) from error
+            title = _title(repository, revision)
             log.warning("Using the cached files of %s, which may not be all of them. %s", title, _reason(error))
-            self.folder = Path(cached).parent
+            self.folder = Path(cached).parents[first.count("/")]
         self.commit = self.folder.name
 
     def fetch(self, names: Sequence[str]) -> None:
@@ -66,6 +67,31 @@ class Snapshot:
             self._repository, revision=revision, allow_patterns=patterns, ignore_patterns=ignored, tqdm_class=_LateBar
         )
         return Path(folder)
+
+
+def list_files(repository: str, revision: str | None) -> list[str]:
+    """Where the hub does not answer, those in the cache."""
+    try:
+        info = huggingface_hub.HfApi().model_info(repository, revision=revision, timeout=_PATIENCE_SECONDS)
+        return [each.rfilename for each in info.siblings or ()]
+    except Exception as error:
+        with suppress(Exception):
+            folder = huggingface_hub.snapshot_download(
+                repository, revision=revision, allow_patterns=[], local_files_only=True
+            )
+            return [path.relative_to(folder).as_posix() for path in Path(folder).rglob("*")]
+        raise _unreachable(repository, revision, error) from error
+
+
+def _title(repository: str, revision: str | None) -> str:
+    return repository + (f" at revision {revision!r:.100}" if revision else "")
+
+
+def _unreachable(repository: str, revision: str | None, error: BaseException) -> SpecdecError:
+    title = _title(repository, revision)
+    return SpecdecError(
+        f"{title} is not a folder, and could not be fetched from the Hugging Face hub: {_reason(error)}"
+    )
 
 
 def _reason(error: BaseException) -> str:

@@ -30,9 +30,13 @@ class Tokenizer:
 
     @classmethod
     def find(cls, checkpoint: Checkpoint) -> "Tokenizer | None":
-        if not any((checkpoint.folder / name).is_file() for name in _FILES):
+        if not checkpoint.gguf and not any((checkpoint.folder / name).is_file() for name in _FILES):
             return None
         try:
+            if checkpoint.gguf:
+                from specdec.models.checkpoint.gguf.vocabulary import build_tokenizer
+
+                return None if (inner := build_tokenizer(checkpoint.gguf)) is None else cls(inner)
             inner = _load(checkpoint.folder)
         except Exception as error:  # the Rust tokenizer raises plain Exception
             raise SpecdecError(f"The tokenizer of {checkpoint.name} cannot be loaded: {error}") from error
