@@ -1,11 +1,14 @@
 """Rounding tokens to int8, and the product of two int8 matrices."""
 
+from functools import reduce
+
 import torch
 
 from tests.support.npu.errors import require
 from tests.support.npu.kernels.dtypes import HALVES, one_dtype
 
 _JUNK = -77  # the code of a NaN, which no manual gives
+_LONGEST_WHOLE_ROW, _PART = 17760, 10240  # channels that fit a core's buffer, and the parts of a longer row
 # For each dtype of the output, those that both torch_npu's manual and CANN's allow beside a scale for each token.
 _SCALES = {torch.float16: (torch.float32,), torch.bfloat16: (torch.float32, torch.bfloat16)}
 _BIASES = {torch.float16: (torch.int32, torch.float32), torch.bfloat16: (torch.int32, torch.float32, torch.bfloat16)}
@@ -15,7 +18,8 @@ def dynamic_quant(device, input):
     one_dtype(HALVES, input)
     require(input.ndim >= 2, "npu_dynamic_quant: takes two dimensions or more.")
     outputs = device.empty(input.shape, torch.int8), device.empty(input.shape[:-1], torch.float32)
-    device.launch("npu_dynamic_quant", _round, device.drops_nan, input, *outputs)
+    part = _PART if input.shape[-1] > _LONGEST_WHOLE_ROW else input.shape[-1]
+    device.launch("npu_dynamic_quant", _round, device.drops_nan, part, input, *outputs)
     return outputs
 
 
@@ -27,16 +31,18 @@ def dequant_swiglu_quant(device, x, *, activate_left=False, quant_mode=0):
 
     def run(x, codes, scales):
         gate, up = x.float().chunk(2, 1)[:: 1 if activate_left else -1]
-        _round(device.drops_nan, gate * gate.sigmoid() * up, codes, scales)
+        _round(device.drops_nan, gate.shape[1], gate * gate.sigmoid() * up, codes, scales)
 
     device.launch("npu_dequant_swiglu_quant", run, x, *outputs)
     return outputs
 
 
-def _round(drops_nan, x, codes, scales):
-    """Like the real kernel, it divides by a zero token's maximum too."""
+def _round(drops_nan, part, x, codes, scales):
+    """As in CANN's source, a later part's maximum replaces a NaN, and a token of zeros is divided by zero."""
     sizes = x.float().abs()
-    top = (sizes.masked_fill(sizes.isnan(), 0) if drops_nan else sizes).amax(-1, keepdim=True)
+    sizes = sizes.masked_fill(sizes.isnan(), 0) if drops_nan else sizes
+    tops = (some.amax(-1, keepdim=True) for some in sizes.split(part, -1))
+    top = reduce(lambda best, new: torch.where(best > new, best, new), tops)
     codes.copy_((x * (127 / top)).round().nan_to_num(_JUNK, 127, -128))
     scales.copy_(top[..., 0] / 127)
 
