@@ -74,6 +74,15 @@ def _dtype(name: str, value: Any) -> str:
     return checks.choice(name, {"half": "float16", "float": "float32"}.get(spelt, spelt), DTYPES)
 
 
+def _quantization(name: str, value: Any) -> str | None:
+    """None is auto. Whether another name is right depends on the checkpoint."""
+    return None if checks.text(name, value).lower() == "auto" else value.lower()
+
+
+def _cache_dtype(name: str, value: Any) -> str:
+    return "fp8" if checks.text(name, value).lower() == "fp8_e4m3" else checks.choice(name, value, ("auto", "fp8"))
+
+
 def _method(name: str, value: Any) -> str:
     """vLLM also names MTP by family, as in `deepseek_mtp`."""
     return "mtp" if checks.text(name, value).lower().endswith("_mtp") else checks.choice(name, value, METHODS)
@@ -119,6 +128,7 @@ class SpeculativeConfig(_Options):
     method: str | None = _option(None, _method)
     model: str | None = _option(None, _location)
     revision: str | None = _option(None, _revision)
+    quantization: str | None = _option(None, _quantization)
     num_speculative_tokens: int | str = _option("auto", _draft_tokens)
     prompt_lookup_min: int | None = _option(None, _between(1, 32))
     prompt_lookup_max: int | None = _option(None, _between(1, 32))
@@ -152,6 +162,8 @@ class EngineConfig(_Options):
     backend: str | hal.Backend = _option("auto", _backend)
     backend_options: dict[str, Any] | None = _option(None, _keywords)
     dtype: str = _option("auto", _dtype)
+    quantization: str | None = _option(None, _quantization)
+    kv_cache_dtype: str = _option("auto", _cache_dtype)
     load_format: str = _option("auto", _among(("auto", "dummy")))
     max_model_len: int | None = _option(None, _between(2, 2**24))
     max_num_seqs: int | None = _option(None, _between(1, 4096))
@@ -173,6 +185,8 @@ class EngineConfig(_Options):
             raise SpecdecError("backend_options go with a backend's name, not with a backend that already exists.")
         if self.tensor_parallel_size > 1 and isinstance(self.backend, hal.Backend):
             raise SpecdecError("With tensor_parallel_size, give the backend by name: each rank makes its own.")
+        if self.kv_cache_dtype == "fp8" and self.exact:
+            raise SpecdecError("exact cannot be met with kv_cache_dtype fp8. Leave out one or the other.")
         if self.tensor_parallel_size > 1 and self.exact:
             raise SpecdecError(
                 "exact needs tensor_parallel_size 1: the order of a sum over ranks changes with the batch."

@@ -22,12 +22,14 @@ class _Flag(NamedTuple):
 
 
 ENGINE_FLAGS = {
-    "model": _Flag(str, "NAME", "A folder or a hub name."),
+    "model": _Flag(str, "NAME", "A folder, a hub name or a .gguf file."),
     "revision": _Flag(str, "REV", "A branch, tag or commit of a model on the hub."),
     "config": _Flag(str, "FILE", "A YAML file of these options. Flags override it."),
     "backend": _Flag(str, "NAME", "auto, cpu, cuda, ascend, or a plugin's name."),
     "backend_options": _Flag(str, "JSON", "That backend's options."),
     "dtype": _Flag(str, "TYPE", "auto, float64, float32, bfloat16 or float16."),
+    "quantization": _Flag(str, "NAME", "auto, or fp8, int8 or int4 to quantize weights as they load."),
+    "kv_cache_dtype": _Flag(str, "TYPE", "auto or fp8."),
     "load_format": _Flag(str, "FORMAT", "auto, or dummy for random weights."),
     "max_model_len": _Flag(int, "N", "Most tokens in a prompt and its output."),
     "max_num_seqs": _Flag(int, "N", "Most requests that run at once."),

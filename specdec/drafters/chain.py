@@ -63,17 +63,14 @@ class Chain(Drafter):
 
     def bind(self, ops: hal.Ops, slots: Slots) -> None:
         super().bind(ops, slots)
-        embedding = self._head.embedding.weight
         # For each slot's newest row: its state or, after a step with no drafts, the hidden state that it reads.
-        self._states = embedding.new_zeros(len(slots.lengths), embedding.shape[1])
+        self._states = self._head.embedding.zeros(len(slots.lengths))
 
     def reads(self, depth: int) -> Reads:
         return self._head.reads(depth)
 
     def activations(self) -> int:
-        return _STREAM_COPIES * self._head.embedding.weight.shape[1] + max(
-            each.activations for each in self._head.layers
-        )
+        return _STREAM_COPIES * self._head.embedding.hidden + max(each.activations for each in self._head.layers)
 
     def observe(self, batch: ForwardBatch, features: list[Tensor], kept: Tensor, prompt: bool) -> None:
         states = self._advance(self._following(batch), self._head.merge(features), batch)

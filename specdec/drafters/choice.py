@@ -7,6 +7,7 @@ from specdec.config import SpeculativeConfig
 from specdec.drafters.source import HeadSource
 from specdec.errors import SpecdecError
 from specdec.models.checkpoint.files import Checkpoint
+from specdec.models.rounding import DRAFTER_OPTION
 from specdec.models.source import ModelSource
 
 
@@ -31,4 +32,8 @@ class Choice:
 
     @cached_property
     def head(self) -> HeadSource:
-        return HeadSource(self.checkpoint, self.target.dummy)
+        return HeadSource(self.checkpoint, self.target.dummy, self.config.quantization)
+
+    def source(self, checkpoint: Checkpoint) -> ModelSource:
+        """A decoder's checkpoint to draft from. The target's `quantization` does not apply to it."""
+        return ModelSource(checkpoint, self.target.dummy, self.config.quantization, DRAFTER_OPTION)

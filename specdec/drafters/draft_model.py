@@ -97,7 +97,7 @@ class RecurrentDraftModel(DraftModel):
 
 
 def drafter_spec(choice: Choice) -> DrafterSpec:
-    draft, target = ModelSource(choice.checkpoint, choice.target.dummy), choice.target
+    draft, target = choice.source(choice.checkpoint), choice.target
     _check_vocabulary(draft, target)
 
     def build(context: BuildContext, _: Model) -> Drafter:

@@ -38,7 +38,7 @@ class Mtp(Head):
             self.embedding = Embedding(weights, layout.embedding, vocabulary, hidden)
         if weights.has(f"{layout.output}.weight"):
             self._head = OutputHead(weights, layout.output, vocabulary, hidden)
-        self._reads = Reads(2 * hidden * hidden) + self._head.reads
+        self._reads = self._projection.reads + self._head.reads
         weights.finish()
 
     def merge(self, features: list[Tensor]) -> Tensor:
@@ -47,7 +47,7 @@ class Mtp(Head):
     def enter(self, embedded: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor | None]:
         ops = self._ops
         both = torch.cat([ops.rms_norm(embedded, self._embedding_norm), ops.rms_norm(hidden, self._hidden_norm)], 1)
-        return ops.linear(both, self._projection), None
+        return self._projection(both), None
 
     def predict(self, state: Tensor) -> tuple[Tensor, Tensor]:
         hidden = self._ops.rms_norm(state, self._norm)
@@ -70,10 +70,10 @@ def drafter_spec(choice: Choice) -> DrafterSpec:
             f"speculative_config: method is mtp, but the architecture of {target.checkpoint.name} has no MTP head. "
             "Use `method: ngram`, or give a drafter's `model`."
         )
-    source = target
+    checkpoint = target.checkpoint
     if model:
         checkpoint = Checkpoint(model, choice.config.revision, lambda name: layout.holds(standard_name(name)))
-        source = ModelSource(checkpoint, target.dummy)
+    source = choice.source(checkpoint)
     if not has_head(source):
         raise SpecdecError(
             f"speculative_config: method is mtp, but {source.checkpoint.name} has no MTP head: it lacks the tensors "

@@ -20,10 +20,12 @@ class Method:
 
 METHODS = {
     "ngram": Method(ngram.drafter_spec, ("prompt_lookup_min", "prompt_lookup_max")),
-    "draft_model": Method(draft_model.drafter_spec),
-    "eagle": Method(partial(eagle.drafter_spec, "eagle"), ("rope_theta",)),
-    "eagle3": Method(partial(eagle.drafter_spec, "eagle3"), ("rope_theta", "norm_output", "feature_layers")),
-    "mtp": Method(mtp.drafter_spec),
+    "draft_model": Method(draft_model.drafter_spec, ("quantization",)),
+    "eagle": Method(partial(eagle.drafter_spec, "eagle"), ("quantization", "rope_theta")),
+    "eagle3": Method(
+        partial(eagle.drafter_spec, "eagle3"), ("quantization", "rope_theta", "norm_output", "feature_layers")
+    ),
+    "mtp": Method(mtp.drafter_spec, ("quantization",)),
 }
 
 

@@ -6,8 +6,10 @@ from functools import cached_property
 from specdec.errors import SpecdecError
 from specdec.models.architecture import Architecture
 from specdec.models.checkpoint.files import Checkpoint
-from specdec.models.checkpoint.tensors import Stored, stored_tensors
+from specdec.models.checkpoint.formats import read_format
+from specdec.models.checkpoint.tensors import Stored
 from specdec.models.context import BuildContext
+from specdec.models.rounding import DRAFTER_OPTION, QuantizationOption
 from specdec.models.weights import Weights
 
 _DEEPEST_HEAD = 8  # a deeper model is known from its config, so it can be refused before its weights download
@@ -23,9 +25,10 @@ _ARCHITECTURES = {
 
 
 class HeadSource:
-    def __init__(self, checkpoint: Checkpoint, dummy: bool) -> None:
-        self._checkpoint, self._dummy = checkpoint, dummy
-        self.name, self.config = checkpoint.name, checkpoint.config
+    def __init__(self, checkpoint: Checkpoint, dummy: bool, quantization: str | None = None) -> None:
+        self._format, self._dummy = read_format(checkpoint), dummy
+        self._quantization = QuantizationOption(self._format, quantization, DRAFTER_OPTION)
+        self.name, self.config = checkpoint.name, self._format.config
         self.speculators = "speculators_model_type" in self.config
         classes = self.config.get("architectures")
         self.architecture = str(classes[0] if isinstance(classes, list) and classes else classes or "")
@@ -49,10 +52,10 @@ class HeadSource:
     @cached_property
     def tensors(self) -> Mapping[str, Stored] | None:
         """None where the weights are random."""
-        return None if self._dummy else stored_tensors(self._checkpoint)
+        return None if self._dummy else self._format.tensors()
 
     def weights(self, context: BuildContext, arch: Architecture) -> Weights:
-        return Weights(self.name, self.tensors, context, arch.init_std)
+        return Weights(self.name, self.tensors, context, arch.init_std, 0, self._quantization.rounding(self.tensors))
 
     def _unknown_dialect(self, key: str, value: object, known: str) -> SpecdecError:
         return SpecdecError(f"The drafter {self.name} is of an unknown dialect: {key} {value!r:.80}. Known: {known}.")

@@ -40,6 +40,8 @@ class BuildContext:
     on_take: Callable[[int], None]  # told each tensor's bytes
     group: Group = Group()
     features: OpFeatures = field(default_factory=OpFeatures)
+    fp8_cache: bool = False
+    on_expand: Callable[[int], None] = lambda size: None  # told how many more bytes a matrix takes than as codes
 
     @property
     def wide(self) -> torch.dtype:

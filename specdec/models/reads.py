@@ -7,7 +7,7 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Reads:
-    """In elements. Norms, biases and rows of embeddings are too small to count."""
+    """In bytes. Norms, biases and rows of embeddings are too small to count."""
 
     weights: int = 0
     cache: Counter[int | None] = field(default_factory=Counter)  # attention window -> for each token within it
@@ -18,8 +18,8 @@ class Reads:
     def __mul__(self, times: int) -> "Reads":
         return sum([self] * times, Reads())
 
-    def in_bytes(self, item_size: int) -> dict[str, Any]:
+    def as_json(self) -> dict[str, Any]:
         return {
-            "weights": self.weights * item_size,
-            "kv": [{"window": window, "per_token": count * item_size} for window, count in self.cache.items()],
+            "weights": self.weights,
+            "kv": [{"window": window, "per_token": count} for window, count in self.cache.items()],
         }

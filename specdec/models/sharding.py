@@ -38,6 +38,15 @@ class Share:
     def partial(self) -> bool:
         return len(self) < self.whole
 
+    def splits(self, group: int) -> bool:
+        """Whether a run starts or ends inside a group of this size. The last group may be short."""
+        return any(edge % group for run in self.runs for edge in (run.start, run.stop) if edge < self.whole)
+
+    def groups(self, group: int) -> "Share":
+        """From channels to the groups that they are in."""
+        runs = (range(run.start // group, -(-run.stop // group)) for run in self.runs)
+        return Share(-(-self.whole // group), tuple(runs))
+
 
 Size = int | Share  # a plain number is held whole by every rank
 
@@ -72,11 +81,17 @@ class Group:
         own = self.rank * count // self.size
         return Share(count, (range(own, own + max(1, count // self.size)),))
 
-    def channels(self, count: int) -> Share:
-        """Of an MLP's width or a vocabulary. The shares differ by at most one."""
+    def channels(self, count: int, group: int = 1) -> Share:
+        """Of an MLP's width or a vocabulary. The shares differ by at most one, or one `group` if each can have one."""
         if count < self.size:
             raise self._refusal(f"a layer has only {count} channels", "a smaller one")
-        return Share(count, (self._run(count, self.rank),))
+        step = group if count > (self.size - 1) * group else 1
+        run = self._run(-(-count // step), self.rank)
+        return Share(count, (range(run.start * step, min(count, run.stop * step)),))
+
+    def split_group(self, matrix: str, inputs: int, group: int) -> SpecdecError:
+        cause = f"it would split a quantization group of {matrix}, whose {inputs} inputs are in groups of {group}"
+        return self._refusal(cause, "a smaller one")
 
     def once(self, bias: Tensor) -> Tensor | None:
         """A term of a sum over ranks that only one of them may add."""
@@ -100,13 +115,13 @@ class Group:
         self.collectives.all_gather(x, parts)
         return torch.cat([parts[rank, :, : len(self._run(columns, rank))] for rank in range(self.size)], 1)
 
-    def rows(self, table: Tensor, share: Share, index: Tensor) -> Tensor:
+    def rows(self, look_up: Callable[[Tensor], Tensor], share: Share, index: Tensor) -> Tensor:
         """The rows at `index` of a table of which this rank holds `share`."""
         if self.collectives is None:
-            return table[index]
+            return look_up(index)
         index = index - share.runs[0].start
-        nearest = index.clamp(0, len(table) - 1)
-        found = table[nearest].masked_fill_((nearest != index)[..., None], 0)
+        nearest = index.clamp(0, len(share) - 1)
+        found = look_up(nearest).masked_fill_((nearest != index)[..., None], 0)
         self.collectives.all_reduce(found)
         return found
 

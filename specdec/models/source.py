@@ -7,13 +7,14 @@ from functools import cached_property
 from specdec.config import EngineConfig
 from specdec.errors import SpecdecError
 from specdec.models import names
-from specdec.models.checkpoint import fp8
 from specdec.models.checkpoint.files import Checkpoint
-from specdec.models.checkpoint.tensors import Stored, stored_tensors
+from specdec.models.checkpoint.formats import read_format
+from specdec.models.checkpoint.tensors import Stored
 from specdec.models.checkpoint.tokenizer import Tokenizer
 from specdec.models.context import BuildContext
 from specdec.models.families import read_family
 from specdec.models.protocol import Model
+from specdec.models.rounding import QuantizationOption
 from specdec.models.vision.preprocessing import Preprocessor
 from specdec.models.vision.tower import Tower
 from specdec.models.weights import Weights
@@ -22,17 +23,21 @@ log = logging.getLogger(__name__)
 
 
 class ModelSource:
-    def __init__(self, checkpoint: Checkpoint, dummy: bool = False) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, dummy: bool = False, quantization: str | None = None, option: str = "quantization"
+    ) -> None:
+        """`option` is the one that gave `quantization`, for messages."""
         self.checkpoint = checkpoint
         self.dummy = dummy
-        self.fp8_block, config = fp8.read_config(checkpoint.name, checkpoint.config)
-        self.family = read_family(checkpoint.name, config)
+        self.format = read_format(checkpoint)
+        self._quantization = QuantizationOption(self.format, quantization, option)
+        self.family = read_family(checkpoint.name, self.format.config)
         self.arch = self.family.arch
 
     @classmethod
     def open(cls, config: EngineConfig) -> "ModelSource":
         """The target that `config` names."""
-        return cls(Checkpoint(config.model, config.revision), config.load_format == "dummy")
+        return cls(Checkpoint(config.model, config.revision), config.load_format == "dummy", config.quantization)
 
     @cached_property
     def tokenizer(self) -> Tokenizer | None:
@@ -53,7 +58,7 @@ class ModelSource:
         """Those of the checkpoint, by their standard names. With dummy weights there are none."""
         if self.dummy:
             return {}
-        tensors = names.standardised(self.checkpoint.name, stored_tensors(self.checkpoint), self.arch.tied)
+        tensors = names.standardised(self.checkpoint.name, self.format.tensors(), self.arch.tied)
         return {name: tensor for name, tensor in tensors.items() if wanted(name)}
 
     def weights(self, context: BuildContext, wanted: Callable[[str], bool] = lambda name: True) -> Weights:
@@ -74,6 +79,6 @@ class ModelSource:
         return None
 
     def _weights(self, context: BuildContext, tensors: dict[str, Stored]) -> Weights:
-        name, arch = self.checkpoint.name, self.arch
-        stored = fp8.expanded(name, tensors, self.fp8_block) if self.fp8_block else tensors
-        return Weights(name, None if self.dummy else stored, context, arch.init_std, arch.norm_offset)
+        arch, stored = self.arch, None if self.dummy else tensors
+        rounding = self._quantization.rounding(stored)
+        return Weights(self.checkpoint.name, stored, context, arch.init_std, arch.norm_offset, rounding)

@@ -6,25 +6,32 @@ tensor and counts their bytes without reading any.
 
 import math
 import re
-import zlib
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 import hal
 from specdec.errors import SpecdecError
+from specdec.models.checkpoint.codes import Codes, Scheme
 from specdec.models.checkpoint.tensors import Stored
 from specdec.models.context import BuildContext
+from specdec.models.dummy import dummy
+from specdec.models.matrix import Matrix, joined, saving
+from specdec.models.packing import Projection, project
+from specdec.models.reading import read_codes, read_values
+from specdec.models.rounding import Rounding
 from specdec.models.sharding import Share, Size
 
-_DUMMY_PERIOD = 262_139  # a prime, so that no two rows of a real-sized matrix repeat
+_HOST = torch.device("cpu")
 # Saved beside the weights by older versions and by trainers. Each follows from the config, or scales activations or
-# a cache that we do not quantize.
+# a cache that need not be quantized.
 _BUFFERS = re.compile(
     r"(^|\.)((rotary_emb|rotary_pos_emb)\.\w*(inv_freq|cos|sin)\w*|position_ids|causal_mask|masked_bias"
     r"|(self_)?attn\.bias|_extra_state|input_scale|(k|v|kv)_scale)$"
 )
+_STACKED = re.compile(r"(?<=\.experts\.)(gate|down)(_up)?_proj$")
 
 
 class Weights:
@@ -37,12 +44,13 @@ class Weights:
         context: BuildContext,
         dummy_std: float,
         norm_offset: float = 0,
+        rounding: Rounding | None = None,
     ) -> None:
         self.context = context
         self._name = name
         self._stored = stored
         self._unused = {key for key in stored or () if not _BUFFERS.search(key)}
-        self._dummy_std = dummy_std
+        self._dummy_std, self._rounding = dummy_std, rounding
         self._norm_offset = 0 if stored is None or context.device.type == "meta" else norm_offset
 
     def has(self, name: str, dummy: bool = False) -> bool:
@@ -55,19 +63,14 @@ class Weights:
         One of `sizes` may be a share, and only that much is read.
         """
         shares = [Share.of(size) for size in sizes]
-        shape, own = tuple(share.whole for share in shares), tuple(map(len, shares))
-        stored = None if self._stored is None else self._checked(name, shape, floats=dtype is None)
+        own = tuple(map(len, shares))
+        self._check(name, shares, floats=dtype is None)
         device, dtype = self.context.device, dtype or self.context.dtype
         self.context.on_take(math.prod(own) * dtype.itemsize)
         if device.type == "meta":
             return torch.empty(own, dtype=dtype, device=device)
-        if own == shape:
-            return stored.read().to(device, dtype, copy=True) if stored else self._dummy(name, shape, dtype)
-        read = stored.part if stored else self._dummy(name, shape, dtype).__getitem__
-        dim = next(dim for dim, share in enumerate(shares) if share.partial)
-        whole = tuple(slice(0, size) for size in shape)
-        parts = [read((*whole[:dim], slice(run.start, run.stop), *whole[dim + 1 :])) for run in shares[dim].runs]
-        return torch.cat(parts, dim).to(device, dtype)
+        tensor = read_values(self._source(name, shares, device, dtype), shares)
+        return tensor.to(device, dtype, copy=self._stored is not None and not any(each.partial for each in shares))
 
     def take_wide(self, name: str, *shape: int, dummy_mean: float = 0) -> Tensor:
         tensor = self.take(name, *shape, dtype=self.context.wide)
@@ -77,6 +80,27 @@ class Weights:
         weight = self.take(f"{name}.weight", size)
         return hal.Norm(weight + self._norm_offset if self._norm_offset else weight, eps)
 
+    def matrix(self, name: str, *sizes: Size, rounded: bool = True) -> Matrix:
+        """As for `take`, but not yet read. Unless it may be `rounded`, it is quantized only if it is stored so."""
+        shares = [Share.of(size) for size in sizes]
+        self._check(name, shares, floats=True)
+        shape, values = tuple(map(len, shares)), partial(self.take, name, *sizes)
+        if not (scheme := self._scheme(name, shares[-1].whole, rounded)):
+            return Matrix(shape, values)
+        saved = saving(shape, scheme, self.context.dtype)
+        if scheme.group and shares[-1].splits(scheme.group):
+            if scheme.kind != "e4m3":
+                raise self.context.group.split_group(f"{name} in {self._name}", shares[-1].whole, scheme.group)
+            return Matrix(shape, values, saving=saved)  # FP8 in blocks can be shared in any way, at this price
+        if not (self._stored and self._stored[name].codes):
+            values = partial(self._rounded_values, name, shares, scheme)
+        return Matrix(shape, values, scheme, partial(self._codes, name, shares, scheme, self.context.device), saved)
+
+    def inner_share(self, down: str, inner: int) -> Share:
+        """Of an MLP's width: whole groups of the inputs of its matrix `down`, if every rank can have one."""
+        scheme = self._scheme(down, inner, rounded=True)
+        return self.context.group.channels(inner, (scheme and scheme.group) or 1)
+
     def linear(
         self,
         parts: Mapping[str, Size],
@@ -85,16 +109,29 @@ class Weights:
         bias: bool = False,
         norm: hal.Norm | None = None,
         gated: bool = False,
-    ) -> hal.Linear:
+        rounded: bool = True,
+    ) -> Projection:
         """One packed projection from `parts`, which maps each module's name to its outputs.
 
         Given a share of its inputs, it yields a partial sum, and is to be called through `Group.summed`.
         """
-        weight = joined([self.take(f"{name}.weight", outputs, inputs) for name, outputs in parts.items()])
-        offset = joined([self.take(f"{name}.bias", outputs) for name, outputs in parts.items()]) if bias else None
+        matrices = [self.matrix(f"{name}.weight", outputs, inputs, rounded=rounded) for name, outputs in parts.items()]
+        offset = self.bias(parts) if bias else None
         if offset is not None and isinstance(inputs, Share):
             offset = self.context.group.once(offset)
-        return self.context.ops.pack(hal.Linear(weight, offset, norm, gated))
+        return project(self.context, matrices, offset, norm, gated)
+
+    def bias(self, parts: Mapping[str, Size]) -> Tensor:
+        return joined([self.take(f"{name}.bias", outputs) for name, outputs in parts.items()])
+
+    def cache_scale(self, name: str) -> float:
+        """That of an FP8 cache's keys or values: 1 if there is none, and the largest if there is one for each head."""
+        if not self._stored or name not in self._stored:
+            return 1.0
+        scales = self._stored[name].read().float()
+        if not (scales.numel() and scales.isfinite().all() and scales.min() > 0):
+            raise SpecdecError(f"{name} in {self._name} must be finite and positive, to scale an FP8 cache.")
+        return float(scales.max())
 
     def finish(self, ignoring: Sequence[str] = ()) -> None:
         """A tensor that nothing took means that the model is not the one its config describes."""
@@ -106,35 +143,43 @@ class Weights:
                 f"{self._name} holds tensors that its config does not call for: {', '.join(unused[:3])}{more}."
             )
 
-    def _checked(self, name: str, shape: tuple[int, ...], floats: bool) -> Stored:
-        if not self._stored or name not in self._stored:
+    def _check(self, name: str, shares: Sequence[Share], floats: bool) -> None:
+        if self._stored is None:
+            return
+        if name not in self._stored:
             raise SpecdecError(f"{self._name} is missing the tensor {name}.")
-        stored = self._stored[name]
+        stored, shape = self._stored[name], tuple(share.whole for share in shares)
         title = f"{stored.alias or name} in {self._name}"
         if floats and not stored.is_float:
             raise SpecdecError(
-                f"{title} is {stored.dtype}: quantized weights are not supported, but for FP8 in blocks that the "
-                "config declares."
+                f"{title} is {stored.dtype}: quantized weights are not supported unless the config declares them."
             )
         if stored.shape != shape:
             raise SpecdecError(f"{title} has shape {stored.shape}, but its config calls for {shape}.")
         self._unused.discard(name)
-        return stored
 
-    def _dummy(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        count = math.prod(shape)
-        noise = torch.randn(
-            min(count, _DUMMY_PERIOD), generator=torch.Generator().manual_seed(zlib.crc32(name.encode()))
-        )
-        values = noise * self._dummy_std + ("norm" in name)
-        return values.to(self.context.device, dtype).repeat(-(-count // len(values)))[:count].view(shape)
+    def _source(self, name: str, shares: Sequence[Share], device: torch.device, dtype: torch.dtype) -> Stored:
+        if self._stored is not None:
+            return self._stored[name]
+        return dummy(name, tuple(share.whole for share in shares), self._dummy_std, device, dtype)
+
+    def _scheme(self, name: str, inputs: int, rounded: bool) -> Scheme | None:
+        if self._stored and name in self._stored and (codes := self._stored[name].codes):
+            return codes.scheme
+        module = _STACKED.sub(r"0.\1_proj", name.removesuffix(".weight"))  # a config names experts one by one
+        return self._rounding(module, inputs) if rounded and self._rounding else None
+
+    def _codes(self, name: str, shares: Sequence[Share], scheme: Scheme, device: torch.device) -> Codes:
+        return read_codes(self._source(name, shares, device, torch.float32), shares, scheme, device)
+
+    def _rounded_values(self, name: str, shares: Sequence[Share], scheme: Scheme) -> Tensor:
+        """On the host, since a device that takes no codes may lack their types too."""
+        context, shape = self.context, tuple(map(len, shares))
+        context.on_take(math.prod(shape) * context.dtype.itemsize)
+        if context.device.type == "meta":
+            return torch.empty(shape, dtype=context.dtype, device=context.device)
+        return self._codes(name, shares, scheme, _HOST).expanded(scheme, context.dtype).to(context.device)
 
 
 def _is_zero_bias(name: str, stored: Stored) -> bool:
     return name.endswith(".bias") and stored.is_float and len(stored.shape) == 1 and not stored.read().any()
-
-
-def joined(parts: list[Tensor]) -> Tensor:
-    if parts[0].is_meta:  # `cat` on this device imports torch's compiler, which takes seconds
-        return parts[0].new_empty(sum(map(len, parts)), *parts[0].shape[1:])
-    return parts[0] if len(parts) == 1 else torch.cat(parts)

@@ -56,6 +56,7 @@ class Metrics(Collector):
         yield GaugeMetricFamily("specdec_samples_waiting", "Samples in the queue.", stats["waiting"])
         yield GaugeMetricFamily("specdec_cache_blocks", "Blocks in the KV cache.", stats["num_blocks"])
         yield GaugeMetricFamily("specdec_cache_usage_ratio", "The share of blocks that running samples hold.", used)
+        yield GaugeMetricFamily("specdec_weight_bytes", "The target's weights on one device.", stats["weight_bytes"])
         for name, meaning in _COUNTERS.items():
             yield CounterMetricFamily(f"specdec_{name}", meaning, stats[name])
         for name, meaning in _BY_POSITION.items():

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -13,7 +14,9 @@ from specdec.config import EngineConfig
 from specdec.drafters.base import Drafter, DrafterSpec
 from specdec.drafters.registry import select_drafter
 from specdec.errors import SpecdecError
+from specdec.models import packing
 from specdec.models.context import BuildContext
+from specdec.models.held import held_bytes
 from specdec.models.protocol import Model
 from specdec.models.source import ModelSource
 from specdec.models.vision.tower import Tower
@@ -37,6 +40,12 @@ class _Built(NamedTuple):
     drafter: Drafter
     tower: Tower | None
     context: BuildContext
+
+
+class _Survey(NamedTuple):
+    built: _Built
+    weight_bytes: int
+    expansion: int  # how many of those bytes come of expanding quantized weights
 
 
 @torch.inference_mode(False)
@@ -67,24 +76,30 @@ def load(config: EngineConfig, spec: DrafterSpec | None = None, peers: Peers | N
 
 
 def _load(config: EngineConfig, source: ModelSource, spec: DrafterSpec, backend: hal.Backend, peers: Peers) -> Worker:
-    dtype = asked_dtype(config, source.arch)
-    survey, weight_bytes = _survey(source, spec, peers, dtype)
-    ops, features = choose_ops(backend, survey.model, survey.context.features, config.exact)
-    settings = settle(config, backend, source.arch, spec, survey.model.caches, survey.drafter, features)
-    if settings.dtype != dtype:
-        survey, weight_bytes = _survey(source, spec, peers, settings.dtype)
-    if source.fp8_block:
-        taken = size_text(weight_bytes)
-        log.info("FP8 weights are expanded to %s on loading, and take %s on each device.", spelt(settings.dtype), taken)
+    dtype, fp8_cache = asked_dtype(config, source.arch), config.kv_cache_dtype == "fp8"
+    context = BuildContext(
+        hal.Ops(), torch.device("meta"), dtype, 0, lambda size: None, peers.group, fp8_cache=fp8_cache
+    )
+    survey, asked = _survey(source, spec, context), context.features
+    ops, features = choose_ops(backend, survey.built.model, asked, config.exact)
+    settings = settle(config, backend, source.arch, spec, survey.built.model.caches, survey.built.drafter, features)
+    context = replace(context, ops=ops, dtype=settings.dtype, features=features)
+    if settings.dtype != dtype or asked.optional & packing.FEATURES:
+        survey = _survey(source, spec, context)
+    if survey.expansion and not peers.group.rank:
+        _warn_of_expansion(survey, config, backend)
+    (model, drafter, *_), weight_bytes = survey.built, survey.weight_bytes
     memory, images = partial(peers.memory, backend), image_bytes(source, settings)
-    budget = MemoryBudget(config, memory, settings, survey.model, survey.drafter, weight_bytes, images)
+    budget = MemoryBudget(config, memory, settings, model, drafter, weight_bytes, images)
     peers.assemble(backend, settings, _terms(config, backend, source, spec))
 
     shown = peers.group.rank == 0
     with progress("Loading weights", weight_bytes, shown) as advance:
         on_take = partial(_on_take, peers, advance)
-        context = BuildContext(ops, backend.device, settings.dtype, settings.capacity, on_take, peers.group, features)
-        built = _build(source, spec, context)
+        built = _build(
+            source, spec, replace(context, device=backend.device, positions=settings.capacity, on_take=on_take)
+        )
+    held = held_bytes(built.model, built.tower)
     settings = budget.fit(peers.least)
 
     registry = hal.GraphRegistry(backend, ATTENTION_OPS if config.graph_config.mode == "piecewise" else [], ops=ops)
@@ -98,14 +113,27 @@ def _load(config: EngineConfig, source: ModelSource, spec: DrafterSpec, backend:
         raise
     if graph_bytes:
         log.info("Graphs took %s; %s was set aside.", size_text(graph_bytes), size_text(budget.graphs))
-    return Worker(settings, source, spec, backend, registry, runner, peers, budget.graphs, graph_bytes)
+    return Worker(settings, source, spec, backend, registry, runner, peers, held, budget.graphs, graph_bytes)
 
 
-def _survey(source: ModelSource, spec: DrafterSpec, peers: Peers, dtype: torch.dtype) -> tuple[_Built, int]:
-    """A build on the meta device, which checks every tensor and reads none, and the bytes of its weights."""
+def _survey(source: ModelSource, spec: DrafterSpec, context: BuildContext) -> _Survey:
+    """A build on the meta device, which checks every tensor and reads no weight."""
     sizes: list[int] = []
-    built = _build(source, spec, BuildContext(hal.Ops(), torch.device("meta"), dtype, 0, sizes.append, peers.group))
-    return built, sum(sizes)
+    expansions: list[int] = []
+    built = _build(source, spec, replace(context, on_take=sizes.append, on_expand=expansions.append))
+    return _Survey(built, sum(sizes), sum(expansions))
+
+
+def _warn_of_expansion(survey: _Survey, config: EngineConfig, backend: hal.Backend) -> None:
+    dtype = survey.built.context.dtype
+    cause = f"backend {backend.name!r} has no kernel for them in this shape and dtype"
+    if config.exact or dtype == torch.float64:
+        cause = f"{'exact mode' if config.exact else 'float64'} has no kernels for them"
+    log.warning(
+        "Quantized weights are expanded to %s, since %s. The weights take %s on each device, which is %s more, and "
+        "decoding is slower for it.",
+        *(spelt(dtype), cause, size_text(survey.weight_bytes), size_text(survey.expansion)),
+    )
 
 
 def _build(source: ModelSource, spec: DrafterSpec, context: BuildContext) -> _Built:
@@ -141,7 +169,11 @@ def _terms(config: EngineConfig, backend: hal.Backend, source: ModelSource, spec
     return {
         "backend": backend.name,
         "load_format": config.load_format,
+        "quantization": config.quantization,
+        "kv_cache_dtype": config.kv_cache_dtype,
+        "checkpoint's quantization": source.format.names[:1],
         "drafter": spec.method,
+        "drafter's quantization": config.speculative_config and config.speculative_config.quantization,
         **{f"model {name}": value for name, value in vars(source.arch).items() if not torch.is_tensor(value)},
     }
 

@@ -24,6 +24,7 @@ class Worker:
     registry: hal.GraphRegistry
     runner: Runner
     peers: Peers
+    weight_bytes: int  # the target's, as this rank holds them
     estimated_graph_bytes: int
     graph_bytes: int | None  # None where graphs are captured on first use, or memory is unknown
 
@@ -33,7 +34,7 @@ class Worker:
         mixed = sorted({(graph.width, graph.tokens) for graph in settings.prompt_graphs if graph.decodes})
         depths = {
             depth: Depth(
-                weight_bytes=(target + (drafter.reads(depth).weights if depth else 0)) * settings.dtype.itemsize,
+                weight_bytes=target + (drafter.reads(depth).weights if depth else 0),
                 graphed_requests=max(plan.sizes, default=0) // (1 + depth),
                 mixes=not mixed or any(width == 1 + depth for width, _ in mixed),
                 mixed_sizes=tuple(tokens for width, tokens in mixed if width == 1 + depth),
@@ -66,9 +67,8 @@ class Worker:
         return {
             **asdict(self.runner.counters),
             "tensor_parallel_size": self.peers.group.size,
-            "step_bytes": (step.model.reads() + step.drafter.reads(settings.max_depth)).in_bytes(
-                settings.dtype.itemsize
-            ),
+            "weight_bytes": self.weight_bytes,
+            "step_bytes": (step.model.reads() + step.drafter.reads(settings.max_depth)).as_json(),
             "graph_replays": registry.replays,
             "graphs": self.runner.graph_counts(),
             "capture_sizes": list(settings.plans[min(settings.plans)].sizes),

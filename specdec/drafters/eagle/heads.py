@@ -10,6 +10,7 @@ from specdec.models.architecture import Architecture
 from specdec.models.layers.attention import dense_layer
 from specdec.models.layers.rotary import Rotary
 from specdec.models.layers.vocabulary import Embedding, OutputHead
+from specdec.models.packing import Projection
 from specdec.models.protocol import Model
 from specdec.models.reads import Reads
 from specdec.models.weights import Weights
@@ -71,14 +72,14 @@ class Eagle1(_Eagle):
 
     def enter(self, embedded: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor | None]:
         both = torch.cat([self._normed(embedded, self._embedding_norm), hidden], 1)
-        return self._ops.linear(both, self._fc), None
+        return self._fc(both), None
 
     def predict(self, state: Tensor) -> tuple[Tensor, Tensor]:
         hidden = self._normed(state, self._norm)
         return self._logits(hidden), hidden
 
     def reads(self, depth: int) -> Reads:
-        return super().reads(depth) + Reads(2 * self.embedding.weight.shape[1] ** 2) * depth
+        return super().reads(depth) + self._fc.reads * depth
 
 
 class Eagle3(_Eagle):
@@ -93,8 +94,7 @@ class Eagle3(_Eagle):
             for name in (f"{first}.input_layernorm", f"{first}.hidden_norm", "norm")
         )
         self.taps = wiring.taps or (target.arch.num_layers,)
-        self._fc: hal.Linear | None = None
-        self._fc_reads = Reads(len(wiring.taps or ()) * tapped * arch.hidden)
+        self._fc: Projection | None = None
         if wiring.taps:
             count = len(wiring.taps)
             self._tap_norms = [
@@ -107,7 +107,7 @@ class Eagle3(_Eagle):
     def merge(self, features: list[Tensor]) -> Tensor:
         if self._fc is None:
             return features[0]
-        return self._ops.linear(torch.cat(list(map(self._normed, features, self._tap_norms)), 1), self._fc)
+        return self._fc(torch.cat(list(map(self._normed, features, self._tap_norms)), 1))
 
     def enter(self, embedded: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor | None]:
         normed = self._ops.rms_norm(hidden, self._hidden_norm)
@@ -119,4 +119,4 @@ class Eagle3(_Eagle):
         return self._logits(normed), normed if self._wiring.norm_output else state
 
     def reads(self, depth: int) -> Reads:
-        return super().reads(depth) + self._fc_reads
+        return super().reads(depth) + (self._fc.reads if self._fc else Reads())

@@ -1,17 +1,20 @@
 """Grouped-query attention over the paged cache, and the Llama-shaped layer built on it."""
 
 from collections import Counter
+from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 import hal
 from specdec.models.architecture import Architecture
-from specdec.models.caches import CacheSpec
+from specdec.models.caches import CacheSpec, LayerCache
 from specdec.models.layers.layer import Layer, Mixer, Mlp
 from specdec.models.layers.rotary import Rotation
+from specdec.models.packing import Projection
 from specdec.models.reads import Reads
 from specdec.models.sharding import Share
-from specdec.models.weights import Weights, joined
+from specdec.models.weights import Weights
 from specdec.state.batch import ForwardBatch, Segment
 
 
@@ -39,27 +42,28 @@ class Attention(Mixer):
         )
         self._output = weights.linear({f"{own}.o_proj": arch.hidden}, queries * size, bias=arch.output_bias)
         self._kv_heads = len(keys)
+        self._scales = _cache_scales(weights, own) if weights.context.fp8_cache else None
+        self._cache_dtype = torch.float8_e4m3fn if self._scales else weights.context.dtype
         channels = 2 * len(keys) * size
         self.cache_spec = CacheSpec(
-            token_bytes=channels * weights.context.dtype.itemsize,
+            token_bytes=channels * self._cache_dtype.itemsize,
             window=window,
             attention_op="attention",
             attention_shape=(len(queries), len(keys), size),
         )
-        products = (sum(map(len, heads.values())) * inputs + len(queries) * arch.hidden) * size
-        self.reads = Reads(products, Counter({window: channels}))
+        self.reads = self._qkv.reads + self._output.reads + Reads(0, Counter({window: self.cache_spec.token_bytes}))
         self.activations = 5 * len(queries) * size + 2 * channels + (bare_inputs or 0)
 
     def allocate_pages(self, blocks: int, block_size: int) -> None:
-        context, arch = self._context, self._arch
-        self.cache = context.ops.new_cache(
-            (blocks, block_size, self._kv_heads, arch.head_size), context.dtype, context.device
-        )
-        self.pages = self.cache.keys, self.cache.values
+        context, shape = self._context, (blocks, block_size, self._kv_heads, self._arch.head_size)
+        self._use(context.ops.new_cache(shape, self._cache_dtype, context.device))
+
+    def share_pages(self, owner: LayerCache) -> None:
+        self._use(owner.cache)
 
     def __call__(self, x: Tensor, rotary: Rotation, batch: ForwardBatch, residual: Tensor | None) -> Tensor:
         attended = self._attend(x, rotary, batch)
-        return self._context.group.summed(self._context.ops.linear, attended, self._output, onto=residual)
+        return self._context.group.summed(self._output, attended, onto=residual)
 
     def write_cache(self, x: Tensor, rotary: Rotation, batch: ForwardBatch) -> Tensor:
         """Write the keys and values of `x`, and return its queries."""
@@ -69,10 +73,15 @@ class Attention(Mixer):
             paged = segment.paged[self.group]
             return ops.rope_cache(qkv, cos_sin, self.cache, paged, self._norms, **rotary.keywords(paged))
 
-        return batch.writer.each(write, ops.linear(x, self._qkv), rotary.cos_sin)
+        return batch.writer.each(write, self._qkv(x), rotary.cos_sin)
 
-    def _take_qkv(self, weights: Weights, parts: dict[str, Share], inputs: int, norm: hal.Norm | None) -> hal.Linear:
+    def _take_qkv(self, weights: Weights, parts: dict[str, Share], inputs: int, norm: hal.Norm | None) -> Projection:
         return weights.linear(parts, inputs, bias=self._arch.qkv_bias, norm=norm)
+
+    def _use(self, cache: hal.KVCache) -> None:
+        """Layers that share pages keep their own scales."""
+        self.cache = replace(cache, scales=self._scales) if self._scales else cache
+        self.pages = cache.keys, cache.values
 
     def _attend(self, x: Tensor, rotary: Rotation, batch: ForwardBatch) -> Tensor:
         """All keys are written first, so a request can share a prefix that another reads in the same pass."""
@@ -88,23 +97,25 @@ class GatedAttention(Attention):
 
     def __init__(self, weights: Weights, prefix: str, arch: Architecture, window: int | None) -> None:
         super().__init__(weights, prefix, arch, window)
-        self.reads += Reads(arch.heads * arch.head_size * arch.hidden)
+        self.reads += self._gate.reads
 
-    def _take_qkv(self, weights: Weights, parts: dict[str, Share], inputs: int, norm: hal.Norm | None) -> hal.Linear:
-        qkv, gate = self._take_apart(weights, parts, "weight", inputs)
-        qkv_bias, gate_bias = self._take_apart(weights, parts, "bias") if self._arch.qkv_bias else (None, None)
-        self._gate = self._context.ops.pack(hal.Linear(gate, gate_bias, norm))
-        return self._context.ops.pack(hal.Linear(qkv, qkv_bias, norm))
-
-    def _take_apart(self, weights: Weights, parts: dict[str, Share], kind: str, *inputs: int) -> tuple[Tensor, Tensor]:
-        (query, rows), *others = parts.items()
-        both = weights.take(f"{query}.{kind}", rows * 2, *inputs).unflatten(0, (-1, 2, self._arch.head_size))
-        queries, gate = (half.flatten(0, 1).clone() for half in both.unbind(1))
-        return joined([queries, *(weights.take(f"{name}.{kind}", count, *inputs) for name, count in others)]), gate
+    def _take_qkv(self, weights: Weights, parts: dict[str, Share], inputs: int, norm: hal.Norm | None) -> Projection:
+        (query, rows), size = next(iter(parts.items())), self._arch.head_size
+        firsts = [2 * row for run in rows.runs for row in run[::size]]
+        queries, gates = (
+            Share(2 * rows.whole, tuple(range(first + at, first + at + size) for first in firsts)) for at in (0, size)
+        )
+        self._gate = super()._take_qkv(weights, {query: gates}, inputs, norm)
+        return super()._take_qkv(weights, parts | {query: queries}, inputs, norm)
 
     def _attend(self, x: Tensor, rotary: Rotation, batch: ForwardBatch) -> Tensor:
         attended = super()._attend(x, rotary, batch)
-        return attended * self._context.ops.linear(x, self._gate).sigmoid()
+        return attended * self._gate(x).sigmoid()
+
+
+def _cache_scales(weights: Weights, prefix: str) -> tuple[float, float]:
+    weights.context.features.offers("fp8_cache")  # loading refuses a backend that does not
+    return weights.cache_scale(f"{prefix}.k_scale"), weights.cache_scale(f"{prefix}.v_scale")
 
 
 def dense_layer(

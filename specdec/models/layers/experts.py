@@ -2,15 +2,16 @@
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 import hal
 from specdec.common import checks
 from specdec.errors import SpecdecError
 from specdec.models.layers.residual import Sublayer
+from specdec.models.matrix import Matrix, fused, stacked
+from specdec.models.packing import pack_experts
 from specdec.models.reads import Reads
-from specdec.models.sharding import Share, Size
+from specdec.models.sharding import Share
 from specdec.models.weights import Weights
 
 MAX_EXPERTS = 1024
@@ -48,19 +49,19 @@ class Experts(Sublayer):
         self._ops, self._group = weights.context.ops, weights.context.group
         self._place_norm(weights.context, norm)
         self.input_norm = norm  # on any backend, since the router and the experts all read the same input
-        routed, inner = self._group.channels(mixture.inner), Share.of(0)
         self._router = _take_router(weights, f"{prefix}.{mixture.router_name}", hidden, mixture)
-        self._routed = self._ops.pack_experts(
-            _take_experts(weights, f"{prefix}.experts", hidden, mixture.experts, routed)
-        )
-        self._shared = None
-        if mixture.shared_inner:
-            own, inner = f"{prefix}.shared_experts", self._group.channels(mixture.shared_inner)
-            gate_up = weights.linear({f"{own}.gate_proj": inner, f"{own}.up_proj": inner}, hidden, gated=True)
-            self._shared = gate_up, weights.linear({f"{own}.down_proj": hidden}, inner)
+        gate_up, down = _routed_matrices(weights, f"{prefix}.experts", hidden, mixture)
+        self._routed, size = pack_experts(weights.context, gate_up, down)
         # One token's share: more tokens may choose more experts, but need not.
-        self.reads = Reads(hidden * (mixture.experts + 3 * (mixture.count * len(routed) + len(inner))))
-        self.activations = mixture.count * (3 * len(routed) + 2 * hidden) + 4 * (len(inner) + mixture.experts)
+        self.reads = Reads(self._router.weight.nbytes + size * mixture.count // mixture.experts)
+        self._shared, inner = None, Share.of(0)
+        if mixture.shared_inner:
+            own = f"{prefix}.shared_experts"
+            inner = weights.inner_share(f"{own}.down_proj.weight", mixture.shared_inner)
+            first = weights.linear({f"{own}.gate_proj": inner, f"{own}.up_proj": inner}, hidden, gated=True)
+            self._shared = first, weights.linear({f"{own}.down_proj": hidden}, inner)
+            self.reads += first.reads + self._shared[1].reads
+        self.activations = mixture.count * (3 * down.shape[2] + 2 * hidden) + 4 * (len(inner) + mixture.experts)
 
     def __call__(self, normed: Tensor, residual: Tensor | None) -> Tensor:
         return self._group.summed(self._mix, normed, onto=residual)
@@ -68,7 +69,7 @@ class Experts(Sublayer):
     def _mix(self, normed: Tensor, x: Tensor | None) -> Tensor:
         ops = self._ops
         if self._shared:
-            x = ops.linear(ops.linear(normed, self._shared[0]), self._shared[1], x)
+            x = self._shared[1](self._shared[0](normed), x)
         chosen, shares = ops.route(normed, self._router)
         return ops.experts(normed, self._routed, chosen, shares, x)
 
@@ -85,18 +86,18 @@ def _take_router(weights: Weights, prefix: str, hidden: int, mixture: Mixture) -
     )
 
 
-def _take_experts(weights: Weights, prefix: str, hidden: int, experts: int, own: Share) -> hal.Experts:
-    """A checkpoint holds them either stacked already, or as three tensors each."""
-    context, inner = weights.context, len(own)
+def _routed_matrices(weights: Weights, prefix: str, hidden: int, mixture: Mixture) -> tuple[Matrix, Matrix]:
+    """[gate ; up] and down. A checkpoint holds them either stacked already, or as three tensors each."""
+    experts = mixture.experts
     if weights.has(f"{prefix}.gate_up_proj", dummy=True):
-        return hal.Experts(
-            weights.take(f"{prefix}.gate_up_proj", experts, own + own, hidden),
-            weights.take(f"{prefix}.down_proj", experts, hidden, own),
+        own = weights.inner_share(f"{prefix}.down_proj", mixture.inner)
+        return (
+            weights.matrix(f"{prefix}.gate_up_proj", experts, own + own, hidden),
+            weights.matrix(f"{prefix}.down_proj", experts, hidden, own),
         )
-    shapes = (experts, 2 * inner, hidden), (experts, hidden, inner)
-    gate_up, down = (torch.empty(shape, dtype=context.dtype, device=context.device) for shape in shapes)
-    for name, stack in {"gate": gate_up[:, :inner], "up": gate_up[:, inner:], "down": down}.items():
-        sizes: tuple[Size, Size] = (hidden, own) if stack is down else (own, hidden)
-        for expert, into in enumerate(stack):
-            into.copy_(weights.take(f"{prefix}.{expert}.{name}_proj.weight", *sizes))
-    return hal.Experts(gate_up, down)
+    own = weights.inner_share(f"{prefix}.0.down_proj.weight", mixture.inner)
+    gates, ups, downs = (
+        [weights.matrix(f"{prefix}.{expert}.{name}_proj.weight", *sizes) for expert in range(experts)]
+        for name, sizes in {"gate": (own, hidden), "up": (own, hidden), "down": (hidden, own)}.items()
+    )
+    return stacked([fused(pair) for pair in zip(gates, ups, strict=True)]), stacked(downs)

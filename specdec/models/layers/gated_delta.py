@@ -11,7 +11,7 @@ from specdec.errors import SpecdecError
 from specdec.models.architecture import Architecture
 from specdec.models.layers.recurrent import DUMMY_STEP_BIAS, Recurrent, take_rates
 from specdec.models.layers.rotary import Rotation
-from specdec.models.reads import Reads
+from specdec.models.packing import project
 from specdec.models.weights import Weights
 from specdec.state.batch import ForwardBatch
 
@@ -42,26 +42,26 @@ class GatedDelta(Recurrent):
         self._channels = 2 * sizes.key_heads * sizes.key_size + values
         super().__init__(weights, own, self._channels, sizes.taps, False, (heads, sizes.key_size, sizes.value_size))
         parts = {"qkv": self._channels, "z": values, "b": heads, "a": heads}
-        self._input = weights.linear(
-            {f"{own}.in_proj_{part}": outputs for part, outputs in parts.items()},
-            hidden,
-            norm=self._take_norm(weights, prefix, arch),
-        )
+        matrices = [
+            weights.matrix(f"{own}.in_proj_{part}.weight", outputs, hidden, rounded=part in ("qkv", "z"))
+            for part, outputs in parts.items()
+        ]
+        self._input = project(weights.context, matrices, norm=self._take_norm(weights, prefix, arch))
         self._rule = hal.DeltaRule(
             weights.take_wide(f"{own}.dt_bias", heads, dummy_mean=DUMMY_STEP_BIAS),
             take_rates(weights, own, heads),
             hal.Norm(weights.take(f"{own}.norm.weight", sizes.value_size), arch.eps),  # stored with no offset
         )
         self._output = weights.linear({f"{own}.out_proj": hidden}, values)
-        self.reads = Reads(hidden * (sum(parts.values()) + values))
+        self.reads = self._input.reads + self._output.reads
         self._backends_state = weights.context.features.offers("delta_state")
 
     def __call__(self, x: Tensor, rotary: Rotation, batch: ForwardBatch, residual: Tensor | None) -> Tensor:
         ops, state = self._context.ops, self.states[1]
-        raw, gates = ops.linear(x, self._input).tensor_split([self._channels], 1)
+        raw, gates = self._input(x).tensor_split([self._channels], 1)
         qkv = self._convolve(raw, batch)
         y = batch.recur(ops.gated_delta, [qkv, gates], self._rule, state)
-        return ops.linear(y, self._output, residual)
+        return self._output(y, residual)
 
     def _new_state(self, shape: tuple[int, ...]) -> Tensor:
         context = self._context

@@ -7,6 +7,7 @@ value projection to its mixture of latents. For prompts a backend may expand the
 import math
 from collections import Counter
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,10 +15,12 @@ from torch import Tensor
 
 import hal
 from specdec.common import checks
+from specdec.errors import SpecdecError
 from specdec.models.architecture import Architecture
 from specdec.models.caches import CacheSpec
 from specdec.models.layers.layer import Mixer
 from specdec.models.layers.rotary import Rotation
+from specdec.models.packing import Projection, project
 from specdec.models.reads import Reads
 from specdec.models.sharding import Size
 from specdec.models.weights import Weights
@@ -58,6 +61,8 @@ class LatentAttention(Mixer):
     cache: Tensor | tuple[Tensor, Tensor]
 
     def __init__(self, weights: Weights, prefix: str, arch: Architecture, sizes: LatentShape) -> None:
+        if weights.context.fp8_cache:
+            raise SpecdecError("kv_cache_dtype fp8 cannot be used with latent attention. Leave it out.")
         self._context, self._sizes = weights.context, sizes
         own, hidden, heads = f"{prefix}.self_attn", arch.hidden, weights.context.group.heads(arch.heads)
         self._channels, size = sizes.latent + sizes.rope, sizes.nope + sizes.rope
@@ -76,8 +81,6 @@ class LatentAttention(Mixer):
         self._keys, self._values = keys.contiguous(), values.contiguous()
         self._output = weights.linear({f"{own}.o_proj": hidden}, heads * sizes.value, bias=arch.output_bias)
 
-        shared = hidden * (self._channels + (rank or 0))
-        per_head = size * (rank or hidden) + sizes.value * hidden
         token_bytes = self._channels * weights.context.dtype.itemsize
         self.cache_spec = CacheSpec(
             token_bytes=token_bytes,
@@ -85,7 +88,10 @@ class LatentAttention(Mixer):
             latent_shape=(len(heads), sizes.latent, sizes.rope),
         )
         self._split = {"split": sizes.latent} if weights.context.features.offers("split_latent_cache") else {}
-        self.reads = Reads(shared + len(heads) * per_head + expand.numel(), Counter({None: self._channels}))
+        self.reads = sum(
+            (each.reads for each in (self._compress, self._query_down, self._query, self._output) if each),
+            Reads(expand.nbytes, Counter({None: token_bytes})),
+        )
         self._expands = weights.context.features.offers("expanded_attention")
         self.activations = len(heads) * (size + 2 * (sizes.rope + sizes.latent + sizes.value)) + 2 * self._channels
 
@@ -97,19 +103,19 @@ class LatentAttention(Mixer):
     def __call__(self, x: Tensor, rotary: Rotation, batch: ForwardBatch, residual: Tensor | None) -> Tensor:
         queries, turned = self.write_cache(x, rotary, batch)
         attended = batch.each(self._read, queries, turned.transpose(0, 1))
-        return self._context.group.summed(self._context.ops.linear, attended, self._output, onto=residual)
+        return self._context.group.summed(self._output, attended, onto=residual)
 
     def write_cache(self, x: Tensor, rotary: Rotation, batch: ForwardBatch) -> tuple[Tensor, Tensor]:
         """Write the latents of `x`, and return its queries and their turned channels."""
         ops = self._context.ops
-        queries = ops.linear(ops.linear(x, self._query_down) if self._query_down else x, self._query)
+        queries = self._query(self._query_down(x) if self._query_down else x)
         queries = queries.unflatten(1, (len(self._keys), -1))
 
         def write(segment: Segment, own: Tensor, rows: Tensor, cos_sin: Tensor) -> Tensor:
             paged = segment.paged[self.group]
             return ops.latent_cache(own, rows, cos_sin, self._norm, self.cache, paged, **rotary.keywords(paged))
 
-        return queries, batch.writer.each(write, queries, ops.linear(x, self._compress), rotary.cos_sin, axis=1)
+        return queries, batch.writer.each(write, queries, self._compress(x), rotary.cos_sin, axis=1)
 
     def _read(self, segment: Segment, queries: Tensor, turned: Tensor) -> Tensor:
         ops, sizes, paged = self._context.ops, self._sizes, segment.paged[self.group]
@@ -129,17 +135,17 @@ class LatentAttention(Mixer):
         inputs: int,
         norm: hal.Norm | None,
         bias: bool = False,
-    ) -> hal.Linear:
+    ) -> Projection:
         """A projection to heads whose last channels turn, with those in the order that the ops pair them."""
-        weight = self._paired(weights.take(f"{name}.weight", heads * size, inputs), size)
+        matrix = weights.matrix(f"{name}.weight", heads * size, inputs).reordered(partial(self._paired, size=size))
         offset = self._paired(weights.take(f"{name}.bias", heads * size), size) if bias else None
-        return self._context.ops.pack(hal.Linear(weight, offset, norm))
+        return project(self._context, [matrix], offset, norm)
 
     def _paired(self, rows: Tensor, size: int) -> Tensor:
-        if self._sizes.interleaved and not rows.is_meta:
-            rope = rows.unflatten(0, (-1, size))[:, -self._sizes.rope :]
-            rope.copy_(torch.cat([rope[:, ::2], rope[:, 1::2]], 1))
-        return rows
+        if not self._sizes.interleaved or rows.is_meta:
+            return rows
+        still, rope = rows.unflatten(0, (-1, size)).tensor_split([size - self._sizes.rope], 1)
+        return torch.cat([still, rope[:, ::2], rope[:, 1::2]], 1).flatten(0, 1)
 
 
 def _yarn_gain(rope: dict[str, Any]) -> float:

@@ -35,16 +35,15 @@ class Mlp(Sublayer):
     def __init__(
         self, weights: Weights, prefix: str, hidden: int, inner: int, norm: hal.Norm, bias: bool = False
     ) -> None:
-        self._ops, self._group = weights.context.ops, weights.context.group
-        own = self._group.channels(inner)
+        self._group, own = weights.context.group, weights.inner_share(f"{prefix}.down_proj.weight", inner)
         parts = {f"{prefix}.gate_proj": own, f"{prefix}.up_proj": own}
         held = self._place_norm(weights.context, norm)
         self._gate_up = weights.linear(parts, hidden, bias=bias, norm=held, gated=True)
         self._down = weights.linear({f"{prefix}.down_proj": hidden}, own, bias=bias)
-        self.reads, self.activations = Reads(3 * hidden * len(own)), 4 * len(own)
+        self.reads, self.activations = self._gate_up.reads + self._down.reads, 4 * len(own)
 
     def __call__(self, x: Tensor, residual: Tensor | None) -> Tensor:
-        return self._group.summed(self._ops.linear, self._ops.linear(x, self._gate_up), self._down, onto=residual)
+        return self._group.summed(self._down, self._gate_up(x), onto=residual)
 
 
 @dataclass(frozen=True)

@@ -43,7 +43,7 @@ class Mamba(Recurrent):
         super().__init__(weights, own, channels, sizes.taps, sizes.conv_bias, (channels, size))
         norm = self._take_norm(weights, prefix, arch)
         self._input = weights.linear({f"{own}.in_proj": 2 * channels}, hidden, bias=sizes.bias, norm=norm)
-        self._select = weights.linear({f"{own}.x_proj": sizes.rank + 2 * size}, channels)
+        self._select = weights.linear({f"{own}.x_proj": sizes.rank + 2 * size}, channels, rounded=False)
         self._scan = hal.StateSpace(
             (
                 weights.norm(f"{own}.dt_layernorm", sizes.rank, arch.eps),
@@ -56,12 +56,12 @@ class Mamba(Recurrent):
             weights.take_wide(f"{own}.D", channels, dummy_mean=1),
         )
         self._output = weights.linear({f"{own}.out_proj": hidden}, channels, bias=sizes.bias)
-        self.reads = Reads(channels * (3 * hidden + 2 * sizes.rank + 2 * size))
+        self.reads = self._input.reads + self._select.reads + self._output.reads + Reads(self._scan.step_weight.nbytes)
 
     def __call__(self, x: Tensor, rotary: Rotation, batch: ForwardBatch, residual: Tensor | None) -> Tensor:
         ops, state = self._context.ops, self.states[1]
-        raw, gate = ops.linear(x, self._input).chunk(2, 1)
+        raw, gate = self._input(x).chunk(2, 1)
         mixed = self._convolve(raw, batch)
-        selection = ops.linear(mixed, self._select)
+        selection = self._select(mixed)
         y = batch.recur(ops.selective_scan, [mixed, gate, selection], self._scan, state)
-        return ops.linear(y, self._output, residual)
+        return self._output(y, residual)
