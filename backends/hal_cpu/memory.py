@@ -1,9 +1,14 @@
-"""How much memory this process may still take."""
+"""How much memory this process may still take, and memory for weights."""
 
-from collections.abc import Iterator
+import math
+import mmap
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
+import torch
+from torch import Tensor
 
 import hal
 
@@ -12,6 +17,18 @@ _CGROUP_NAMES = {
     "": ("memory.max", "memory.current", "inactive_file"),
     "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
 }
+_LARGE = 2**18  # bytes
+
+
+def own_pages(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Zeros for a weight. In the heap it would lie among the loader's buffers, and keep their space from the system."""
+    size = math.prod(shape) * dtype.itemsize
+    if size < _LARGE or device.type != "cpu":
+        return torch.zeros(shape, dtype=dtype, device=device)
+    pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+    with suppress(AttributeError, OSError):  # not every system has huge pages
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(pages, dtype=dtype).view(*shape)
 
 
 def host_memory(root: Path = Path("/")) -> hal.Memory:

@@ -5,14 +5,18 @@ import math
 import torch
 from torch import Tensor
 
-from hal import Batch, DeltaRule, Experts, KVCache, Linear, Norm, Ops, SamplingState, StateSpace
+from hal import Batch, DeltaRule, Experts, KVCache, Linear, Norm, Ops, SamplingState, StateSpace, supports
 from hal.ops.latent import attention_by_lengths
+from hal.ops.quantized import matrices
 from hal_cpu.kernels.attention import attention
 from hal_cpu.kernels.cache import has_layout, new_cache, rope_cache, untouched_zeros
-from hal_cpu.kernels.experts import PanelledExperts, experts, pack_experts
+from hal_cpu.kernels.experts import CodedExperts, PanelledExperts, experts, pack_experts
 from hal_cpu.kernels.linear import Panels, linear, pack
 from hal_cpu.kernels.lookup import lookup
 from hal_cpu.kernels.norm import rms_norm
+from hal_cpu.kernels.quantized import linear as quantized
+from hal_cpu.kernels.quantized.layout import packed_bytes
+from hal_cpu.kernels.quantized.rows import rows
 from hal_cpu.kernels.sampling import sample
 from hal_cpu.kernels.scalars import DTYPES
 from hal_cpu.kernels.scans import gated_delta, selective_scan
@@ -20,11 +24,21 @@ from hal_cpu.recording import recordable
 
 
 class CpuOps(Ops):
+    @supports("quantized")
+    def quantized_bytes(self, layer: Linear | Experts) -> int | None:
+        gates = [layer.gated] if isinstance(layer, Linear) else [True, False]
+        sizes = [packed_bytes(*matrix, gated) for matrix, gated in zip(matrices(layer), gates, strict=True)]
+        return None if None in sizes else sum(filter(None, sizes))
+
+    @supports("quantized")
     def pack(self, layer: Linear) -> Linear:
+        if layer.quantization:
+            return quantized.pack(layer, layer.quantization)
         return pack(layer) if layer.weight.dtype in DTYPES else layer
 
+    @supports("quantized_experts")
     def pack_experts(self, layer: Experts) -> Experts:
-        return pack_experts(layer) if layer.down.dtype in DTYPES else layer
+        return pack_experts(layer) if layer.down_quantization or layer.down.dtype in DTYPES else layer
 
     def new_cache(self, shape: tuple[int, int, int, int], dtype: torch.dtype, device: torch.device) -> KVCache:
         return new_cache(shape, dtype)
@@ -32,9 +46,19 @@ class CpuOps(Ops):
     def new_latent_cache(self, shape: tuple[int, int, int], dtype: torch.dtype, device: torch.device) -> Tensor:
         return untouched_zeros(math.prod(shape), dtype).view(shape)
 
+    @supports("quantized")
     @recordable
     def linear(self, x: Tensor, layer: Linear, residual: Tensor | None = None) -> Tensor:
+        if isinstance(layer, quantized.CodedLinear):
+            return quantized.linear(x, layer, residual)
         return linear(x, layer, residual) if isinstance(layer, Panels) else super().linear(x, layer, residual)
+
+    @supports("quantized_rows")
+    @recordable
+    def quantized_rows(self, index: Tensor, layer: Linear) -> Tensor:
+        if isinstance(layer, quantized.CodedLinear):
+            return rows(index, layer.coded)
+        return super().quantized_rows(index, layer)
 
     @recordable
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
@@ -76,10 +100,11 @@ class CpuOps(Ops):
         kernel = gated_delta if qkv.dtype in DTYPES else super().gated_delta
         return kernel(qkv, gates, layer, state, slots, kept)
 
+    @supports("quantized_experts")
     def experts(
         self, x: Tensor, layer: Experts, chosen: Tensor, shares: Tensor, residual: Tensor | None = None
     ) -> Tensor:
-        if isinstance(layer, PanelledExperts):
+        if isinstance(layer, PanelledExperts | CodedExperts):
             return experts(x, layer, chosen, shares, residual)
         return super().experts(x, layer, chosen, shares, residual)
 

@@ -1,6 +1,6 @@
 """Routed experts, as one packed product for each expert that some token chose."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -8,6 +8,8 @@ from torch import Tensor
 from hal import Experts, HalError, Linear
 from hal_cpu.kernels.launch import expect
 from hal_cpu.kernels.linear import Panels, linear, pack
+from hal_cpu.kernels.quantized import layout
+from hal_cpu.kernels.quantized import linear as quantized
 
 
 @dataclass(frozen=True)
@@ -16,24 +18,44 @@ class PanelledExperts(Experts):
 
     inner: int = 0
 
+    def apply(self, expert: int, x: Tensor) -> Tensor:
+        hidden = x.shape[1]
+        gated = linear(x, Panels(self.gate_up[expert], gated=True, outputs=self.inner, inputs=hidden), None)
+        return linear(gated, Panels(self.down[expert], outputs=hidden, inputs=self.inner), None)
 
-def pack_experts(layer: Experts) -> PanelledExperts:
+
+@dataclass(frozen=True)
+class CodedExperts(Experts):
+    """Each weight is the codes of one of the two stacks."""
+
+    stacks: tuple[layout.Coded, layout.Coded] = field(kw_only=True)
+
+    def apply(self, expert: int, x: Tensor) -> Tensor:
+        for weight in (stack.select(expert) for stack in self.stacks):
+            x = quantized.linear(x, quantized.CodedLinear(weight.codes, coded=weight), None)
+        return x
+
+
+def pack_experts(layer: Experts) -> PanelledExperts | CodedExperts:
+    if layer.gate_up_quantization and layer.down_quantization:
+        first = layout.pack(layer.gate_up, layer.gate_up_quantization, gated=True)
+        second = layout.pack(layer.down, layer.down_quantization, gated=False)
+        return CodedExperts(first.codes, second.codes, stacks=(first, second))
     gate_up, down = _packed(layer.gate_up, gated=True), _packed(layer.down, gated=False)
     return PanelledExperts(gate_up, down, layer.down.shape[2])
 
 
-def experts(x: Tensor, layer: PanelledExperts, chosen: Tensor, shares: Tensor, residual: Tensor | None) -> Tensor:
-    (tokens, hidden), inner = x.shape, layer.inner
+def experts(
+    x: Tensor, layer: PanelledExperts | CodedExperts, chosen: Tensor, shares: Tensor, residual: Tensor | None
+) -> Tensor:
+    tokens, hidden = x.shape
     expect("the shares", shares, (tokens, chosen.shape[1]))
     ranked, pairs = chosen.flatten().sort(stable=True)
     used, counts = (part.tolist() for part in ranked.unique_consecutive(return_counts=True))
     if not 0 <= used[0] <= used[-1] < len(layer.down):
         raise HalError(f"Experts {used} were chosen, but the layer has {len(layer.down)}.")
     rows = pairs // chosen.shape[1]
-    outputs = []
-    for expert, own in zip(used, x[rows].split(counts), strict=True):
-        gated = linear(own, Panels(layer.gate_up[expert], gated=True, outputs=inner, inputs=hidden), None)
-        outputs.append(linear(gated, Panels(layer.down[expert], outputs=hidden, inputs=inner), None))
+    outputs = [layer.apply(expert, own) for expert, own in zip(used, x[rows].split(counts), strict=True)]
     total = torch.zeros(tokens, hidden) if residual is None else residual.to(torch.float32, copy=True)
     return total.index_add_(0, rows, torch.cat(outputs) * shares.flatten()[pairs, None]).to(x.dtype)
 

@@ -10,6 +10,7 @@ from torch.nn import functional
 from hal import Linear
 from hal_cpu.kernels.jobs import threads_for
 from hal_cpu.kernels.launch import Float32s, Floats, Kernel, expect
+from hal_cpu.kernels.native import jit
 from hal_cpu.kernels.norm import norm_arguments, widen
 from hal_cpu.kernels.scalars import exp, given, read, skip, write
 from hal_cpu.kernels.tile import PANEL, ROWS, STRANDS, TURN, by_strands, multiply
@@ -94,17 +95,34 @@ def _product(
             panel = skip(panel, size)
 
     for row in range(rows):
-        y, start = skip(sums, row * halves * width), (top + row) * outputs + left
-        if given(bias):
-            for half in range(halves):
-                for at in range(columns):
-                    y[half * width + at] += read(bias, half * outputs + left + at)
-        if halves == 2:
-            for at in range(columns):
-                y[at] = y[at] / (float32(1) + exp(-y[at])) * y[width + at]
-        if given(residual):
-            for at in range(columns):
-                y[at] += read(residual, start + at)
-        for at in range(columns):
-            write(out, start + at, y[at])
+        finish(out, skip(sums, row * halves * width), residual, bias, top + row, left, columns, outputs, halves, width)
     return True
+
+
+@jit
+def finish(
+    out: Floats,
+    y: Float32s,
+    residual: Floats,
+    bias: Floats,
+    row: int,
+    left: int,
+    columns: int,
+    outputs: int,
+    halves: int,
+    width: int,
+) -> None:
+    """Turn a row's sums, (halves, width), into `columns` of its outputs from `left` on."""
+    start = row * outputs + left
+    if given(bias):
+        for half in range(halves):
+            for at in range(columns):
+                y[half * width + at] += read(bias, half * outputs + left + at)
+    if halves == 2:
+        for at in range(columns):
+            y[at] = y[at] / (float32(1) + exp(-y[at])) * y[width + at]
+    if given(residual):
+        for at in range(columns):
+            y[at] += read(residual, start + at)
+    for at in range(columns):
+        write(out, start + at, y[at])

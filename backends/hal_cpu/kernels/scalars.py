@@ -23,8 +23,8 @@ ELEMENTS = {
 
 FEATURES = (codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(",")
 # Without float16 instructions LLVM calls a library that Numba does not link.
-_HAS_FLOAT16 = "+f16c" in FEATURES or platform.machine().lower() in ("arm64", "aarch64")
-DTYPES = (torch.bfloat16, torch.float32, torch.float16) if _HAS_FLOAT16 else (torch.bfloat16, torch.float32)
+HAS_FLOAT16 = "+f16c" in FEATURES or platform.machine().lower() in ("arm64", "aarch64")
+DTYPES = (torch.bfloat16, torch.float32, torch.float16) if HAS_FLOAT16 else (torch.bfloat16, torch.float32)
 
 LINE = 64  # bytes in a cache line
 
@@ -40,6 +40,16 @@ def call(builder: Any, name: str, result: Any, *values: Any) -> Any:
 def skip(_: Any, pointer: Any, count: Any) -> Any:
     """The pointer `count` elements further on."""
     return pointer(pointer, types.int64), lambda context, builder, signature, values: builder.gep(values[0], values[1:])
+
+
+@intrinsic
+def typed_like(_: Any, pointer: Any, other: Any) -> Any:
+    """The same address, as a pointer to the other's type."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.bitcast(values[0], values[1].type)
+
+    return other(pointer, other), emit
 
 
 @intrinsic

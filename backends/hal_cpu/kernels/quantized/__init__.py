@@ -1,0 +1,1 @@
+"""Products over quantized weights, whose codes stay at their own width in memory."""

@@ -1,0 +1,105 @@
+"""Projections over quantized weights, with norm, bias, gate and residual fused."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from hal import Linear, Quantization
+from hal_cpu.kernels.jobs import threads_for
+from hal_cpu.kernels.launch import Float32s, Floats, Int32s, Kernel, expect
+from hal_cpu.kernels.linear import finish
+from hal_cpu.kernels.native import invoke
+from hal_cpu.kernels.quantized import layout
+from hal_cpu.kernels.quantized.dots import dot_for
+from hal_cpu.kernels.quantized.inputs import prepare
+from hal_cpu.kernels.quantized.layout import BLOCK, Coded
+from hal_cpu.kernels.quantized.tile import ROWS, Scheme, inverse_group, tile_for
+from hal_cpu.kernels.scalars import skip
+from hal_cpu.kernels.tile import PANEL
+
+# The most that one task takes, so that its inputs and sums stay in the core's cache.
+_TASK_ROWS, _TASK_PANELS = 16 * ROWS, 32
+# How many words ahead a product of few rows prefetches in each strand.
+_LEAD = 96
+
+
+@dataclass(frozen=True)
+class CodedLinear(Linear):
+    """`weight` is `coded.codes`."""
+
+    coded: Coded = field(kw_only=True)
+
+
+def pack(layer: Linear, quantization: Quantization) -> CodedLinear:
+    expect("a bias", layer.bias, layer.weight.shape[:1])
+    coded = layout.pack(layer.weight, quantization, layer.gated)
+    return CodedLinear(coded.codes, layer.bias, layer.norm, layer.gated, coded=coded)
+
+
+def linear(x: Tensor, layer: CodedLinear, residual: Tensor | None) -> Tensor:
+    weight, rows, dtype = layer.coded, x.shape[0], layer.coded.scales.dtype
+    panels, halves, groups, pair, _ = weight.scales.shape
+    expect("a linear layer's input", x, (rows, weight.inputs))
+    expect("a residual", residual, (rows, weight.outputs))
+    scheme = Scheme(weight.kind, 2 if weight.group % BLOCK else 1, pair == 2, dtype.itemsize == 2)
+    records = prepare(x, layer.norm, dtype, dot_for(scheme.kind, scheme.narrow).width)
+
+    work = (rows + ROWS) * weight.outputs * weight.inputs
+    span = min(_TASK_PANELS, -(-panels // (2 * threads_for(work))))
+    tasks, scratch = -(-rows // _TASK_ROWS) * -(-panels // span), min(rows, _TASK_ROWS) * halves * span * PANEL
+    out = torch.empty(rows, weight.outputs, dtype=dtype)
+    tensors = out, records, residual, weight.codes, weight.scales, weight.factors, layer.bias
+    sizes = *records.shape, weight.outputs, halves, span, weight.codes.stride(0), groups * pair * PANEL
+    tile = tile_for(scheme).address, inverse_group(scheme, weight.group)
+    _product(dtype, *tensors, *sizes, *tile, tasks=tasks, work=work, scratch=scratch)
+    return out
+
+
+@Kernel
+def _product(
+    task: int,
+    sums: Float32s,
+    out: Floats,
+    records: Float32s,
+    residual: Floats,
+    codes: Int32s,
+    scales: Floats,
+    factors: Float32s,
+    bias: Floats,
+    rows: int,
+    blocks: int,
+    words: int,
+    outputs: int,
+    halves: int,
+    span: int,
+    strand: int,
+    panel_scales: int,
+    tile: int,
+    inverse: int,
+) -> bool:
+    """A task is `span` panels of up to `_TASK_ROWS` rows. `sums` is (rows, halves, width)."""
+    width = span * PANEL
+    across = (outputs + width - 1) // width
+    top, left = task // across * _TASK_ROWS, task % across * width
+    rows, columns = min(rows - top, _TASK_ROWS), min(outputs - left, width)
+    tiles, panel = (rows + ROWS - 1) // ROWS, left // PANEL * halves
+    # Several tiles read each panel, and between them they fetch the next.
+    lead, pace = _LEAD if tiles == 1 else blocks * PANEL, (PANEL + tiles - 1) // tiles
+    for column in range(0, columns, PANEL):
+        for half in range(halves):
+            weight = skip(codes, panel * blocks * PANEL), strand, skip(scales, panel * panel_scales), inverse
+            into, row = skip(sums, half * width + column), 0
+            for at in range(tiles):
+                count = (rows - row + tiles - at - 1) // (tiles - at)
+                own = skip(into, row * halves * width), halves * width, skip(records, (top + row) * blocks * words)
+                invoke(tile, (count,) + own + (blocks,) + weight + (lead + at * blocks * pace, pace))  # noqa: RUF005
+                row += count
+            for row in range(rows):
+                for at in range(PANEL):
+                    into[row * halves * width + at] *= factors[panel * PANEL + at]
+            panel += 1
+
+    for row in range(rows):
+        finish(out, skip(sums, row * halves * width), residual, bias, top + row, left, columns, outputs, halves, width)
+    return True
