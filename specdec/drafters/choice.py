@@ -7,7 +7,7 @@ from specdec.config import SpeculativeConfig
 from specdec.drafters.source import HeadSource
 from specdec.errors import SpecdecError
 from specdec.models.checkpoint.files import Checkpoint
-from specdec.models.rounding import DRAFTER_OPTION
+from specdec.models.matrices.rounding import DRAFTER_OPTION
 from specdec.models.source import ModelSource
 
 

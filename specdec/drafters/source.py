@@ -9,7 +9,7 @@ from specdec.models.checkpoint.files import Checkpoint
 from specdec.models.checkpoint.formats import read_format
 from specdec.models.checkpoint.tensors import Stored
 from specdec.models.context import BuildContext
-from specdec.models.rounding import DRAFTER_OPTION, QuantizationOption
+from specdec.models.matrices.rounding import DRAFTER_OPTION, QuantizationOption
 from specdec.models.weights import Weights
 
 _DEEPEST_HEAD = 8  # a deeper model is known from its config, so it can be refused before its weights download

@@ -13,8 +13,8 @@ from specdec.models.checkpoint.tensors import Stored
 from specdec.models.checkpoint.tokenizer import Tokenizer
 from specdec.models.context import BuildContext
 from specdec.models.families import read_family
+from specdec.models.matrices.rounding import QuantizationOption
 from specdec.models.protocol import Model
-from specdec.models.rounding import QuantizationOption
 from specdec.models.vision.preprocessing import Preprocessor
 from specdec.models.vision.tower import Tower
 from specdec.models.weights import Weights

@@ -17,11 +17,11 @@ from specdec.errors import SpecdecError
 from specdec.models.checkpoint.codes import Codes, Scheme
 from specdec.models.checkpoint.tensors import Stored
 from specdec.models.context import BuildContext
-from specdec.models.dummy import dummy
-from specdec.models.matrix import Matrix, joined, saving
-from specdec.models.packing import Projection, project
-from specdec.models.reading import read_codes, read_values
-from specdec.models.rounding import Rounding
+from specdec.models.matrices.dummy import dummy
+from specdec.models.matrices.matrix import Matrix, joined, saving
+from specdec.models.matrices.packing import Projection, project
+from specdec.models.matrices.reading import read_codes, read_values
+from specdec.models.matrices.rounding import Rounding
 from specdec.models.sharding import Share, Size
 
 _HOST = torch.device("cpu")
@@ -136,7 +136,7 @@ class Weights:
     def finish(self, ignoring: Sequence[str] = ()) -> None:
         """A tensor that nothing took means that the model is not the one its config describes."""
         stored = self._stored or {}
-        left = {name: stored[name] for name in self._unused.difference(ignoring)}
+        left = {name: stored[name] for name in self._unused.difference(ignoring) if not stored[name].optional}
         if unused := sorted(each.alias or name for name, each in left.items() if not _is_zero_bias(name, each)):
             more = f" and {len(unused) - 3} more" if len(unused) > 3 else ""
             raise SpecdecError(

@@ -14,14 +14,14 @@ from specdec.config import EngineConfig
 from specdec.drafters.base import Drafter, DrafterSpec
 from specdec.drafters.registry import select_drafter
 from specdec.errors import SpecdecError
-from specdec.models import packing
 from specdec.models.context import BuildContext
-from specdec.models.held import held_bytes
+from specdec.models.matrices import packing
 from specdec.models.protocol import Model
 from specdec.models.source import ModelSource
 from specdec.models.vision.tower import Tower
 from specdec.state.slots import Slots
 from specdec.worker.buffers import Buffers
+from specdec.worker.held import held_bytes
 from specdec.worker.image_feed import ImageFeed, image_bytes
 from specdec.worker.memory import MemoryBudget, is_out_of_memory, size_text
 from specdec.worker.ops import choose_ops

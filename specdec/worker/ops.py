@@ -2,8 +2,8 @@
 
 import hal
 from specdec.errors import SpecdecError
-from specdec.models import packing
 from specdec.models.context import OpFeatures
+from specdec.models.matrices import packing
 from specdec.models.protocol import Model
 from specdec.state.slots import PROMISES
 

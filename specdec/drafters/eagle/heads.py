@@ -10,7 +10,7 @@ from specdec.models.architecture import Architecture
 from specdec.models.layers.attention import dense_layer
 from specdec.models.layers.rotary import Rotary
 from specdec.models.layers.vocabulary import Embedding, OutputHead
-from specdec.models.packing import Projection
+from specdec.models.matrices.packing import Projection
 from specdec.models.protocol import Model
 from specdec.models.reads import Reads
 from specdec.models.weights import Weights

@@ -11,7 +11,7 @@ from specdec.models.architecture import Architecture
 from specdec.models.caches import CacheSpec, LayerCache
 from specdec.models.layers.layer import Layer, Mixer, Mlp
 from specdec.models.layers.rotary import Rotation
-from specdec.models.packing import Projection
+from specdec.models.matrices.packing import Projection
 from specdec.models.reads import Reads
 from specdec.models.sharding import Share
 from specdec.models.weights import Weights

@@ -8,10 +8,10 @@ import hal
 from specdec.common import checks
 from specdec.errors import SpecdecError
 from specdec.models.layers.residual import Sublayer
-from specdec.models.matrix import Matrix, fused, stacked
-from specdec.models.packing import pack_experts
+from specdec.models.matrices.matrix import Matrix, fused, stacked
+from specdec.models.matrices.packing import pack_experts
 from specdec.models.reads import Reads
-from specdec.models.sharding import Share
+from specdec.models.sharding import Share, Size
 from specdec.models.weights import Weights
 
 MAX_EXPERTS = 1024
@@ -96,8 +96,9 @@ def _routed_matrices(weights: Weights, prefix: str, hidden: int, mixture: Mixtur
             weights.matrix(f"{prefix}.down_proj", experts, hidden, own),
         )
     own = weights.inner_share(f"{prefix}.0.down_proj.weight", mixture.inner)
-    gates, ups, downs = (
-        [weights.matrix(f"{prefix}.{expert}.{name}_proj.weight", *sizes) for expert in range(experts)]
-        for name, sizes in {"gate": (own, hidden), "up": (own, hidden), "down": (hidden, own)}.items()
-    )
-    return stacked([fused(pair) for pair in zip(gates, ups, strict=True)]), stacked(downs)
+
+    def each(name: str, *sizes: Size) -> list[Matrix]:
+        return [weights.matrix(f"{prefix}.{expert}.{name}_proj.weight", *sizes) for expert in range(experts)]
+
+    pairs = zip(each("gate", own, hidden), each("up", own, hidden), strict=True)
+    return stacked([fused(pair) for pair in pairs]), stacked(each("down", hidden, own))

@@ -11,7 +11,7 @@ from specdec.errors import SpecdecError
 from specdec.models.architecture import Architecture
 from specdec.models.layers.recurrent import DUMMY_STEP_BIAS, Recurrent, take_rates
 from specdec.models.layers.rotary import Rotation
-from specdec.models.packing import project
+from specdec.models.matrices.packing import project
 from specdec.models.weights import Weights
 from specdec.state.batch import ForwardBatch
 

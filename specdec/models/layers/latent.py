@@ -20,7 +20,7 @@ from specdec.models.architecture import Architecture
 from specdec.models.caches import CacheSpec
 from specdec.models.layers.layer import Mixer
 from specdec.models.layers.rotary import Rotation
-from specdec.models.packing import Projection, project
+from specdec.models.matrices.packing import Projection, project
 from specdec.models.reads import Reads
 from specdec.models.sharding import Size
 from specdec.models.weights import Weights

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 import hal
-from specdec.models import packing
+from specdec.models.matrices import packing
 from specdec.models.weights import Weights
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 import hal
 from specdec.models.context import BuildContext
-from specdec.models.matrix import Matrix, fused
+from specdec.models.matrices.matrix import Matrix, fused
 from specdec.models.reads import Reads
 
 FEATURES = frozenset({"quantized", "quantized_experts", "quantized_rows"})

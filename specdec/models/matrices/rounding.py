@@ -6,7 +6,7 @@ from specdec.errors import SpecdecError
 from specdec.models.checkpoint.codes import Scheme
 from specdec.models.checkpoint.formats.base import Format
 from specdec.models.checkpoint.tensors import Stored
-from specdec.models.quantizers import MODES, scheme_for
+from specdec.models.matrices.quantizers import MODES, scheme_for
 
 Rounding = Callable[[str, int], Scheme | None]  # from a module's name and its inputs, what to round its floats to
 

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from specdec.models.checkpoint.codes import Codes, Scheme
 from specdec.models.checkpoint.tensors import Index, Stored
-from specdec.models.matrix import fused_codes, mapped
-from specdec.models.quantizers import quantize
+from specdec.models.matrices.matrix import fused_codes, mapped
+from specdec.models.matrices.quantizers import quantize
 from specdec.models.sharding import Share
 
 _EXPERT_WEIGHTS_AT_ONCE = 2**26
