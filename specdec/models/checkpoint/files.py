@@ -30,12 +30,13 @@ class Checkpoint:
     """
 
     gguf: "Header | None" = None
+    weight_names: tuple[str, ...] = _FORMATS  # to try in turn; a quantized format may have its own
 
     def __init__(
         self, name: str, revision: str | None = None, wanted: Callable[[str], bool] = lambda tensor: True
     ) -> None:
         """Shards that hold no `wanted` tensor need not be there, and are not downloaded."""
-        self.name, self.revision, self._wanted = name, revision, wanted
+        self.name, self.revision, self.wanted = name, revision, wanted
         self._snapshot, self.folder, gguf_files = _locate(name, revision)
         self.commit = self._snapshot.commit if self._snapshot else None
         if revision and not self._snapshot:
@@ -88,7 +89,7 @@ class Checkpoint:
         named = self.config.get("transformers_weights")
         if named is not None and not _is_inside(named):
             raise checks.refuse(f"transformers_weights of {self.name}", "a file in the model's folder", named)
-        for whole in [named.removesuffix(_INDEX)] if named else _FORMATS:
+        for whole in [named.removesuffix(_INDEX)] if named else self.weight_names:
             index = self.folder / (whole + _INDEX)
             if named != whole + _INDEX and (found := self._find(whole)):
                 return self._companions(whole, index) + found
@@ -109,7 +110,7 @@ class Checkpoint:
 
     def _shards(self, index: Path) -> list[str]:
         where = self._weight_map(index)
-        return sorted({shard for tensor, shard in where.items() if self._wanted(tensor)} or set(where.values()))
+        return sorted({shard for tensor, shard in where.items() if self.wanted(tensor)} or set(where.values()))
 
     def _weight_map(self, index: Path) -> dict[str, str]:
         where = read_json_object(index).get("weight_map")

@@ -1,10 +1,12 @@
 """The tensors in a checkpoint's files, listed from the headers and read on demand."""
 
+import json
 import zipfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -21,9 +23,16 @@ _SPELLINGS = {
     torch.bfloat16: "BF16",
     torch.float16: "F16",
     torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e5m2: "F8_E5M2",
+    torch.float8_e8m0fnu: "F8_E8M0",
     torch.int64: "I64",
     torch.int32: "I32",
+    torch.int16: "I16",
+    torch.int8: "I8",
+    torch.uint8: "U8",
+    torch.bool: "BOOL",
 }
+_DTYPES = {spelling: dtype for dtype, spelling in _SPELLINGS.items()}
 
 Index = tuple[slice, ...]  # one for each dimension
 
@@ -38,6 +47,7 @@ class Stored:
     read_part: Callable[[Index], Tensor] | None = None  # where that costs less than reading it all
     alias: str | None = None  # its name in the file, where it goes by another
     codes: StoredCodes | None = None  # of a quantized weight, for which `read` gives the expanded values
+    optional: bool = False  # a model that has no use for it may leave it
 
     @classmethod
     def quantized(cls, shape: tuple[int, ...], scheme: Scheme, read: Callable[[], Codes]) -> "Stored":
@@ -59,16 +69,29 @@ def stored_tensors(checkpoint: Checkpoint) -> dict[str, Stored]:
     return tensors
 
 
+class _Place(NamedTuple):
+    """Where a tensor lies in a safetensors file."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    start: int
+    stop: int
+
+
 def _safetensors(path: Path) -> dict[str, Stored]:
-    tensors = {}
     try:
-        with safe_open(path, "pt") as file:
-            for name in file.keys():  # noqa: SIM118 (the handle is not iterable)
-                header = file.get_slice(name)
-                read = partial(_read, path, name)
-                tensors[name] = Stored(tuple(header.get_shape()), header.get_dtype(), read, read)
+        with safe_open(path, "pt"), path.open("rb") as file:  # the library checks the header
+            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            data = file.tell()
     except (SafetensorError, OSError) as error:
         raise SpecdecError(f"{path} is truncated or damaged ({error}). Download it again.") from error
+    tensors = {}
+    for name in sorted(header.keys() - {"__metadata__"}):
+        entry = header[name]
+        place = _Place(name, entry["dtype"], tuple(entry["shape"]), *(data + at for at in entry["data_offsets"]))
+        read = partial(_read, path, place)
+        tensors[name] = Stored(place.shape, place.dtype, read, read)
     return tensors
 
 
@@ -92,6 +115,16 @@ def _pickled(path: Path) -> dict[str, Stored]:
     return tensors
 
 
-def _read(path: Path, name: str, index: Index | None = None) -> Tensor:
-    with safe_open(path, "pt") as file:
-        return file.get_tensor(name) if index is None else file.get_slice(name)[index]
+def _read(path: Path, place: _Place, index: Index | None = None) -> Tensor:
+    """A view of a private mapping, which goes when the tensor does.
+
+    The library parses the header at every opening, which for a file of quantized experts would add up to hours.
+    """
+    dtype = _DTYPES.get(place.dtype)
+    if dtype is None or place.start % dtype.itemsize:
+        with safe_open(path, "pt") as file:
+            tensor = file.get_tensor(place.name)
+    else:
+        mapped = torch.from_file(str(path), shared=False, size=place.stop, dtype=torch.uint8, device="cpu")
+        tensor = mapped[place.start :].view(dtype).view(place.shape)
+    return tensor if index is None else tensor[index]

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from specdec.errors import SpecdecError
 from specdec.models.checkpoint.codes import Scheme
 from specdec.models.checkpoint.files import Checkpoint
 from specdec.models.checkpoint.tensors import Stored, stored_tensors
@@ -25,7 +26,13 @@ class Format:
 
         Scales of activations are left out. Those of a cache are `<layer>.self_attn.k_scale` and `v_scale`.
         """
-        return stored_tensors(self.checkpoint)
+        tensors = stored_tensors(self.checkpoint)
+        if packed := next((name for name in tensors if name.endswith((".qweight", ".weight_packed"))), None):
+            raise SpecdecError(
+                f"{self.checkpoint.name} holds quantized weights, such as {packed!r:.200}, but its config.json has no "
+                "quantization_config to say how to read them."
+            )
+        return tensors
 
     def dummy_scheme(self, module: str) -> Scheme | None:
         """What the config says of a projection, for random weights."""
