@@ -157,7 +157,7 @@ def _fingerprint(source: ModelSource) -> str:
     if source.dummy:
         return hashlib.sha256(json.dumps(source.checkpoint.config, sort_keys=True).encode()).hexdigest()
     rows = {}
-    for name, tensor in stored_tensors(source.checkpoint).items():
+    for name, tensor in (source.tensors() if source.checkpoint.gguf else stored_tensors(source.checkpoint)).items():
         row = tensor.part((slice(0, 1),)) if tensor.shape and all(tensor.shape) else tensor.read()
         rows[name] = row.double().numpy().tobytes()
     return hashlib.sha256(b"".join(name.encode() + rows[name] for name in sorted(rows))).hexdigest()
