@@ -1,14 +1,16 @@
 """A GGUF file's tensors, under transformers' names and in its order of rows."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
+from torch import Tensor
 
 from specdec.errors import SpecdecError
 from specdec.models.checkpoint.formats.base import Format
 from specdec.models.checkpoint.gguf.blocks import FLOATS, QUANTIZED, Entry
 from specdec.models.checkpoint.gguf.config import ROPE_DIVISORS
-from specdec.models.checkpoint.tensors import Stored
+from specdec.models.checkpoint.tensors import Index, Stored
 
 _OUTER = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
 _ATTENTION = {
@@ -80,6 +82,11 @@ def _stored(entry: Entry, paired_head: int | None = None) -> Stored:
             return None
         return np.arange(entry.shape[0]).reshape(-1, paired_head // 2, 2).swapaxes(1, 2).ravel()
 
-    if entry.type not in FLOATS:
-        return Stored.quantized(entry.shape, QUANTIZED[entry.type].scheme, lambda: entry.codes(order()))
-    return Stored(entry.shape, entry.type, lambda: entry.floats(order()))
+    def read_part(index: Index) -> Tensor:
+        return _stored(entry[range(entry.shape[0])[index[0]]]).read()[:, *index[1:]]
+
+    if entry.type in FLOATS:
+        stored = Stored(entry.shape, entry.type, lambda: entry.floats(order()))
+    else:
+        stored = Stored.quantized(entry.shape, QUANTIZED[entry.type].scheme, lambda: entry.codes(order()))
+    return stored if paired_head or len(entry.shape) < 2 else replace(stored, read_part=read_part)

@@ -32,9 +32,11 @@ class Entry:
     shape: tuple[int, ...]  # in torch's order, which is the reverse of the file's
     row_bytes: int
 
-    def __getitem__(self, at: int) -> "Entry":
-        """One matrix of a stack."""
-        return replace(self, start=self.start + at * math.prod(self.shape[1:-1]) * self.row_bytes, shape=self.shape[1:])
+    def __getitem__(self, at: int | range) -> "Entry":
+        """One matrix of a stack, or a run of a matrix's rows."""
+        first, kept = (at, ()) if isinstance(at, int) else (at.start, (len(at),))
+        start = self.start + first * math.prod(self.shape[1:-1]) * self.row_bytes
+        return replace(self, start=start, shape=(*kept, *self.shape[1:]))
 
     @property
     def end(self) -> int:
