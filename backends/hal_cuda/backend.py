@@ -31,10 +31,13 @@ class CudaBackend(hal.Backend):
             max_num_seqs=256 if large else 64,
             max_num_batched_tokens=8192 if large else 2048,
         )
-        self.ops = self._kernels = CudaOps(Card.of(self.device))
+        self._card = Card.of(self.device)
+        self.ops = self._kernels = CudaOps(self._card)
         self._pool: Pool | None = None
 
     def settle(self, workload: hal.Workload) -> hal.Workload:
+        if workload.fp8_cache and not self._card.fp8:
+            raise hal.HalError("An fp8 cache needs a GPU of compute capability 8.9 (Ada) or later.")
         if not has_prompt_kernels(workload):
             workload = replace(workload, prompt_graph_tokens=_REFERENCE_GRAPH_TOKENS)
         if workload.dtype == torch.float64:  # which runs on the reference

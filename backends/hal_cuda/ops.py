@@ -16,6 +16,7 @@ from hal import (
     Workload,
     supports,
 )
+from hal.ops.quantized import matrices
 from hal_cuda.kernels import (
     attention,
     expanded,
@@ -33,6 +34,9 @@ from hal_cuda.kernels import (
 )
 from hal_cuda.kernels.card import Card
 from hal_cuda.kernels.pieces import Share
+from hal_cuda.kernels.quantized import experts as quantized_experts
+from hal_cuda.kernels.quantized import layout, native
+from hal_cuda.kernels.quantized import linear as quantized_linear
 from hal_cuda.recurrent_ops import RecurrentOps
 
 
@@ -53,7 +57,7 @@ class CudaOps(RecurrentOps):
         self._card = card
 
     def workspace_bytes(self, workload: Workload) -> int:
-        """The most that an attention call holds besides its arguments and its result, whatever the context."""
+        """The most that a call holds besides its arguments and its result, whatever the context."""
         card, dtype, needs = self._card, workload.dtype, [0]
         for heads, kv_heads, size in workload.attention_shapes:
             if workload.exact:
@@ -61,16 +65,42 @@ class CudaOps(RecurrentOps):
                 continue
             needs.append(ragged.workspace_bytes(card, kv_heads, size))
         needs += [expanded.workspace_bytes(card, size, dtype) for (_, size, _), _ in workload.latent_calls]
+        scratches = quantized_linear.SCRATCH_BYTES, quantized_experts.SCRATCH_BYTES
+        needs += [min(2 * codes, most) for codes, most in zip(workload.quantized_codes, scratches, strict=True)]
         return max(needs)
 
+    @supports("quantized")
+    def quantized_bytes(self, layer: Linear | Experts) -> int | None:
+        if not (layouts := self._layouts(layer)):
+            return None
+        return sum(each.matrix_bytes for each in layouts) * (len(layer.down) if isinstance(layer, Experts) else 1)
+
+    @supports("quantized_experts")
+    def pack_experts(self, layer: Experts) -> Experts:
+        if not layer.down_quantization:
+            return layer
+        both = gate_up, down = self._packed(layer)
+        return quantized_experts.PackedExperts(gate_up.codes, down.codes, matrices=(*both,), count=len(layer.down))
+
+    @supports("quantized")
     def pack(self, layer: Linear) -> Linear:
+        if layer.quantization:
+            (matrix,) = self._packed(layer)
+            return quantized_linear.PackedLinear(matrix.codes, layer.bias, layer.norm, layer.gated, matrix=matrix)
         # float16 lacks the range: a small gain would push weights into its subnormals.
         return linear.fold(layer) if layer.weight.dtype in (torch.bfloat16, torch.float32) else layer
 
     def exact(self) -> Ops:
         return ExactOps(self._card)
 
+    @supports("quantized_rows")
+    def quantized_rows(self, index: Tensor, layer: quantized_linear.PackedLinear) -> Tensor:
+        return native.expanded(self._card, layer.matrix, index)
+
+    @supports("quantized")
     def linear(self, x: Tensor, layer: Linear, residual: Tensor | None = None) -> Tensor:
+        if isinstance(layer, quantized_linear.PackedLinear):
+            return quantized_linear.linear(self._card, x, layer, residual)
         tile = linear.choose_tile(self._card, len(x), layer)
         if tile is None:
             return super().linear(x, layer, residual)  # cuBLAS between this class's norm and gate
@@ -86,7 +116,7 @@ class CudaOps(RecurrentOps):
             return super().swiglu(x)
         return rowwise.swiglu(self._card, x)
 
-    @supports("ragged")
+    @supports("ragged", "fp8_cache")
     def rope_cache(
         self, qkv: Tensor, rotary: Tensor, cache: KVCache, batch: Batch, norms: tuple[Norm, Norm] | None = None
     ) -> Tensor:
@@ -94,7 +124,7 @@ class CudaOps(RecurrentOps):
             return super().rope_cache(qkv, rotary, cache, batch, norms)
         return rope.rope_cache(self._card, qkv, rotary, cache, batch, norms)
 
-    @supports("ragged")
+    @supports("ragged", "fp8_cache")
     def attention(
         self, queries: Tensor, cache: KVCache, batch: Batch, scale: float, window: int | None = None
     ) -> Tensor:
@@ -134,9 +164,12 @@ class CudaOps(RecurrentOps):
             return super().route(x, router)
         return route.route(self._card, x, router)
 
+    @supports("quantized_experts")
     def experts(
         self, x: Tensor, layer: Experts, chosen: Tensor, shares: Tensor, residual: Tensor | None = None
     ) -> Tensor:
+        if isinstance(layer, quantized_experts.PackedExperts):
+            return quantized_experts.experts(self._card, x, layer, chosen, shares, residual)
         if x.dtype == torch.float64:
             return super().experts(x, layer, chosen, shares, residual)
         return experts.experts(self._card, x, layer, chosen, shares, residual)
@@ -152,6 +185,17 @@ class CudaOps(RecurrentOps):
         self, tokens: Tensor, lengths: Tensor, slots: Tensor, count: int, shortest: int, longest: int
     ) -> tuple[Tensor, Tensor]:
         return lookup.lookup(self._card, tokens, lengths, slots, count, shortest, longest)
+
+    def _layouts(self, layer: Linear | Experts) -> list[layout.Layout]:
+        """One for each of its weights, or none if the kernels cannot serve them all."""
+        gated = (layer.gated,) if isinstance(layer, Linear) else (True, False)
+        found = [layout.Layout.of(self._card, *each, own) for each, own in zip(matrices(layer), gated, strict=True)]
+        return [] if None in found else [each for each in found if each]
+
+    def _packed(self, layer: Linear | Experts) -> list[layout.Matrix]:
+        if not (layouts := self._layouts(layer)):
+            raise HalError("These quantized weights cannot be packed: `quantized_bytes` says to expand them.")
+        return [layout.pack(own, *each) for own, each in zip(layouts, matrices(layer), strict=True)]
 
 
 class ExactOps(CudaOps):

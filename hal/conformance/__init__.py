@@ -7,6 +7,7 @@ for case in select(CASES, "attention float32"):
 from hal.conformance import (
     dense,
     features,
+    fp8_cache,
     graphs,
     latent,
     members,
@@ -35,6 +36,7 @@ CASES: tuple[Case, ...] = (
     *features.CASES,
     *ragged_recurrent.CASES,
     *quantized.CASES,
+    *fp8_cache.CASES,
 )
 
 __all__ = ["CASES", "Case", "Result", "Status", "select"]

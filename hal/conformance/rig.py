@@ -79,7 +79,13 @@ class Rig:
         self._inputs: list[tuple[Tensor, Tensor]] = []
 
     def settle(
-        self, shape: tuple[int, int, int] | None, block_size: int, requests: int, length: int, graphs: int = 0
+        self,
+        shape: tuple[int, int, int] | None,
+        block_size: int,
+        requests: int,
+        length: int,
+        graphs: int = 0,
+        fp8_cache: bool = False,
     ) -> int:
         """Put a workload to the backend, with this `attention` shape if any, and return the block size it wants."""
         asked = Workload(
@@ -92,6 +98,7 @@ class Rig:
             attention_shapes=(shape,) if shape else (),
             graphs_per_size=1,
             attention_calls_per_size=3,
+            fp8_cache=fp8_cache,
         )
         try:
             settled = self.backend.settle(asked)

@@ -1,11 +1,14 @@
 """The arithmetic of quantized weights, for the reference ops and for any backend's `pack`."""
 
 from dataclasses import replace
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from hal.ops.types import Experts, Linear, Quantization
+
+Q = TypeVar("Q", Quantization, Quantization | None)
 
 E4M3_MAX = 448.0
 _NARROW_TOP = 256  # a row's largest narrow scale, which leaves float16 room for far smaller ones
@@ -16,7 +19,7 @@ def expand(codes: Tensor, quantization: Quantization | None, dtype: torch.dtype 
     return quantization.expand(codes, dtype) if quantization else codes
 
 
-def select(quantization: Quantization | None, index: int | slice | Tensor) -> Quantization | None:
+def select(quantization: Q, index: int | slice | Tensor) -> Q:
     """That of `codes[index]`: some rows of a matrix, or some of the experts."""
     if quantization is None:
         return None

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from hal import Batch, KVCache
 from hal_cuda.kernels.card import Card, take_turn
-from hal_cuda.kernels.rope import page_offsets
+from hal_cuda.kernels.rope import as_operand, page_offsets
 
 MAX_HEAD_SIZE = 256
 MAX_SPLITS = 32
@@ -40,6 +40,12 @@ def choose_tile(card: Card, rows: int, channels: int, dtype: torch.dtype) -> Til
     if rows <= 32:
         return Tile(16 if rows <= 16 else 32, keys, stages)
     return Tile(128, keys, stages, 8) if rows > 256 and stages == 5 and channels <= 128 else Tile(64, keys, 3)
+
+
+def scales(scale: float, cache: KVCache) -> tuple[float, float | None]:
+    """What multiplies the scores, for powers of two, and what multiplies the result."""
+    of_keys, of_values = cache.scales or (1, None)
+    return scale * of_keys * math.log2(math.e), of_values
 
 
 def exact_workspace_bytes(rows: int, size: int) -> int:
@@ -79,7 +85,7 @@ def attention(
         batch.lengths.contiguous(),
         parts,
         masses,
-        scale * math.log2(math.e),
+        *scales(scale, cache),
         batch.width,
         group,
         blocks,
@@ -136,7 +142,7 @@ def _find_request(offsets, requests, tile, group, ROWS: tl.constexpr):
 )
 def _attend(
     queries, keys, values, key_strides, value_strides, table, lengths, out, masses,
-    scale, width, group, blocks, window, splits, offsets, requests,
+    scale, value_scale, width, group, blocks, window, splits, offsets, requests,
     BLOCK_SIZE: tl.constexpr, SIZE: tl.constexpr, CHANNELS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
     IN_TURN: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
@@ -159,7 +165,7 @@ def _attend(
     if offsets is None:
         take_turn(CHAINED)
     past = tl.load(lengths + request) - width
-    query = tl.load(queries + head[:, None] * SIZE + channel, live, 0.0)
+    query = as_operand(tl.load(queries + head[:, None] * SIZE + channel, live, 0.0), keys)
     first, last = past + first_row // group, past + tl.minimum((first_row + ROWS - 1) // group, width - 1)
     oldest, high = tl.maximum(first - window + 1, 0), last + 1
     if IN_TURN:
@@ -186,6 +192,7 @@ def _attend(
             stored &= (at >= oldest)[:, None]
         key = tl.load(keys + page_offsets(key_strides, block, offset, kv_head, channel), stored, 0.0)
         value = tl.load(values + page_offsets(value_strides, block, offset, kv_head, channel), stored, 0.0)
+        key, value = key.to(query.dtype), value.to(query.dtype)
         scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
         if (start + KEYS - 1 > first) | (start <= last - window):  # Some row cannot see some key.
             distance = (past + token)[:, None] - at[None, :]
@@ -196,6 +203,8 @@ def _attend(
         mass, top = mass * fade + tl.sum(weights, 1), new_top
 
     mass = tl.maximum(mass, 1e-30)
+    if value_scale is not None:
+        mixed *= value_scale
     tl.store(out + part[:, None] * SIZE + channel, mixed / mass[:, None], live)
     if masses is not None:
         tl.store(masses + part, top + tl.log2(mass), token < width)

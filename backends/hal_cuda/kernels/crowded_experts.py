@@ -52,10 +52,35 @@ def _plan(card: Card, pairs: int, experts: int) -> _Plan:
 
 def outputs(card: Card, x: Tensor, layer: Experts, chosen: Tensor) -> Tensor:
     """(pairs, hidden): what each token's chosen experts make of it."""
-    plan = _plan(card, chosen.numel(), len(layer.down))
-    pairs = _sort(card, chosen, len(layer.down), plan.pairs)
-    inner = _product(card, plan.pairs, plan.gate_up, x, layer.gate_up, pairs, count=chosen.shape[1])
-    return _product(card, plan.pairs, plan.down, inner, layer.down, pairs, count=None)
+    pairs = Pairs(card, chosen, len(layer.down))
+    inner, y = (x.new_empty(chosen.numel(), size) for size in (layer.down.shape[2], x.shape[1]))
+    pairs.multiply(x, layer.gate_up, inner, gated=True)
+    pairs.multiply(inner, layer.down, y, gated=False)
+    return y
+
+
+class Pairs:
+    """Queues the sorting of a call's pairs."""
+
+    def __init__(self, card: Card, chosen: Tensor, experts: int) -> None:
+        self._card, self._experts, self._count = card, experts, chosen.shape[1]
+        self._plan = _plan(card, chosen.numel(), experts)
+        self._sorted = _sort(card, chosen, experts, self._plan.pairs)
+
+    def multiply(self, x: Tensor, weight: Tensor, y: Tensor, gated: bool, first: int = 0) -> None:
+        """If `gated`, from tokens to sorted pairs, and else from those to pairs. `weight` starts at expert `first`."""
+        pairs = self._sorted if len(weight) == self._experts else self._of_experts(first, len(weight))
+        plan, count = (self._plan.gate_up, self._count) if gated else (self._plan.down, None)
+        _product(self._card, self._plan.pairs, plan, x, weight, pairs, y, count)
+
+    def _of_experts(self, first: int, count: int) -> _Sorted:
+        order, tiles, total = self._sorted
+        at = torch.arange(len(tiles), device=tiles.device)
+        expert = torch.where(at < total, tiles[:, 0] - first, count)
+        start, stop = (expert < 0).sum(), (expert < count).sum()
+        own = tiles[(at + start).clamp(max=len(tiles) - 1)]
+        own[:, 0] -= first
+        return _Sorted(order, own, (stop - start).int()[None])
 
 
 def _sort(card: Card, chosen: Tensor, experts: int, tile: int) -> _Sorted:
@@ -69,11 +94,10 @@ def _sort(card: Card, chosen: Tensor, experts: int, tile: int) -> _Sorted:
 
 
 def _product(
-    card: Card, tile: int, plan: _Product, x: Tensor, weight: Tensor, pairs: _Sorted, count: int | None
-) -> Tensor:
-    """Given the `count` of experts a token: gated, from tokens to sorted pairs. Else from sorted pairs to pairs."""
+    card: Card, tile: int, plan: _Product, x: Tensor, weight: Tensor, pairs: _Sorted, y: Tensor, count: int | None
+) -> None:
+    """Given the `count` of experts a token, it is gated."""
     halves, (experts, rows, inputs) = 2 if count else 1, weight.shape
-    y = x.new_empty(len(pairs.order), rows // halves)
     jobs = len(pairs.tiles) * triton.cdiv(rows, plan.rows)
     copied = plan.copied and inputs * weight.itemsize % 16 == 0 and weight.data_ptr() % 16 == 0
     parts, block = weight.view(experts * halves, -1, inputs), [halves, plan.rows // halves, plan.depth]
@@ -94,7 +118,6 @@ def _product(
         num_warps=plan.warps,
         num_stages=plan.stages,
     )
-    return y
 
 
 @triton.jit(do_not_specialize=["pairs"])

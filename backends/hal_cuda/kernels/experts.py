@@ -30,23 +30,29 @@ def experts(
     card: Card, x: Tensor, layer: Experts, chosen: Tensor, shares: Tensor, residual: Tensor | None, exact: bool = False
 ) -> Tensor:
     """`exact` takes the same tile for any number of tokens."""
-    (tokens, count), hidden = chosen.shape, x.shape[1]
-    if not exact and x.dtype != torch.float32 and chosen.numel() > _CROWDED * len(layer.down):
-        outputs, block = crowded_experts.outputs(card, x, layer, chosen), _CROWDED_SUM_BLOCK
+    crowded = not exact and x.dtype != torch.float32 and chosen.numel() > _CROWDED * len(layer.down)
+    if crowded:
+        outputs = crowded_experts.outputs(card, x, layer, chosen)
     else:
         tile = _FLOAT32 if x.dtype == torch.float32 else _SPARSE
-        order = _grouped(card, chosen, len(layer.down), tile) if tokens > tile.pairs else None
+        order = grouped(card, chosen, len(layer.down), tile.pairs) if len(x) > tile.pairs else None
         inner = _product(card, tile, x, layer.gate_up, chosen, order, first=True)
-        outputs, block = _product(card, tile, inner, layer.down, chosen, order, first=False), _SUM_BLOCK
-    y, grid = torch.empty_like(x), (tokens, triton.cdiv(hidden, block))
+        outputs = _product(card, tile, inner, layer.down, chosen, order, first=False)
+    return combined(card, outputs, shares, residual, crowded)
+
+
+def combined(card: Card, outputs: Tensor, shares: Tensor, residual: Tensor | None, crowded: bool) -> Tensor:
+    """Each token's sum of its pairs' `outputs`."""
+    (tokens, count), hidden, block = shares.shape, outputs.shape[1], _CROWDED_SUM_BLOCK if crowded else _SUM_BLOCK
+    y, grid = outputs.new_empty(tokens, hidden), (tokens, triton.cdiv(hidden, block))
     card.launch(_combine, grid, outputs, shares, residual, y, hidden, COUNT=count, BLOCK=block)
     return y
 
 
-def _grouped(card: Card, chosen: Tensor, experts: int, tile: _Tile) -> Tensor:
-    """(tiles, pairs a tile): each row holds pairs of one expert, then -1s."""
-    order = chosen.new_empty(chosen.numel() // tile.pairs + experts, tile.pairs)
-    card.launch(_group, (experts,), chosen, order, chosen.numel(), PAIRS=tile.pairs, BLOCK=_BLOCK)
+def grouped(card: Card, chosen: Tensor, experts: int, pairs: int) -> Tensor:
+    """(tiles, `pairs`): each row holds pairs of one expert, then -1s."""
+    order = chosen.new_empty(chosen.numel() // pairs + experts, pairs)
+    card.launch(_group, (experts,), chosen, order, chosen.numel(), PAIRS=pairs, BLOCK=_BLOCK)
     return order
 
 

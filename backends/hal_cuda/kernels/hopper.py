@@ -177,7 +177,7 @@ def _attend(
 @gluon.jit(do_not_specialize=["table", "blocks", "window", "count", "together"])
 def attend_pieces(
     queries, keys, values, key_strides, value_strides, table, pieces, out, parts, masses,
-    scale, blocks, window, count, together,
+    scale, value_scale, blocks, window, count, together,
     KV_HEADS: gl.constexpr, GROUP: gl.constexpr, BLOCK_SIZE: gl.constexpr, SIZE: gl.constexpr, ROWS: gl.constexpr,
     KEYS: gl.constexpr, STAGES: gl.constexpr, CHAINED: gl.constexpr,
 ):  # fmt: skip

@@ -1,17 +1,15 @@
 """Paged attention for a ragged call. Each program takes one of the `pieces` for one KV head."""
 
-import math
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from hal import Batch, KVCache, Spans
-from hal_cuda.kernels.attention import Tile
+from hal_cuda.kernels.attention import Tile, scales
 from hal_cuda.kernels.card import Card, take_turn
 from hal_cuda.kernels.pieces import UNLIMITED, Pieces, Share, own_piece, parts_bytes, read_piece, weigh
-from hal_cuda.kernels.rope import page_offsets
+from hal_cuda.kernels.rope import as_operand, page_offsets
 
 TILE = Tile(128, 64, 5, 8)  # for heads of 128 on a card with Hopper's shared memory
 _MOST_ROWS = 128
@@ -53,7 +51,7 @@ def attention(
         kernel,
         (pieces.count * kv_heads,),
         *(queries.contiguous(), cache.keys, cache.values, cache.keys.stride(), cache.values.stride()),
-        *(batch.block_table.contiguous(), pieces.table, out, *parts, scale * math.log2(math.e)),
+        *(batch.block_table.contiguous(), pieces.table, out, *parts, *scales(scale, cache)),
         *(batch.block_table.shape[1], window, pieces.count, together),
         KV_HEADS=kv_heads,
         GROUP=shape[1],
@@ -85,6 +83,7 @@ def _take_keys(
         where = block[:, None], (at.to(tl.uint32) % BLOCK_SIZE).to(tl.int32)[:, None], kv_head, channel
         key = tl.load(keys + page_offsets(key_strides, *where), stored, 0.0)
         value = tl.load(values + page_offsets(value_strides, *where), stored, 0.0)
+        key, value = key.to(query.dtype), value.to(query.dtype)
         scores = tl.dot(query, tl.trans(key), input_precision="ieee")
         if MASKED:
             seen = (at[None, :] <= index[:, None]) & (at[None, :] > (index - window)[:, None])
@@ -97,7 +96,7 @@ def _take_keys(
 @triton.jit(do_not_specialize=["table", "blocks", "window", "count", "together"])
 def _attend_pieces(
     queries, keys, values, key_strides, value_strides, table, pieces, out, parts, masses,
-    scale, blocks, window, count, together,
+    scale, value_scale, blocks, window, count, together,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, BLOCK_SIZE: tl.constexpr, SIZE: tl.constexpr, ROWS: tl.constexpr,
     KEYS: tl.constexpr, CHANNELS: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
@@ -109,7 +108,7 @@ def _attend_pieces(
     row, channel = first_row + tl.arange(0, ROWS), tl.arange(0, CHANNELS)[None, :]
     head = ((begin + row // GROUP).to(tl.int64) * KV_HEADS + kv_head) * GROUP + row % GROUP
     live = (row < rows)[:, None] & (channel < SIZE)
-    query = tl.load(queries + head[:, None] * SIZE + channel, live, 0.0)
+    query = as_operand(tl.load(queries + head[:, None] * SIZE + channel, live, 0.0), keys)
 
     # A finite start keeps rows that see no key of this piece free of NaN.
     top = tl.full((ROWS,), -1e30, tl.float32)
@@ -128,7 +127,7 @@ def _attend_pieces(
         )  # fmt: skip
 
     mass = tl.maximum(mass, 1e-30)
-    mixed *= (1 / mass)[:, None]
+    mixed *= ((1 if value_scale is None else value_scale) / mass)[:, None]
     if splits == 1:
         tl.store(out + head[:, None] * SIZE + channel, mixed, live)
     else:

@@ -30,6 +30,7 @@ def rope_cache(
         cache.keys.stride(),
         cache.values.stride(),
         (norms[0].weight, norms[1].weight, norms[0].eps, norms[1].eps) if norms else None,
+        cache.scales and tuple(1 / scale for scale in cache.scales),
         queries.shape[1],
         kv_heads,
         BLOCK_SIZE=block_size,
@@ -48,6 +49,18 @@ def page_offsets(strides, block, offset, head, channel):
 
 
 @triton.jit
+def _to_e4m3(x):
+    """What is too large becomes the largest value."""
+    return tl.where(tl.abs(x) > 448, tl.where(x > 0, 448.0, -448.0), x).to(tl.float8e4nv)
+
+
+@triton.jit
+def as_operand(query, pages):
+    """Queries in the type that their products with these pages take. e4m3 widens fastest to float16."""
+    return query.to(tl.float16) if pages.dtype.element_ty.is_fp8() and query.dtype.is_bf16() else query
+
+
+@triton.jit
 def _head_norm(x, scale, norms, is_query, channel, SIZE: tl.constexpr):
     gain = tl.where(is_query, tl.load(norms[0] + channel, channel < SIZE), tl.load(norms[1] + channel, channel < SIZE))
     return scaled(x, scale, gain).to(tl.float32)
@@ -55,7 +68,7 @@ def _head_norm(x, scale, norms, is_query, channel, SIZE: tl.constexpr):
 
 @triton.jit(do_not_specialize=["slots", "heads", "kv_heads"])
 def _rope_cache(
-    qkv, rotary, slots, queries, keys, values, key_strides, value_strides, norms, heads, kv_heads,
+    qkv, rotary, slots, queries, keys, values, key_strides, value_strides, norms, gains, heads, kv_heads,
     BLOCK_SIZE: tl.constexpr, HALF: tl.constexpr, SIZE: tl.constexpr, CHANNELS: tl.constexpr, HEADS: tl.constexpr,
     CHAINED: tl.constexpr,
 ):  # fmt: skip
@@ -82,6 +95,8 @@ def _rope_cache(
 
     block, offset = slot // BLOCK_SIZE, slot % BLOCK_SIZE
     tl.store(queries + (token * heads + head) * SIZE + channel, turned, live & is_query)
+    if gains is not None:
+        turned, given = _to_e4m3(turned * gains[0]), _to_e4m3(given.to(tl.float32) * gains[1])
     at = page_offsets(key_strides, block, offset, head - heads, channel)
     tl.store(keys + at, turned, live & ~is_query & ~is_value)
     at = page_offsets(value_strides, block, offset, head - heads - kv_heads, channel)

@@ -25,6 +25,9 @@ def create(monkeypatch):
 
     from hal_cuda.kernels.card import Card
     from hal_cuda.ops import CudaOps
+    from tests.backends.cuda import host
+
+    monkeypatch.setattr("hal_cuda.kernels.nvrtc.launch", host.launch)
 
     # If another test imported Triton first, its own library (tl.sum and the like) was set up for compiling.
     monkeypatch.setattr(JITFunction, "__call__", lambda self, *args, **kw: InterpretedFunction(self.fn)(*args, **kw))

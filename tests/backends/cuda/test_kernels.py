@@ -143,11 +143,11 @@ OWN = [
     Case("sample/noise", noise_is_the_references),
     Case("attention/far-blocks", far_blocks, torch.float16),
 ]
-DECLARED = [case for case in CASES if {"ragged", "expanded_attention"}.issuperset(case.features)]
+DECLARED = [case for case in CASES if {"ragged", "expanded_attention", "fp8_cache"}.issuperset(case.features)]
 ALL = [*DECLARED, *select(OWN + REAL_SIZES, "!float64")]
 if not GPU:  # The stand-in has no graphs, and is slow: the long attention cases run in float16 alone.
     ALL = [
-        *select(DECLARED, "ops/ !bfloat16 !real-"),
+        *select(DECLARED, "ops/ !bfloat16 !real- !rope_cache/fp8"),  # It rounds to e4m3 wrongly at powers of two.
         *select(OWN, "!attention/ !bfloat16 !float64"),
         *select(OWN, "attention/ /float16"),
         *select(OWN, "attention/far-blocks"),

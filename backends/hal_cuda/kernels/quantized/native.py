@@ -1,0 +1,89 @@
+"""Launching the two kernels in CUDA C++: the product for few tokens, and expanding rows to 16 bits."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import triton
+from torch import Tensor
+
+from hal import Norm
+from hal_cuda.kernels.card import Card
+from hal_cuda.kernels.nvrtc import Source
+from hal_cuda.kernels.quantized.layout import Layout, Matrix
+
+PRODUCT, EXPAND = (
+    Source(tuple(Path(__file__).with_name(name) for name in ("ptx.cuh", "codes.cuh", own)))
+    for own in ("product.cu", "expand.cu")
+)
+MOST_TOKENS = 32  # of a block
+_EXPANDING_WARPS = 4
+
+
+class Tile(NamedTuple):
+    tokens: int
+    warps: int
+    ahead: int  # steps that a warp has in flight
+    resident: int = 1  # blocks that a processor must have registers for
+    early: bool = True
+
+
+class Routes(NamedTuple):
+    chosen: Tensor  # (tokens, experts a token)
+    order: Tensor | None  # (blocks, tile's tokens): pairs of one expert, then -1s. With none, a block takes one pair.
+
+
+def choose_tile(card: Card, layout: Layout, tokens: int, blocks: int = 1) -> Tile:
+    """`blocks` is how many take the same rows, of this matrix or of other experts."""
+    tokens = min(max(8, triton.next_power_of_2(tokens)), MOST_TOKENS)
+    crowded = blocks * layout.padded * (1 + layout.gated) > 64 * card.processors
+    return Tile(tokens, 4 if crowded else 8, 2)
+
+
+def product(
+    card: Card,
+    tile: Tile,
+    x: Tensor,
+    matrix: Matrix,
+    *,
+    norm: Norm | None = None,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    routes: Routes | None = None,
+) -> Tensor:
+    """With `routes` the result has a row for each pair, and so has `x` unless the matrix is gated."""
+    layout, (chosen, order) = matrix.layout, routes or (None, None)
+    y = x.new_empty(len(x) if chosen is None else chosen.numel(), layout.outputs)
+    blocks = triton.cdiv(len(x), tile.tokens) if chosen is None else len(y if order is None else order)
+    card.launch_native(
+        PRODUCT,
+        (blocks, layout.padded // (16 if layout.gated else 32)),
+        *(*matrix.tensors, _aligned(x), _aligned(norm.weight) if norm else None, bias),
+        *(None if residual is None else residual.contiguous(), chosen, order, y),
+        *(len(x), float(norm.eps) if norm else 0.0),
+        **layout.constants,
+        TILES=tile.tokens // 8,
+        WARPS=tile.warps,
+        AHEAD=tile.ahead,
+        RESIDENT=tile.resident,
+        EARLY=tile.early,
+        NORMED=norm is not None,
+        ROUNDS=layout.rounds and layout.kind == "e4m3",
+        CHOICES=0 if chosen is None else chosen.shape[1],
+    )
+    return y
+
+
+def expanded(card: Card, matrix: Matrix, rows: range | Tensor) -> Tensor:
+    """(rows, inputs). Rows are numbered through both halves and all experts."""
+    layout = matrix.layout
+    out = matrix.factors.new_empty(len(rows), layout.inputs, dtype=layout.dtype)
+    index, first = (None, rows.start) if isinstance(rows, range) else (rows.contiguous(), 0)
+    grid = triton.cdiv(len(rows), 8), triton.cdiv(layout.steps, _EXPANDING_WARPS)
+    arguments = *matrix.tensors, index, out, first, len(rows)
+    card.launch_native(EXPAND, grid, *arguments, **layout.constants, WARPS=_EXPANDING_WARPS)
+    return out
+
+
+def _aligned(x: Tensor) -> Tensor:
+    """The kernel loads 16 bytes at a time."""
+    return x.contiguous() if x.data_ptr() % 16 == 0 else x.clone().contiguous()

@@ -1,0 +1,169 @@
+// A product with few tokens. Codes go from memory to the tensor cores through registers alone.
+//
+// A block takes two tiles of 16 rows, which are gate and up if GATED, and TILES tiles of 8 tokens. Its warps take the
+// steps in turn, and add up their sums at the end. With CHOICES experts a token, a block's tokens are pairs of a token
+// and one expert: those in its row of `order`, or with no `order` the pair that has the block's number.
+
+constexpr int TOKENS = TILES * 8, WIDTH = GATED ? 16 : 32, THREADS = WARPS * 32;
+constexpr int RESULTS = (TOKENS * WIDTH + THREADS - 1) / THREADS;  // of a thread
+
+struct Stage {
+  Codes codes[2][2];
+  Words<SCALE_WORDS> scales[2];
+};
+
+struct Sums { float products[2][TILES][4], squares[TILES][4]; };
+
+__device__ inline void fetch(Stage& to, const Matrix& from, const long long (&rows)[2], int step, int lane) {
+#pragma unroll
+  for (int tile = 0; tile < 2; tile++) {
+    fetch(to.codes[tile][0], from, rows[tile] + lane / 4, step, lane % 4);
+    fetch(to.codes[tile][1], from, rows[tile] + lane / 4 + 8, step, lane % 4);
+    to.scales[tile] = scales_of(from, rows[tile] + lane / 4, step);
+  }
+}
+
+// bfloat16 values, to the three bits that e4m3 has after the point: adding a large enough number drops the others.
+__device__ inline Pair rounded(Pair x) {
+  Pair power = x & 0x7f80 * BOTH;
+  return fma_pair(power, 0xc1c0 * BOTH, fma_pair(power, 0x41c0 * BOTH, x));
+}
+
+__device__ inline Pairs pairs_at(const unsigned short* row, int channel) {
+  return is_stored(channel) ? *(const Pairs*)(row + channel) : Pairs{};
+}
+
+__device__ inline void take_step(
+    Sums& sums, const Stage& stage, const unsigned short* (&x)[TILES], const unsigned short* gain, int step, int lane) {
+  constexpr int GROUP_PAIRS = GROUPS ? 16 / GROUPS : 16;
+  Pairs inputs[TILES][16 / AT_ONCE], gains[16 / AT_ONCE];
+#pragma unroll
+  for (int run = 0; run < 16 / AT_ONCE; run++) {
+    int channel = step * STEP + channel_of(run * AT_ONCE, lane % 4);
+    if constexpr (NORMED) gains[run] = pairs_at(gain, channel);
+#pragma unroll
+    for (int some = 0; some < TILES; some++) inputs[some][run] = pairs_at(x[some], channel);
+  }
+#pragma unroll
+  for (int first = 0; first < 16; first += GROUP_PAIRS) {
+    float parts[2][TILES][4] = {}, totals[TILES][4] = {};
+#pragma unroll
+    for (int pair = first; pair < first + GROUP_PAIRS; pair += 2) {
+      Pair weights[2][4];
+#pragma unroll
+      for (int at = 0; at < 8; at++) weights[at / 4][at % 4] = decode(stage.codes[at / 4][at % 2], pair + at % 4 / 2);
+#pragma unroll
+      for (int some = 0; some < TILES; some++) {
+        const unsigned* given = inputs[some][pair / AT_ONCE].at + pair % AT_ONCE;
+        Pair low = given[0], high = given[1];
+        if constexpr (NORMED) {
+          mma(sums.squares[some], {low, 0, high, 0}, low, high);  // Its diagonal has each token's sum of squares.
+          low = times(low, gains[pair / AT_ONCE].at[pair % AT_ONCE]);
+          high = times(high, gains[pair / AT_ONCE].at[pair % AT_ONCE + 1]);
+        }
+        if constexpr (ROUNDS) low = rounded(low), high = rounded(high);
+        if constexpr (OFFSETS) mma(totals[some], {ONES, ONES, ONES, ONES}, low, high);
+#pragma unroll
+        for (int tile = 0; tile < 2; tile++)
+          mma(GROUPS ? parts[tile][some] : sums.products[tile][some], weights[tile], low, high);
+      }
+    }
+    if constexpr (GROUPS) {
+#pragma unroll
+      for (int at = 0; at < 8 * TILES; at++) {
+        int tile = at / (4 * TILES), some = at / 4 % TILES, cell = at % 4;
+        const unsigned* words = stage.scales[tile].at + first / GROUP_PAIRS * (1 + OFFSETS);
+        sums.products[tile][some][cell] += parts[tile][some][cell] * half_of(words[0], cell / 2);
+        if constexpr (OFFSETS) sums.products[tile][some][cell] += totals[some][cell] * half_of(words[1], cell / 2);
+      }
+    }
+  }
+}
+
+// The row of `y` that a block's token has, or -1.
+__device__ inline int row_of(int token, const int* order, int tokens) {
+  int at = blockIdx.x * TOKENS + token;
+  if constexpr (CHOICES) return order ? order[at] : token ? -1 : blockIdx.x;
+  return at < tokens ? at : -1;
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) kernel(
+    const char* codes, const char* highs, const Words<SCALE_WORDS>* scales, const float* factors,
+    const unsigned short* x, const unsigned short* gain, const unsigned short* bias, const unsigned short* residual,
+    const int* chosen, const int* order, unsigned short* y, int tokens, float eps) {
+  const Matrix matrix = {codes, highs, scales, factors};
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, column = threadIdx.x % WIDTH;
+  long long first = blockIdx.y * WIDTH;
+  int lead = blockIdx.x * TOKENS;
+  if constexpr (CHOICES) {
+    launch_dependents();
+    wait_for_previous();
+    if ((lead = row_of(0, order, tokens)) < 0) return;
+    first += (long long)chosen[lead] * (1 + GATED) * PADDED;
+  }
+  const long long rows[2] = {first, first + (GATED ? PADDED : 16)};
+  Stage ring[AHEAD];
+#pragma unroll
+  for (int at = 0; at < AHEAD; at++)
+    if (warp + at * WARPS < STEPS) fetch(ring[at], matrix, rows, warp + at * WARPS, lane);
+  const float factor = factors[first + column], up_factor = GATED ? factors[rows[1] + column] : 0;
+  if constexpr (!CHOICES) {  // Weights never change, so their first loads need not wait for the kernel before.
+    if constexpr (EARLY) launch_dependents();
+    wait_for_previous();
+  }
+
+  const unsigned short* inputs[TILES];
+#pragma unroll
+  for (int some = 0; some < TILES; some++) {
+    int row = row_of(some * 8 + lane / 4, order, tokens);
+    inputs[some] = x + (long long)((row < 0 ? lead : row) / (CHOICES && GATED ? CHOICES : 1)) * INPUTS;
+  }
+  const int output = blockIdx.y * WIDTH + column;
+  int targets[RESULTS];
+  unsigned short carried[RESULTS] = {};
+#pragma unroll
+  for (int at = 0; at < RESULTS; at++) {
+    int token = (at * THREADS + threadIdx.x) / WIDTH;
+    targets[at] = token < TOKENS && output < OUTPUTS ? row_of(token, order, tokens) : -1;
+    if (residual && targets[at] >= 0) carried[at] = residual[(long long)targets[at] * OUTPUTS + output];
+  }
+
+  Sums sums = {};
+#pragma unroll 1
+  for (int start = warp; start < STEPS; start += AHEAD * WARPS) {
+#pragma unroll
+    for (int at = 0; at < AHEAD; at++) {
+      int step = start + at * WARPS;
+      if (step >= STEPS) break;
+      take_step(sums, ring[at], inputs, gain, step, lane);
+      if (step + AHEAD * WARPS < STEPS) fetch(ring[at], matrix, rows, step + AHEAD * WARPS, lane);
+    }
+  }
+  if constexpr (!CHOICES && !EARLY) launch_dependents();
+
+  __shared__ float parts[WARPS][TOKENS][36];  // 32 rows, the sum of squares, and padding that keeps banks apart
+#pragma unroll
+  for (int at = 0; at < 8 * TILES; at++) {
+    int tile = at / (4 * TILES), some = at / 4 % TILES, cell = at % 4, token = lane % 4 * 2 + cell % 2;
+    parts[warp][some * 8 + token][tile * 16 + cell / 2 * 8 + lane / 4] = sums.products[tile][some][cell];
+    if (NORMED && tile == 0 && cell < 2 && token == lane / 4) parts[warp][some * 8 + token][32] = sums.squares[some][cell];
+  }
+  __syncthreads();
+#pragma unroll
+  for (int at = 0; at < RESULTS; at++) {
+    if (targets[at] < 0) continue;
+    float value = 0, up = 0, squares = 0;
+#pragma unroll
+    for (int from = 0; from < WARPS; from++) {
+      const float* part = parts[from][(at * THREADS + threadIdx.x) / WIDTH];
+      value += part[column];
+      if constexpr (GATED) up += part[16 + column];
+      if constexpr (NORMED) squares += part[32];
+    }
+    float norm = NORMED ? rsqrtf(squares / INPUTS + eps) : 1;
+    value = value * factor * norm + (bias ? to_float(bias[output]) : 0);
+    if constexpr (GATED)
+      value = value / (1 + __expf(-value)) * (up * up_factor * norm + (bias ? to_float(bias[OUTPUTS + output]) : 0));
+    y[(long long)targets[at] * OUTPUTS + output] = to_pair(value + to_float(carried[at]), 0);
+  }
+}
