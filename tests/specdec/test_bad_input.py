@@ -80,9 +80,8 @@ def test_a_folder_that_is_no_model(refused, tmp_path, copy):
     [
         ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "unsupported architecture: ['GPT2LMHeadModel']"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "unsupported architecture"),
-        ({"quantization_config": {"quant_method": "awq"}}, "unsupported quantization ('awq')"),
-        ({"quantization_config": {"quant_algo": "FP8"}}, "unsupported quantization ('FP8')"),
-        ({"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4"}}, "('modelopt', 'NVFP4')"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "unsupported quantization ('hqq')"),
+        ({"quantization_config": {"quant_algo": "W4A8_AWQ"}}, "(modelopt): quant_algo must be"),
         ({"quantization_config": {"bits": 4}}, "unsupported quantization ({'bits': 4})"),
         (
             {"model_type": "kimi_k2", "architectures": ["DeepseekV3ForCausalLM"]},

@@ -41,6 +41,15 @@ class Codes(NamedTuple):
     def expanded(self, scheme: Scheme, dtype: torch.dtype = torch.float32) -> Tensor:
         return self.quantization(scheme, dtype).expand(self.codes)
 
+    def expanded_part(self, scheme: Scheme, index: tuple[slice, ...]) -> Tensor:
+        """Only the groups that `index` touches are expanded."""
+        rows, inputs, group = index[:-1], index[-1], scheme.group or self.codes.shape[-1]
+        first, last = inputs.start // group, -(-inputs.stop // group)
+        groups = (*rows, slice(first, last))
+        offsets = None if self.offsets is None else self.offsets[groups]
+        part = Codes(self.codes[(*rows, slice(first * group, inputs.stop))], self.scales[groups], offsets)
+        return part.expanded(scheme)[..., inputs.start - first * group :]
+
 
 class StoredCodes(NamedTuple):
     scheme: Scheme

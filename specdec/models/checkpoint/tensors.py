@@ -51,7 +51,8 @@ class Stored:
 
     @classmethod
     def quantized(cls, shape: tuple[int, ...], scheme: Scheme, read: Callable[[], Codes]) -> "Stored":
-        return cls(shape, "F32", lambda: read().expanded(scheme), codes=StoredCodes(scheme, read))
+        whole, part = lambda: read().expanded(scheme), lambda index: read().expanded_part(scheme, index)
+        return cls(shape, "F32", whole, part, codes=StoredCodes(scheme, read))
 
     @property
     def is_float(self) -> bool:

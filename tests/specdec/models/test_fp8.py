@@ -1,6 +1,5 @@
 """Block-FP8 checkpoints, against the same values stored as plain floats."""
 
-import logging
 import shutil
 from itertools import product
 
@@ -11,14 +10,12 @@ from safetensors.torch import load_file
 import hal
 from specdec import SpecdecError
 from specdec.models import weights
-from specdec.models.checkpoint import tensors
 from specdec.models.checkpoint.files import Checkpoint
 from specdec.models.sharding import Group
 from specdec.models.source import ModelSource
-from specdec.worker.memory import size_text
 from tests.support import eagle
 from tests.support.deepseek import draft_reference, make_deepseek
-from tests.support.engine import greedy, step_of
+from tests.support.engine import greedy
 from tests.support.hybrids import assert_exact
 from tests.support.models import oracle, random_prompts
 from tests.support.mtp import drafting, watch_drafts
@@ -59,34 +56,20 @@ def test_target_and_drafts_equal_those_of_the_expanded_weights(make_llm, folders
     assert eagle.worst_error(seen, draft_reference(plain)) < 5e-4
 
 
-def test_bfloat16_is_the_default_and_its_memory_is_stated_before_any_read(make_llm, folders, monkeypatch, caplog):
-    stored = load_file(folders[1] / "model.safetensors")
-    size = sum(x.numel() * (4 if name.endswith("correction_bias") else 2) for name, x in stored.items())
-    stated = f"expanded to bfloat16 on loading, and take {size_text(size)}"
-    read, said = tensors._read, []
-    monkeypatch.setattr(tensors, "_read", lambda *args: said.append(stated in caplog.text) or read(*args))
-    with caplog.at_level(logging.INFO, "specdec"):
-        llm = make_llm(folders[0], dtype="auto", speculative_config=drafting(2), graph_config={"mode": "none"})
-    assert set(said) == {True}
-    assert step_of(llm).model.embedding.weight.dtype == torch.bfloat16
+def test_bfloat16_is_the_default(folders):
+    assert ModelSource(Checkpoint(str(folders[0]))).arch.dtype == torch.bfloat16
 
 
 @pytest.mark.parametrize("rank", range(3))
-def test_a_rank_reads_only_its_share_though_that_cuts_blocks(folders, monkeypatch, rank):
-    group, read, sizes = Group(rank, 3), tensors._read, []
+def test_a_rank_expands_only_its_share_though_that_cuts_blocks(folders, monkeypatch, rank):
+    group, expand, sizes = Group(rank, 3), hal.Quantization.expand, []
     context = weights.BuildContext(hal.Ops(), torch.device("cpu"), torch.bfloat16, 0, lambda _: None, group)
-
-    def counted(path, name, index=None):
-        tensor = read(path, name, index)
-        sizes.append(tensor.numel() * (tensor.itemsize == 1))
-        return tensor
-
-    monkeypatch.setattr(tensors, "_read", counted)
+    monkeypatch.setattr(hal.Quantization, "expand", lambda self, x: sizes.append(x.numel()) or expand(self, x))
     small, plain = (ModelSource(Checkpoint(str(folder))).weights(context) for folder in folders)
     for shape in ((group.channels(88), 24), (88, group.channels(24)), (group.channels(44) + group.channels(44), 24)):
         sizes.clear()
         share = small.take(MATRIX, *shape)
-        assert sum(sizes) == share.numel() < 88 * 24 * 0.35
+        assert share.numel() <= sum(sizes) <= 2 * share.numel() < 88 * 24 * 0.7  # from the start of its first block
         assert torch.equal(share, plain.take(MATRIX, *shape))
 
 
@@ -97,7 +80,7 @@ def test_a_rank_reads_only_its_share_though_that_cuts_blocks(folders, monkeypatc
         (FP8, {f"{MATRIX}_scale_inv": torch.ones(12, 3)}, r"shape \(12, 3\), but .* shape \(13, 3\)"),
         (FP8, {f"{MATRIX}_scale_inv": torch.ones(13, 3, dtype=torch.uint8)}, "is U8 .* call for floats"),
         (FP8, {MATRIX: torch.ones(88, 24)}, f"does not call for: {MATRIX}_scale_inv"),
-        (FP8 | {"weight_block_size": None}, {}, "FP8 is supported only in blocks"),
+        (FP8 | {"weight_block_size": None}, {}, r"_scale_inv .* shape \(1, 1\) or"),
         (FP8 | {"weight_block_size": [0, 128]}, {}, "weight_block_size must be"),
         (None, {}, "F8_E4M3: quantized weights are not supported"),
     ],

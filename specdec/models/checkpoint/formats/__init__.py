@@ -57,8 +57,8 @@ def _settings(checkpoint: Checkpoint) -> Any:
     if settings := next((each[key] for each in sections for key in CONFIG_KEYS if each.get(key)), None):
         return settings
     for name, method, keys in _SIDE_FILES:
-        if (path := checkpoint.folder / name).is_file() and keys & (settings := read_json_object(path)).keys():
-            return settings | {"quant_method": settings.get("quant_method") or method}
+        if (path := checkpoint.folder / name).is_file() and keys & (side := read_json_object(path)).keys():
+            return side | {"quant_method": side.get("quant_method") or method}
     return None
 
 

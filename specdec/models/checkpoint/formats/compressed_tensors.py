@@ -30,6 +30,7 @@ from specdec.models.checkpoint.formats.quantized import (
     module_names,
     one_of,
     optional,
+    section,
 )
 from specdec.models.checkpoint.formats.unpacking import centred, unpacked
 from specdec.models.checkpoint.tensors import Stored
@@ -62,13 +63,13 @@ class CompressedTensors(Quantized):
         settings = self.settings
         if settings.get("transform_config"):
             raise SpecdecError("it has a transform_config, and transforms of the activations are not supported.")
-        if (sparsity := optional(settings, "sparsity_config", checks.mapping, {}).get("format", "dense")) != "dense":
+        if (sparsity := section(settings, "sparsity_config").get("format", "dense")) != "dense":
             raise SpecdecError(f"it has a sparsity_config, and sparse storage ({sparsity!r:.60}) is not supported.")
-        cache = optional(settings, "kv_cache_scheme", checks.mapping, {})
+        cache = section(settings, "kv_cache_scheme")
         self.fp8_cache = (cache.get("type", "float"), cache.get("num_bits", 8)) == ("float", 8)
         self.ignored = module_names(settings, "ignore")
         self._targets: dict[_Group, list[str]] = {}
-        for name, group in optional(settings, "config_groups", checks.mapping, {}).items():
+        for name, group in section(settings, "config_groups").items():
             if (group := checks.mapping(f"config_groups[{name!r:.60}]", group)).get("weights") is not None:
                 one_of("format", group.get("format") or settings.get("format"), _FORMATS)
                 self._targets.setdefault(_read_group(group), []).extend(module_names(group, "targets"))
@@ -117,7 +118,7 @@ def _read_group(group: dict[str, Any]) -> _Group:
     offsets = not optional(weights, "symmetric", checks.flag, True)
     if offsets and number == "float":
         raise SpecdecError("weights of type float must be symmetric.")
-    inputs = optional(group, "input_activations", checks.mapping, None)
+    inputs = section(group, "input_activations")
     activations = bool(inputs and bits == inputs.get("num_bits", 8) == 8 and inputs.get("type", "int") == number)
     scheme = Scheme(_KINDS[number, bits], blocks.columns, offsets, activations)
     return _Group(scheme, blocks, strategy == "tensor_group", weights.get("actorder") in ("group", "dynamic", True))

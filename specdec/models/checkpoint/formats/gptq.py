@@ -17,6 +17,7 @@ from specdec.models.checkpoint.formats.quantized import (
     module_names,
     one_of,
     optional,
+    section,
 )
 from specdec.models.checkpoint.formats.unpacking import centred, unpacked, unpacked_awq
 from specdec.models.checkpoint.tensors import Stored
@@ -45,7 +46,7 @@ class _Words(Quantized):
             self.ignored.append("lm_head")
         self._overrides: list[tuple[str, _Setting | None]] = []
         for key in ("dynamic", "extra_config"):  # GPTQModel's and auto-round's
-            for pattern, own in optional(settings, key, checks.mapping, {}).items():
+            for pattern, own in section(settings, key).items():
                 own = checks.mapping(f"{key}[{pattern!r:.80}]", own or {})
                 skipped = pattern.startswith("-:") or own.get("bits") in (16, 32)
                 if key == "dynamic" or "\\" in pattern or "*" in pattern:

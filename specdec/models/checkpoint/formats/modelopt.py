@@ -13,7 +13,7 @@ from specdec.models.checkpoint.formats.quantized import (
     group_size,
     module_names,
     one_of,
-    optional,
+    section,
 )
 from specdec.models.checkpoint.tensors import Stored
 
@@ -27,7 +27,7 @@ class ModelOpt(Quantized):
 
     def _read_settings(self) -> None:
         # hf_quant_config.json has a section for what a config.json has at its top.
-        settings = optional(self.settings, "quantization", checks.mapping, self.settings)
+        settings = section(self.settings, "quantization") or self.settings
         self.ignored = module_names(settings, "exclude_modules", "ignore")
         cache = settings.get("kv_cache_quant_algo") or settings.get("kv_cache_scheme") or "FP8"
         self.fp8_cache = cache == "FP8" or (isinstance(cache, dict) and cache.get("num_bits") == 8)
@@ -68,7 +68,7 @@ class ModelOpt(Quantized):
 def _scheme(settings: dict[str, Any]) -> Scheme:
     if one_of("quant_algo", settings.get("quant_algo"), (*_FP8, *_FP4)) in _FP8:
         return Scheme("e4m3", activations=True)
-    return Scheme("e2m1", optional(settings, "group_size", group_size, 16))
+    return Scheme("e2m1", group_size("group_size", settings.get("group_size") or 16))
 
 
 def _fp4(parts: Parts, packed: Stored, groups: list[int | None]) -> Stored:

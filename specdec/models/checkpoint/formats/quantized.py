@@ -50,8 +50,8 @@ class Quantized(Format):
         inner = {"text_config": text} if isinstance(text := config.get("text_config"), dict) else {}
         dtype = self._dtype([each.get(key) for each in (config, *inner.values()) for key in ("dtype", "torch_dtype")])
 
-        def plain(section: dict[str, Any]) -> dict[str, Any]:
-            return {key: each for key, each in section.items() if key not in (*CONFIG_KEYS, "torch_dtype")}
+        def plain(part: dict[str, Any]) -> dict[str, Any]:
+            return {key: each for key, each in part.items() if key not in (*CONFIG_KEYS, "torch_dtype")}
 
         return plain(config) | {key: plain(each) | {"dtype": dtype} for key, each in inner.items()} | {"dtype": dtype}
 
@@ -88,7 +88,7 @@ class Quantized(Format):
             # The scales of a weight that is not wanted may be in a shard that is not there.
             if name in stored and self.checkpoint.wanted(name):
                 self._gather(name, tensor, stored)
-        tensors = {}
+        tensors: dict[str, Stored] = {}
         for name, tensor in stored.items():
             if cache := _CACHE_SCALE.fullmatch(name):
                 tensors |= {f"{cache[1]}.{side}_scale": tensor for side in cache[2] or cache[3] if self.fp8_cache}
@@ -100,6 +100,10 @@ class Quantized(Format):
 def optional(settings: dict[str, Any], key: str, check: Callable[[str, Any], T], default: T) -> T:
     """Writers spell an absent setting as null too."""
     return default if settings.get(key) is None else check(key, settings[key])
+
+
+def section(settings: dict[str, Any], key: str) -> dict[str, Any]:
+    return {} if settings.get(key) is None else checks.mapping(key, settings[key])
 
 
 def one_of(name: str, value: Any, choices: Collection[T]) -> T:
