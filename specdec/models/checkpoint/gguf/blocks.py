@@ -63,7 +63,8 @@ class Entry:
         outputs += [np.empty(groups, np.float32) for _ in range(1 + scheme.offsets)]
         with np.errstate(invalid="ignore"):  # a scale that is not finite shows in the logits
             for at in range(0, len(blocks), step):
-                for output, part in zip(outputs, unpack(blocks[at : at + step]), strict=False):
+                parts = (part for part in unpack(blocks[at : at + step]) if part is not None)
+                for output, part in zip(outputs, parts, strict=True):
                     output[at : at + step] = part
         return Codes(*(torch.from_numpy(output).view(*self.shape[:-1], -1) for output in outputs))
 
