@@ -61,6 +61,8 @@ def attention(
     requests, blocks = batch.block_table.shape
     group, capacity, channels = heads // kv_heads, blocks * block_size, max(16, triton.next_power_of_2(size))
     tile = choose_tile(card, 64 if exact else batch.width * group, channels, queries.dtype)
+    if cache.scales and tile.rows == 16:  # A tile has half the bytes, so more programs must share a processor.
+        tile = tile._replace(warps=2)
     tiles, layers, offsets = triton.cdiv(batch.width * group, tile.rows), requests, None
     if batch.spans:  # All requests' tiles are on one axis: see `_find_request`.
         tiles, layers, offsets = tokens * group // tile.rows + requests, 1, batch.spans.offsets.contiguous()

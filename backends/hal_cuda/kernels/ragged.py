@@ -12,6 +12,7 @@ from hal_cuda.kernels.pieces import UNLIMITED, Pieces, Share, own_piece, parts_b
 from hal_cuda.kernels.rope import as_operand, page_offsets
 
 TILE = Tile(128, 64, 5, 8)  # for heads of 128 on a card with Hopper's shared memory
+_FP8_TILE = Tile(128, 64, 3)
 _MOST_ROWS = 128
 
 
@@ -34,6 +35,8 @@ def attention(
     (tokens, heads, size), (_, block_size, kv_heads, _) = queries.shape, cache.keys.shape
     channels, window = max(16, triton.next_power_of_2(size)), min(window or UNLIMITED, UNLIMITED)
     kernel, tile = _attend_pieces, choose_tile(card, channels, queries.dtype)
+    if cache.scales and tile == TILE:
+        tile = _FP8_TILE
     options = {"CHANNELS": channels, "num_stages": tile.stages}
     if card.hopper and triton.__version__.startswith("3.6."):  # Gluon changes with each release.
         from hal_cuda.kernels import hopper

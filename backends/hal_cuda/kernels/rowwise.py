@@ -26,6 +26,24 @@ def swiglu(card: Card, x: Tensor) -> Tensor:
     return y
 
 
+def finish(
+    card: Card,
+    sums: Tensor,
+    scales: tuple[Tensor, Tensor] | None,
+    bias: Tensor | None,
+    is_gated: bool,
+    residual: Tensor | None,
+) -> Tensor:
+    """What follows a plain product, in one pass: `scales` by token and by column, bias, gate and residual."""
+    if scales is None and bias is None and residual is None and not is_gated:
+        return sums
+    size = sums.shape[1] // (1 + is_gated)
+    y, grid = sums.new_empty(len(sums), size), (len(sums), triton.cdiv(size, _GATE_BLOCK))
+    residual = None if residual is None else residual.contiguous()
+    card.launch(_finish_product, grid, sums, scales, bias, residual, y, size, GATED=is_gated, BLOCK=_GATE_BLOCK)
+    return y
+
+
 @triton.jit
 def scaled(x, scale, gain):
     """The end of an RMS norm, rounded where the reference rounds."""
@@ -53,3 +71,26 @@ def _swiglu(x, y, size, BLOCK: tl.constexpr, CHAINED: tl.constexpr):
     gate = tl.load(x + 2 * start + at, at < size, 0.0).to(tl.float32)
     up = tl.load(x + 2 * start + size + at, at < size, 0.0).to(tl.float32)
     tl.store(y + start + at, gated(gate, up), at < size)
+
+
+@triton.jit
+def _columns(row, scales, bias, at, live):
+    values = tl.load(row + at, live, 0.0).to(tl.float32)
+    if scales is not None:
+        values *= tl.load(scales[0] + tl.program_id(0)) * tl.load(scales[1] + at, live, 0.0)
+    return values if bias is None else values + tl.load(bias + at, live, 0.0).to(tl.float32)
+
+
+@triton.jit
+def _finish_product(
+    sums, scales, bias, residual, y, size, GATED: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr
+):
+    take_turn(CHAINED)
+    start, at = tl.program_id(0).to(tl.int64) * size, tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    row = sums + start * (2 if GATED else 1)
+    result = _columns(row, scales, bias, at, at < size)
+    if GATED:
+        result = gated(result, _columns(row, scales, bias, size + at, at < size))
+    if residual is not None:
+        result += tl.load(residual + start + at, at < size, 0.0).to(tl.float32)
+    tl.store(y + start + at, result, at < size)

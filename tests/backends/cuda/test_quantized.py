@@ -12,7 +12,11 @@ GPU = torch.cuda.is_available()
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")]
 
 DTYPES = [torch.float16, torch.bfloat16] if GPU else [torch.float16]
-KIT = select(CASES, "quantized !float32 !float64" if GPU else "quantized /float16 !zero-and-nan")
+KIT = select(CASES, "quantized !float32 !float64")
+if not GPU:  # Each variant takes g++ a second, so these are one of each way to read codes.
+    LINEAR = "fp8-blocks/", "w8a8/", "int8-32/", "int5-32-offsets/", "mxfp4/", "w8a8-zero-and-nan/"
+    WORDS = *(f"linear/quantized-{name}" for name in LINEAR), "_rows/ int6-16/", "_rows/ int4-rows/", "two-kinds"
+    KIT = [case for words in WORDS for case in select(KIT, f"{words} /float16")]
 
 
 def passes(case, create):
@@ -28,17 +32,31 @@ def test_the_kits_cases(case, create):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("name", FORMATS if GPU else ["w8a8", "int4-32-offsets"])
+@pytest.mark.parametrize("name", FORMATS if GPU else ["int4-16-offsets"])
 def test_prompts_agree_with_few_tokens(create, monkeypatch, name, dtype):
     monkeypatch.setattr("hal_cuda.kernels.quantized.linear.SCRATCH_BYTES", 1)
-    shape = {"tokens": (2, 17, 1100 if GPU else 130), "inputs": 384, "outputs": 96, "fused": "norm bias gate residual"}
+    shape = {
+        "tokens": (2, 17, 130, 1100) if GPU else (2, 130),
+        "inputs": 384,
+        "outputs": 96,
+        "fused": "norm bias gate residual",
+    }
     passes(Case("", partial(quantized.linear, weights=FORMATS[name], **shape), dtype), create)
+
+
+@pytest.mark.parametrize("tile", [(8, 4, 1, 3, 64), (32, 2, 2, 1, 64), (16, 16, 2)])
+def test_each_shape_of_block(create, monkeypatch, tile):
+    from hal_cuda.kernels.quantized import native
+
+    monkeypatch.setattr(native, "choose_tile", lambda *_: native.Tile(*tile))
+    shape = {"tokens": (9,), "inputs": 640, "outputs": 40, "fused": "bias gate residual"}
+    passes(Case("", partial(quantized.linear, weights=FORMATS["int4-128"], **shape), DTYPES[-1]), create)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_8_bit_inputs_with_a_scale_for_each_block(create, dtype):
     weights = quantized.Format("int8", 256, activations=True)
-    passes(Case("", partial(quantized.linear, weights=weights, tokens=(3, 40), inputs=384, outputs=32), dtype), create)
+    passes(Case("", partial(quantized.linear, weights=weights, tokens=(3, 40), inputs=384, outputs=64), dtype), create)
 
 
 @pytest.mark.parametrize("scratch", [3 * 2 * 64 * 128, 2**30], ids=["in-parts", "at-once"])
@@ -60,7 +78,7 @@ def test_bfloat16_has_the_same_values(create, name):
 
     def check(rig):
         rig.dtype, ops = torch.bfloat16, CudaOps(replace(rig.ops._card, fp8=True))
-        codes, quantization = FORMATS[name].random(rig, 32, 256)
+        codes, quantization = FORMATS[name].random(rig, 64, 256)
         norm, x = hal.Norm(rig.randn(256, mean=1, scale=0.2), 1e-5), rig.randn(11, 256, scale=3)
         layer = ops.pack(rig.put(hal.Linear(codes, norm=norm, quantization=quantization)))
         inputs = (x * norm.weight * 16).to(torch.float8_e4m3fn if name == "fp8" else x.dtype).double() / 16

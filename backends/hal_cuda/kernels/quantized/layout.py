@@ -44,7 +44,7 @@ class Layout:
             return None
         groups = int(offsets) if whole else max(1, STEP // group)
         # Rounding pays only where prompts can use the 8-bit tensor cores. Experts' prompts are expanded instead.
-        plain = not (experts or offsets or groups > 1 or inputs % STEP or outputs % 32)
+        plain = not (experts or offsets or groups > 1 or inputs % STEP or outputs % (32 if gated else 64))
         rounds = quantization.activations and plain and (kind == "int8" or (card.fp8 and dtype == torch.bfloat16))
         return cls(kind, dtype, inputs, outputs, gated, groups, offsets, rounds)
 
@@ -59,7 +59,7 @@ class Layout:
     @property
     def padded(self) -> int:
         """`outputs`, up to whole blocks."""
-        return self.outputs + -self.outputs % (16 if self.gated else 32)
+        return self.outputs + -self.outputs % (32 if self.gated else 64)
 
     @property
     def run(self) -> int:
@@ -86,6 +86,7 @@ class Matrix:
     highs: Tensor | None
     scales: Tensor | None  # (tiles, steps, 8, groups, [scale ; offset], [row r ; row r + 8]) float16
     factors: Tensor  # (tiles, 16) float32: a row's scales and offsets are times this
+    one: Tensor  # 1.0, which `torch._scaled_mm` wants on the device
 
     @property
     def tensors(self) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor]:
@@ -103,7 +104,7 @@ def pack(layout: Layout, codes: Tensor, quantization: Quantization) -> Matrix:
         for whole, part in zip(packed, parts, strict=True):
             if whole is not None:
                 whole[first : first + at_once] = part
-    return Matrix(layout, *packed)  # type: ignore[arg-type]
+    return Matrix(layout, *packed, one=quantization.scales.new_ones(()))  # type: ignore[arg-type, misc]
 
 
 def _padded(layout: Layout, rows: Tensor) -> Tensor:

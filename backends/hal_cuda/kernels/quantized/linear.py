@@ -26,12 +26,10 @@ def linear(card: Card, x: Tensor, layer: PackedLinear, residual: Tensor | None) 
     if len(x) <= (native.MOST_TOKENS if layout.rounds else _MOST_UNEXPANDED):
         return _few(card, x, layer, residual)
     if layout.rounds:
-        y = rounded.product(card, *rounded.round_inputs(card, x, layout.kind, layer.norm), layer.matrix)
+        sums, scales = rounded.product(card, *rounded.round_inputs(card, x, layout.kind, layer.norm), layer.matrix)
     else:
-        y = _expanded(card, rowwise.rms_norm(card, x, layer.norm) if layer.norm else x, layer.matrix)
-    y = y if layer.bias is None else y.add_(layer.bias)
-    y = rowwise.swiglu(card, y) if layer.gated else y
-    return y if residual is None else y.add_(residual)
+        sums, scales = _expanded(card, rowwise.rms_norm(card, x, layer.norm) if layer.norm else x, layer.matrix), None
+    return rowwise.finish(card, sums, scales, layer.bias, layer.gated, residual)
 
 
 def _few(card: Card, x: Tensor, layer: PackedLinear, residual: Tensor | None) -> Tensor:

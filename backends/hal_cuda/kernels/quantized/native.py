@@ -24,7 +24,7 @@ class Tile(NamedTuple):
     warps: int
     ahead: int  # steps that a warp has in flight
     resident: int = 1  # blocks that a processor must have registers for
-    early: bool = True
+    rows: int = 32
 
 
 class Routes(NamedTuple):
@@ -35,8 +35,20 @@ class Routes(NamedTuple):
 def choose_tile(card: Card, layout: Layout, tokens: int, blocks: int = 1) -> Tile:
     """`blocks` is how many take the same rows, of this matrix or of other experts."""
     tokens = min(max(8, triton.next_power_of_2(tokens)), MOST_TOKENS)
-    crowded = blocks * layout.padded * (1 + layout.gated) > 64 * card.processors
-    return Tile(tokens, 4 if crowded else 8, 2)
+    load = blocks * layout.padded * (1 + layout.gated) / (32 * card.processors)  # blocks for each processor
+    lean = layout.groups <= 1 and not layout.offsets and layout.bits != 6  # else its scales take many registers
+    # Tuned on Hopper. A block that has a processor to itself needs more loads in flight, and tall ones share inputs.
+    if tokens == MOST_TOKENS:
+        tile = Tile(tokens, 8, 1 + lean) if load <= 1 else Tile(tokens, 4, 1, rows=64 if lean and load > 4 else 32)
+    elif load <= 1:
+        tile = Tile(tokens, 16, 1 + lean) if lean or tokens == 8 else Tile(tokens, 8, 2)
+    elif load <= 2 and (lean or tokens == 8):
+        tile = Tile(tokens, 8, 1, 2)
+    elif lean and tokens == 8 and layout.bits == 4 and load > 4:
+        tile = Tile(tokens, 4, 1, 3, 64)
+    else:
+        tile = Tile(tokens, 4, 1, 4 if lean or tokens == 8 else 3)
+    return tile._replace(warps=min(tile.warps, max(2, triton.next_power_of_2(layout.steps))))
 
 
 def product(
@@ -56,7 +68,7 @@ def product(
     blocks = triton.cdiv(len(x), tile.tokens) if chosen is None else len(y if order is None else order)
     card.launch_native(
         PRODUCT,
-        (blocks, layout.padded // (16 if layout.gated else 32)),
+        (blocks, layout.padded * (1 + layout.gated) // tile.rows),
         *(*matrix.tensors, _aligned(x), _aligned(norm.weight) if norm else None, bias),
         *(None if residual is None else residual.contiguous(), chosen, order, y),
         *(len(x), float(norm.eps) if norm else 0.0),
@@ -65,7 +77,7 @@ def product(
         WARPS=tile.warps,
         AHEAD=tile.ahead,
         RESIDENT=tile.resident,
-        EARLY=tile.early,
+        TALL=tile.rows // 16,
         NORMED=norm is not None,
         ROUNDS=layout.rounds and layout.kind == "e4m3",
         CHOICES=0 if chosen is None else chosen.shape[1],

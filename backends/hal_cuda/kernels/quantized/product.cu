@@ -1,25 +1,29 @@
 // A product with few tokens. Codes go from memory to the tensor cores through registers alone.
 //
-// A block takes two tiles of 16 rows, which are gate and up if GATED, and TILES tiles of 8 tokens. Its warps take the
-// steps in turn, and add up their sums at the end. With CHOICES experts a token, a block's tokens are pairs of a token
-// and one expert: those in its row of `order`, or with no `order` the pair that has the block's number.
+// A block takes TALL tiles of 16 rows, of which half are gate and half up if GATED, and TILES tiles of 8 tokens. Its
+// warps take the steps in turn, and add up their sums at the end. With CHOICES experts a token, a block's tokens are
+// pairs of a token and one expert: those in its row of `order`, or with no `order` the pair of the block's number.
 
-constexpr int TOKENS = TILES * 8, WIDTH = GATED ? 16 : 32, THREADS = WARPS * 32;
+constexpr int TOKENS = TILES * 8, ROWS = TALL * 16, WIDTH = GATED ? ROWS / 2 : ROWS, THREADS = WARPS * 32;
 constexpr int RESULTS = (TOKENS * WIDTH + THREADS - 1) / THREADS;  // of a thread
 
 struct Stage {
-  Codes codes[2][2];
-  Words<SCALE_WORDS> scales[2];
+  Codes codes[TALL][2];
+  Words<SCALE_WORDS> scales[TALL];
 };
 
-struct Sums { float products[2][TILES][4], squares[TILES][4]; };
+struct Sums { float products[TALL][TILES][4], squares[TILES][4]; };
 
-__device__ inline void fetch(Stage& to, const Matrix& from, const long long (&rows)[2], int step, int lane) {
+// How far a block's row is from its first, in the matrix.
+__device__ inline int spread(int row) { return row / WIDTH * PADDED + row % WIDTH; }
+
+__device__ inline void fetch(Stage& to, const Matrix& from, long long first, int step, int lane) {
 #pragma unroll
-  for (int tile = 0; tile < 2; tile++) {
-    fetch(to.codes[tile][0], from, rows[tile] + lane / 4, step, lane % 4);
-    fetch(to.codes[tile][1], from, rows[tile] + lane / 4 + 8, step, lane % 4);
-    to.scales[tile] = scales_of(from, rows[tile] + lane / 4, step);
+  for (int tile = 0; tile < TALL; tile++) {
+    long long row = first + spread(tile * 16) + lane / 4;
+    fetch(to.codes[tile][0], from, row, step, lane % 4);
+    fetch(to.codes[tile][1], from, row + 8, step, lane % 4);
+    to.scales[tile] = scales_of(from, row, step);
   }
 }
 
@@ -46,12 +50,13 @@ __device__ inline void take_step(
   }
 #pragma unroll
   for (int first = 0; first < 16; first += GROUP_PAIRS) {
-    float parts[2][TILES][4] = {}, totals[TILES][4] = {};
+    float parts[TALL][TILES][4] = {}, totals[TILES][4] = {};
 #pragma unroll
     for (int pair = first; pair < first + GROUP_PAIRS; pair += 2) {
-      Pair weights[2][4];
+      Pair weights[TALL][4];
 #pragma unroll
-      for (int at = 0; at < 8; at++) weights[at / 4][at % 4] = decode(stage.codes[at / 4][at % 2], pair + at % 4 / 2);
+      for (int at = 0; at < 4 * TALL; at++)
+        weights[at / 4][at % 4] = decode(stage.codes[at / 4][at % 2], pair + at % 4 / 2);
 #pragma unroll
       for (int some = 0; some < TILES; some++) {
         const unsigned* given = inputs[some][pair / AT_ONCE].at + pair % AT_ONCE;
@@ -64,13 +69,13 @@ __device__ inline void take_step(
         if constexpr (ROUNDS) low = rounded(low), high = rounded(high);
         if constexpr (OFFSETS) mma(totals[some], {ONES, ONES, ONES, ONES}, low, high);
 #pragma unroll
-        for (int tile = 0; tile < 2; tile++)
+        for (int tile = 0; tile < TALL; tile++)
           mma(GROUPS ? parts[tile][some] : sums.products[tile][some], weights[tile], low, high);
       }
     }
     if constexpr (GROUPS) {
 #pragma unroll
-      for (int at = 0; at < 8 * TILES; at++) {
+      for (int at = 0; at < 4 * TALL * TILES; at++) {
         int tile = at / (4 * TILES), some = at / 4 % TILES, cell = at % 4;
         const unsigned* words = stage.scales[tile].at + first / GROUP_PAIRS * (1 + OFFSETS);
         sums.products[tile][some][cell] += parts[tile][some][cell] * half_of(words[0], cell / 2);
@@ -101,14 +106,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) kernel(
     if ((lead = row_of(0, order, tokens)) < 0) return;
     first += (long long)chosen[lead] * (1 + GATED) * PADDED;
   }
-  const long long rows[2] = {first, first + (GATED ? PADDED : 16)};
   Stage ring[AHEAD];
 #pragma unroll
   for (int at = 0; at < AHEAD; at++)
-    if (warp + at * WARPS < STEPS) fetch(ring[at], matrix, rows, warp + at * WARPS, lane);
-  const float factor = factors[first + column], up_factor = GATED ? factors[rows[1] + column] : 0;
+    if (warp + at * WARPS < STEPS) fetch(ring[at], matrix, first, warp + at * WARPS, lane);
+  const float factor = factors[first + column], up_factor = GATED ? factors[first + PADDED + column] : 0;
   if constexpr (!CHOICES) {  // Weights never change, so their first loads need not wait for the kernel before.
-    if constexpr (EARLY) launch_dependents();
+    launch_dependents();
     wait_for_previous();
   }
 
@@ -136,17 +140,17 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) kernel(
       int step = start + at * WARPS;
       if (step >= STEPS) break;
       take_step(sums, ring[at], inputs, gain, step, lane);
-      if (step + AHEAD * WARPS < STEPS) fetch(ring[at], matrix, rows, step + AHEAD * WARPS, lane);
+      if (step + AHEAD * WARPS < STEPS) fetch(ring[at], matrix, first, step + AHEAD * WARPS, lane);
     }
   }
-  if constexpr (!CHOICES && !EARLY) launch_dependents();
 
-  __shared__ float parts[WARPS][TOKENS][36];  // 32 rows, the sum of squares, and padding that keeps banks apart
+  __shared__ float parts[WARPS][TOKENS][ROWS + 4];  // the rows, the sum of squares, and padding that keeps banks apart
 #pragma unroll
-  for (int at = 0; at < 8 * TILES; at++) {
+  for (int at = 0; at < 4 * TALL * TILES; at++) {
     int tile = at / (4 * TILES), some = at / 4 % TILES, cell = at % 4, token = lane % 4 * 2 + cell % 2;
     parts[warp][some * 8 + token][tile * 16 + cell / 2 * 8 + lane / 4] = sums.products[tile][some][cell];
-    if (NORMED && tile == 0 && cell < 2 && token == lane / 4) parts[warp][some * 8 + token][32] = sums.squares[some][cell];
+    if (NORMED && tile == 0 && cell < 2 && token == lane / 4)
+      parts[warp][some * 8 + token][ROWS] = sums.squares[some][cell];
   }
   __syncthreads();
 #pragma unroll
@@ -157,8 +161,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) kernel(
     for (int from = 0; from < WARPS; from++) {
       const float* part = parts[from][(at * THREADS + threadIdx.x) / WIDTH];
       value += part[column];
-      if constexpr (GATED) up += part[16 + column];
-      if constexpr (NORMED) squares += part[32];
+      if constexpr (GATED) up += part[WIDTH + column];
+      if constexpr (NORMED) squares += part[ROWS];
     }
     float norm = NORMED ? rsqrtf(squares / INPUTS + eps) : 1;
     value = value * factor * norm + (bias ? to_float(bias[output]) : 0);

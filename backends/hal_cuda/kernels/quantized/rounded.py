@@ -4,6 +4,8 @@ e4m3 inputs have a scale for each token. It is a power of two, so that the produ
 without knowing it. int8 has less range, so those inputs have a scale for each step of 128 channels.
 """
 
+from functools import partial
+
 import torch
 import triton
 import triton.language as tl
@@ -13,6 +15,7 @@ from hal import Norm
 from hal_cuda.kernels.card import Card, take_turn
 from hal_cuda.kernels.quantized.layout import STEP, Matrix
 
+_MOST_UNSCALED = 512  # tokens; up to here, cuBLAS has much better tiles for a product with no scales by row
 _STEP = tl.constexpr(STEP)
 _BAND = tl.constexpr(8)  # tiles of tokens that go through the weights together, to share them in the L2 cache
 
@@ -39,13 +42,15 @@ def _launch_rounding(card: Card, x: Tensor, norm: Norm | None, y: Tensor, scales
     card.launch(_round_inputs, (len(x),), x, gain, eps, y, scales, **shape, num_warps=min(max(4, steps // 8), 32))
 
 
-def product(card: Card, codes: Tensor, scales: Tensor, matrix: Matrix) -> Tensor:
-    """(tokens, the matrix's rows), from the result of `round_inputs`."""
+def product(card: Card, codes: Tensor, scales: Tensor, matrix: Matrix) -> tuple[Tensor, tuple[Tensor, Tensor] | None]:
+    """From the result of `round_inputs`: (tokens, the matrix's rows), and any scales of those still to be applied."""
     layout = matrix.layout
     weight = matrix.codes.view(-1, layout.inputs).view(codes.dtype)
     if card.hopper and layout.kind == "e4m3" and not layout.groups:
-        factors = matrix.factors.view(1, -1)
-        return torch._scaled_mm(codes, weight.T, scales, factors, out_dtype=layout.dtype, use_fast_accum=True)
+        multiply = partial(torch._scaled_mm, codes, weight.T, out_dtype=layout.dtype, use_fast_accum=True)
+        if len(codes) > _MOST_UNSCALED:
+            return multiply(scales, matrix.factors.view(1, -1)), None
+        return multiply(matrix.one, matrix.one), (scales, matrix.factors)
     y = codes.new_empty(len(codes), len(weight), dtype=layout.dtype)
     tokens, rows = 64 if len(codes) <= 256 else 128, 128
     card.launch(
@@ -59,7 +64,7 @@ def product(card: Card, codes: Tensor, scales: Tensor, matrix: Matrix) -> Tensor
         num_warps=tokens // 16,
         num_stages=4 if card.hopper else 3,
     )
-    return y
+    return y, None
 
 
 @triton.jit
