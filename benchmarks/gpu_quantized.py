@@ -12,7 +12,8 @@ from collections.abc import Callable
 from functools import partial
 
 import gpu_targets
-from gpu_kit import LLAMA, drafter
+import torch
+from gpu_kit import LLAMA, bandwidth, drafter
 from gpu_targets import engine, profile, report, workload
 
 from specdec.bench.sweep import checked
@@ -22,8 +23,17 @@ OFFLINE = ((128, 128, 4096), (1000, 1000, 448), (2048, 128, 400))  # tokens in, 
 
 def steps(quantization: str) -> None:
     options = {"quantization": quantization, "max_num_seqs": 1, "max_model_len": 4096}
+    bandwidth()
+    torch.cuda.reset_peak_memory_stats()
+    start = time.perf_counter()
     with engine(LLAMA, **options) as llm:
-        print(f"{quantization}: weights take {llm.stats()['weight_bytes'] / 1e9:.2f} GB")
+        torch.cuda.empty_cache()
+        sizes = llm.stats()["weight_bytes"], torch.cuda.memory_reserved(), torch.cuda.max_memory_allocated()
+        print(
+            f"{quantization}: loaded in {time.perf_counter() - start:.1f} s; GB of weights, reserved with the cache and "
+            "graphs, and at the peak:",
+            *(f"{size / 1e9:.2f}" for size in sizes),
+        )
         report(f"{quantization}, plain", llm)
         report(f"{quantization}, 2,048-token prompt", llm, prompt=2048)
     with engine(LLAMA, **options, **drafter("ngram", 15)) as llm:

@@ -68,9 +68,7 @@ class Workload:
     max_num_batched_tokens: int = field(default=0, compare=False)
     state_size: int = field(default=0, compare=False)  # the largest state, key or value size of a recurrent op
     exact: bool = field(default=False, compare=False)  # the ops will be those of `Ops.exact`
-    fp8_cache: bool = field(default=False, compare=False)
-    # The most codes in one quantized weight that stays so: of a projection, and of all a layer's experts together.
-    quantized_codes: tuple[int, int] = field(default=(0, 0), compare=False)
+    features: frozenset[str] = field(default=frozenset(), compare=False)  # the op features that were granted
 
 
 class Memory(NamedTuple):

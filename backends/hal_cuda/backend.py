@@ -36,7 +36,7 @@ class CudaBackend(hal.Backend):
         self._pool: Pool | None = None
 
     def settle(self, workload: hal.Workload) -> hal.Workload:
-        if workload.fp8_cache and not self._card.fp8:
+        if "fp8_cache" in workload.features and not self._card.fp8:
             raise hal.HalError("An fp8 cache needs a GPU of compute capability 8.9 (Ada) or later.")
         if not has_prompt_kernels(workload):
             workload = replace(workload, prompt_graph_tokens=_REFERENCE_GRAPH_TOKENS)

@@ -65,8 +65,8 @@ class CudaOps(RecurrentOps):
                 continue
             needs.append(ragged.workspace_bytes(card, kv_heads, size))
         needs += [expanded.workspace_bytes(card, size, dtype) for (_, size, _), _ in workload.latent_calls]
-        scratches = quantized_linear.SCRATCH_BYTES, quantized_experts.SCRATCH_BYTES
-        needs += [min(2 * codes, most) for codes, most in zip(workload.quantized_codes, scratches, strict=True)]
+        scratch = {"quantized": quantized_linear.SCRATCH_BYTES, "quantized_experts": quantized_experts.SCRATCH_BYTES}
+        needs += [scratch.get(feature, 0) for feature in workload.features]
         return max(needs)
 
     @supports("quantized")

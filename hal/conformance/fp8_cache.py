@@ -11,6 +11,7 @@ from hal.ops.quantized import E4M3_MAX
 from hal.ops.types import Batch, KVCache, Spans
 
 _E4M3 = torch.float8_e4m3fn
+_FEATURES = ("fp8_cache",)
 _SCALES = 3 / 64, 5 / 256
 
 
@@ -18,7 +19,7 @@ def _scene(
     rig: Rig, shape: Shape, block_size: int, lengths: Lengths, width: int, ragged: bool
 ) -> tuple[KVCache, KVCache, Batch]:
     """The backend's cache, a float64 copy of its pages, and a batch. Every entry that no request holds is NaN."""
-    block_size = rig.settle(shape, block_size, len(lengths(block_size)), max(lengths(block_size)), fp8_cache=True)
+    block_size = rig.settle(shape, block_size, len(lengths(block_size)), max(lengths(block_size)), features=_FEATURES)
     held, batch = held_entries(rig, block_size, lengths(block_size), width, 0, False)
     if ragged:
         batch = replace(batch, spans=Spans(torch.arange(len(batch.lengths) + 1, dtype=torch.int32) * width, width))
@@ -62,7 +63,6 @@ def attention(
     rig.close_to("The output", actual, REFERENCE.attention(widened(queries), contents, batch, 1 / 8, window))
 
 
-_FEATURES = ("fp8_cache",)
 _VERIFY = {**GROUPED, "lengths": edges(4), "width": 4}
 _CHUNKS = {**GROUPED, "lengths": lambda _: [90, 37], "width": 37, "ragged": True}
 _REAL = {"shape": (32, 8, 128), "block_size": 16}

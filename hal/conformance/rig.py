@@ -85,7 +85,7 @@ class Rig:
         requests: int,
         length: int,
         graphs: int = 0,
-        fp8_cache: bool = False,
+        features: tuple[str, ...] = (),
     ) -> int:
         """Put a workload to the backend, with this `attention` shape if any, and return the block size it wants."""
         asked = Workload(
@@ -98,7 +98,7 @@ class Rig:
             attention_shapes=(shape,) if shape else (),
             graphs_per_size=1,
             attention_calls_per_size=3,
-            fp8_cache=fp8_cache,
+            features=frozenset(features),
         )
         try:
             settled = self.backend.settle(asked)

@@ -15,7 +15,7 @@ class OpFeatures:
     """Layers name the op features that they use, as they are built. `granted` is None before negotiation."""
 
     def __init__(self, granted: frozenset[str] | None = None) -> None:
-        self._granted = granted
+        self.granted = granted
         self.required: set[str] = set()
         self.optional: set[str] = set()
 
@@ -26,7 +26,7 @@ class OpFeatures:
     def offers(self, name: str) -> bool:
         """It only buys speed. Where the backend lacks it, the layer does without."""
         self.optional.add(name)
-        return self._granted is None or name in self._granted
+        return self.granted is None or name in self.granted
 
 
 @dataclass(frozen=True)

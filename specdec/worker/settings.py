@@ -121,6 +121,7 @@ def settle(
         max_num_batched_tokens=token_budget,
         state_size=max((layer.state_size for layer in target.specs + drafter.specs), default=0),
         exact=config.exact,
+        features=features.granted or frozenset(),
     )
     work = backend.settle(asked)
     _report_changes(backend, config, asked, work)

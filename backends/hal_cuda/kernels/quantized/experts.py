@@ -11,7 +11,7 @@ from hal_cuda.kernels.experts import combined, grouped
 from hal_cuda.kernels.quantized import native
 from hal_cuda.kernels.quantized.layout import Matrix
 
-SCRATCH_BYTES = 2**30  # for a prompt's expanded weights
+SCRATCH_BYTES = 2**29  # for a prompt's expanded weights
 _MOST_UNGROUPED = 4  # tokens; so few seldom choose the same expert
 _MOST_UNEXPANDED = 96  # pairs an expert, on average
 
