@@ -30,8 +30,8 @@ def steps(quantization: str) -> None:
         torch.cuda.empty_cache()
         sizes = llm.stats()["weight_bytes"], torch.cuda.memory_reserved(), torch.cuda.max_memory_allocated()
         print(
-            f"{quantization}: loaded in {time.perf_counter() - start:.1f} s; GB of weights, reserved with the cache and "
-            "graphs, and at the peak:",
+            f"{quantization}: loaded in {time.perf_counter() - start:.1f} s; GB of weights, reserved with the cache "
+            "and graphs, and at the peak:",
             *(f"{size / 1e9:.2f}" for size in sizes),
         )
         report(f"{quantization}, plain", llm)

@@ -39,7 +39,7 @@ __device__ inline Pairs pairs_at(const unsigned short* row, int channel) {
 
 __device__ inline void take_step(
     Sums& sums, const Stage& stage, const unsigned short* (&x)[TILES], const unsigned short* gain, int step, int lane) {
-  constexpr int GROUP_PAIRS = GROUPS ? 16 / GROUPS : 16;
+  constexpr int GROUP_PAIRS = 16 / (GROUPS ? GROUPS : 1);
   Pairs inputs[TILES][16 / AT_ONCE], gains[16 / AT_ONCE];
 #pragma unroll
   for (int run = 0; run < 16 / AT_ONCE; run++) {
