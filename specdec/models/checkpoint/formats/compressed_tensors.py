@@ -32,7 +32,7 @@ from specdec.models.checkpoint.formats.quantized import (
     optional,
     section,
 )
-from specdec.models.checkpoint.formats.unpacking import centred, unpacked
+from specdec.models.checkpoint.formats.unpacking import unpacked
 from specdec.models.checkpoint.tensors import Stored
 
 _FORMATS = (
@@ -186,7 +186,7 @@ def _read_codes(parts: Parts, weight: Stored, bits: int) -> Tensor:
     if weight.dtype == "U8":
         return read_fp4(weight)
     if weight.dtype == "I32":
-        return centred(unpacked(weight.read(), bits), bits)
+        return unpacked(weight.read(), bits)
     codes = weight.read().view(torch.int8)
     if bits == 4 and not -8 <= int(codes.min()) <= int(codes.max()) < 8:
         raise parts.refuse("", "holds values that do not fit the config's 4 bits")
@@ -211,4 +211,4 @@ def _take_zeros(parts: Parts, shape: Shape, group: _Group) -> partial[Tensor] | 
 def _read_zeros(zeros: Stored, bits: int, rows: int) -> Tensor:
     if zeros.dtype == "I8":
         return zeros.read()
-    return centred(unpacked(zeros.read().mT, bits), bits)[..., :rows].mT  # they are packed along the outputs
+    return unpacked(zeros.read().mT, bits)[..., :rows].mT  # they are packed along the outputs

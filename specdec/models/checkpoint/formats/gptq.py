@@ -19,7 +19,7 @@ from specdec.models.checkpoint.formats.quantized import (
     optional,
     section,
 )
-from specdec.models.checkpoint.formats.unpacking import centred, unpacked, unpacked_awq
+from specdec.models.checkpoint.formats.unpacking import unpacked, unpacked_awq
 from specdec.models.checkpoint.tensors import Stored
 
 _ONES = {4: 0x11111111, 8: 0x01010101}  # a 1 in each field of a word
@@ -138,12 +138,12 @@ class Gptq(_Words):
         return words.shape[1], words.shape[0] * 32 // bits
 
     def _codes(self, words: Tensor, bits: int) -> Tensor:
-        return centred(unpacked(words.T, bits), bits)
+        return unpacked(words.T, bits)
 
     def _read_zeros(self, zeros: Stored, bits: int, outputs: int) -> Tensor:
         # Version 1 takes 1 from each zero. It does so a word at a time, so a zero of 0 has borrowed from the next.
         words = zeros.read() + _ONES[bits] * self._version_1
-        return centred(unpacked(words, bits), bits)[:, :outputs].T.contiguous()
+        return unpacked(words, bits)[:, :outputs].T.contiguous()
 
 
 class Awq(_Words):
@@ -162,7 +162,7 @@ class Awq(_Words):
         return words.shape[1] * 8, words.shape[0]
 
     def _codes(self, words: Tensor, bits: int) -> Tensor:
-        return centred(unpacked_awq(words), bits)
+        return unpacked_awq(words)
 
     def _read_zeros(self, zeros: Stored, bits: int, outputs: int) -> Tensor:
         return self._codes(zeros.read(), bits)

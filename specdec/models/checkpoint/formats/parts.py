@@ -112,7 +112,7 @@ def read_scales(scales: Stored) -> Tensor:
 
 
 def read_fp4(packed: Stored) -> Tensor:
-    return unpacked(packed.read(), 4).view(torch.int8)
+    return unpacked(packed.read(), 4, centred=False)
 
 
 def with_zeros(codes: Tensor, scales: Tensor, zeros: Tensor | None) -> Codes:

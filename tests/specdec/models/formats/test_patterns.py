@@ -26,7 +26,7 @@ DOWN = "model.layers.0.mlp.down_proj"
         ("re:mlp", False),
         (r"re:^model\.layers\.(1|(?:0|2))\..+(up|down)_proj$", True),
         (r"re:model\.layers\.[1-9]\.|lm_head", False),
-        pytest.param("re:" + "(.*|.?)" * 2000 + "y", False, id="exponential"),
+        pytest.param("re:" + "(.*|.?)" * 2000 + "z", False, id="exponential"),
     ],
 )
 def test_patterns(entry, listed):

@@ -101,6 +101,18 @@ def test_settings_may_be_in_the_text_config(written, copy_of):
     assert read(folder).config["text_config"] == {"dtype": "float16"}
 
 
+@pytest.mark.parametrize(("format", "packing"), [("awq", "auto_round:auto_awq"), ("gptq-v2", "auto_round")])
+def test_auto_round_names_its_packing(written, copy_of, format, packing):
+    config = {"quant_method": "auto-round", "bits": 4, "group_size": GROUP, "sym": False, "packing_format": packing}
+    assert_holds(edit_config(copy_of(format), quantization_config=config), written(format)[1])
+
+
+@pytest.mark.parametrize("format", ["awq", "gptq-8bit", "ct-w4a16-zeros"])
+def test_a_matrix_is_unpacked_in_runs_of_rows(written, monkeypatch, format):
+    monkeypatch.setattr("specdec.models.checkpoint.formats.unpacking._BYTES_AT_ONCE", 17 * 128)
+    assert_holds(*written(format))
+
+
 def test_autogptq_names_its_own_file(written, copy_of):
     folder = copy_of("gptq")
     (folder / "model.safetensors").rename(folder / f"gptq_model-4bit-{GROUP}g.safetensors")
@@ -219,6 +231,15 @@ def test_scales_of_an_integer_cache_are_left_out(written, copy_of):
     config = FORMATS["ct-fp8"].config | {"kv_cache_scheme": {"type": "int", "num_bits": 8}}
     folder = edit_tensors(copy_of("ct-fp8"), {f"{ATTENTION}.k_scale": torch.ones(1)})
     assert_holds(edit_config(folder, quantization_config=config), written("ct-fp8")[1])
+
+
+def test_older_modelslim_files_repeat_their_norms_and_may_scale_an_integer_cache(written, copy_of):
+    path, norm = copy_of("modelslim-static") / "quant_model_weights.safetensors", "model.layers.0.input_layernorm"
+    stored = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    ends = ("k_proj.kv_cache_scale", "v_proj.kv_cache_offset", "fa_q.scale", "q_proj.weight_scale")
+    stored |= {f"{ATTENTION}.{end}": torch.ones(64, 1) for end in ends}
+    save_file(stored | {f"{norm}.module.weight": stored[f"{norm}.weight"].clone()}, path)
+    assert_holds(path.parent, written("modelslim-static")[1])
 
 
 def test_a_weight_that_is_not_wanted_needs_no_scales(copy_of):
