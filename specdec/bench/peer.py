@@ -13,12 +13,9 @@ from specdec.sampling import SamplingParams
 _NOT_IN_TRANSFORMERS = ("stop", "frequency_penalty", "presence_penalty", "logit_bias", "logprobs")
 
 
-def check_comparable(params: SamplingParams, source: ModelSource) -> None:
-    if source.format.names:
-        raise SpecdecError(
-            f"The transformers baseline does not run a quantized checkpoint ({source.format.names[0]}). "
-            "Leave out --transformers."
-        )
+def check_comparable(params: SamplingParams, quantized: bool) -> None:
+    if quantized:
+        raise SpecdecError("The transformers baseline does not run quantized weights. Leave out --transformers.")
     if given := [name for name in _NOT_IN_TRANSFORMERS if getattr(params, name)]:
         raise SpecdecError(f"The transformers baseline runs without {', '.join(given)}. Leave out one or the other.")
 

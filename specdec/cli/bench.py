@@ -95,7 +95,7 @@ def bench(
     defaults = {"temperature": 0, "max_tokens": 128, "ignore_eos": path is None or preflight.source.dummy}
     params = preflight.sampling_params(defaults | sampling)
     if with_peer:
-        peer.check_comparable(params, preflight.source)
+        peer.check_comparable(params, bool(preflight.source.format.names or preflight.config.quantization))
     drafters = contenders.contenders(configs, _depths(k or ""), preflight.source)
     if path is None:
         length, count = prompt_tokens or PROMPT_TOKENS, num_prompts or (REQUESTS if rates else max(sizes))

@@ -109,8 +109,8 @@ class MemoryBudget:
                 f"Too little memory: {size_text(weights + cache + self._fixed)} needed (weights {size_text(weights)}, "
                 f"cache {size_text(cache)}, working memory and graphs {size_text(self._fixed)}) and "
                 f"{size_text(available)} available at memory_utilization {config.memory_utilization:g}. Lower "
-                "max_model_len, max_num_seqs, max_num_batched_tokens or num_blocks, use a 16-bit dtype, or raise "
-                "memory_utilization."
+                "max_model_len, max_num_seqs, max_num_batched_tokens or num_blocks, use a 16-bit dtype or "
+                "quantization, or raise memory_utilization."
             )
         snapshots = min(snapshots, int(spare * _SNAPSHOT_SHARE) // max(1, self._snapshot))
         return min(wanted, least + (spare - snapshots * self._snapshot) // block), snapshots

@@ -260,7 +260,7 @@ class _Watched(Chain):
         super().bind(ops, slots)
         head = self._head
         size = head.embedding.tokens if head.vocabulary is None else len(head.vocabulary)
-        self.logits = head.embedding.weight.new_zeros(8, len(slots.lengths), size)
+        self.logits = head.embedding.zeros(0).new_zeros(8, len(slots.lengths), size)
 
     def extend(self, drafts, logits, rows, vocabulary=None):
         self.logits[drafts.shape[1]][rows.slots] = logits

@@ -13,6 +13,7 @@ from tests.support import deepseek, eagle, hybrids, models, mtp, vision
 from tests.support.engine import worker_of
 
 K = 2
+QUANTIZED = "quantized", "quantized_experts", "quantized_rows"
 WINDOWS = {"use_sliding_window": True, "sliding_window": 7, "layer_types": ["full_attention", "sliding_attention"]}
 
 
@@ -67,9 +68,8 @@ def count_plans(llm):
     return plans
 
 
-def ragged_backend(sanitize=True):
-    """The CPU with the reference ops, declaring ragged calls and overlap as CUDA does."""
-    features = "ragged", "expanded_attention"
+def declaring_backend(features, sanitize=True):
+    """The CPU with the reference ops, declaring these features."""
 
     def claimed(name):
         @hal.supports(*features)
@@ -79,9 +79,19 @@ def ragged_backend(sanitize=True):
         return op
 
     backend = hal.load_backend("cpu", sanitize=sanitize)
-    backend.capabilities = replace(backend.capabilities, overlap=True)
-    backend.ops = type("Ragged", (hal.Ops,), {name: claimed(name) for each in features for name in FEATURES[each]})()
+    backend.ops = type("Declaring", (hal.Ops,), {name: claimed(name) for each in features for name in FEATURES[each]})()
     return backend
+
+
+def ragged_backend(sanitize=True):
+    """It declares ragged calls and overlap, as CUDA does."""
+    backend = declaring_backend(("ragged", "expanded_attention"), sanitize)
+    backend.capabilities = replace(backend.capabilities, overlap=True)
+    return backend
+
+
+def quantized_backend(sanitize=True):
+    return declaring_backend((*QUANTIZED, "fp8_cache"), sanitize)
 
 
 def requests(images=False):

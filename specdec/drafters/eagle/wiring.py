@@ -12,7 +12,7 @@ from specdec.config import MAX_DRAFT_TOKENS, MAX_ROPE_THETA, MAX_TAPS, Speculati
 from specdec.drafters.source import HeadSource
 from specdec.errors import SpecdecError
 from specdec.models.architecture import MAX_LAYERS, Architecture
-from specdec.models.families import check_unquantized, read_config
+from specdec.models.families import read_config
 from specdec.models.layers.rotary import rotary_axes
 
 log = logging.getLogger(__name__)
@@ -21,14 +21,7 @@ DEFAULT_DEPTH = 3
 _ROPE_THETA = 10_000.0
 _TAPS_KEY = "eagle_aux_hidden_state_layer_ids"
 _SIZES = ("hidden_size", "intermediate_size", "num_attention_heads", "vocab_size")
-_OPTIONAL = (
-    "rms_norm_eps",
-    "hidden_act",
-    "attention_bias",
-    "initializer_range",
-    "max_position_embeddings",
-    "quantization_config",
-)
+_OPTIONAL = ("rms_norm_eps", "hidden_act", "attention_bias", "initializer_range", "max_position_embeddings")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,7 +105,6 @@ def _arch(source: HeadSource, target: Architecture, options: SpeculativeConfig) 
         qk_norm = any(name.endswith(".q_norm.weight") for name in source.tensors)
     config = _layer_config(source.name, given, options.rope_theta)
     section, interleaved = (config["rope_parameters"].pop(f"mrope_{key}", None) for key in ("section", "interleaved"))
-    check_unquantized(source.name, config, "an unquantized head")
     arch = read_config(source.name, config, _read_layers)
     if section is not None:
         arch = replace(arch, rotary_axes=rotary_axes(arch, section, bool(interleaved)))

@@ -40,9 +40,7 @@ FAMILIES: dict[str, tuple[str, type[Family]]] = {
 
 def read_family(name: str, raw: dict[str, Any]) -> Family:
     """`raw` is a config.json in any of the spellings that transformers reads. `name` is for messages."""
-    family = _family(name, raw)
-    check_unquantized(name, raw, "an unquantized checkpoint, or FP8 in blocks (quant_method 'fp8')")
-    return read_config(name, raw, family)
+    return read_config(name, raw, _family(name, raw))
 
 
 def read_config(name: str, raw: dict[str, Any], reader: Callable[[Any], T]) -> T:
@@ -78,11 +76,3 @@ def _family(name: str, raw: dict[str, Any]) -> type[Family]:
         f"{name} has an unsupported architecture: {classes or kind!r:.200} (model_type {kind!r:.60}). "
         f"Supported: {', '.join(title for title, _ in FAMILIES.values())}."
     )
-
-
-def check_unquantized(name: str, raw: dict[str, Any], instead: str) -> None:
-    if not (given := raw.get("quantization_config")):
-        return
-    labels = [given[key] for key in ("quant_method", "quant_algo") if isinstance(given, dict) and given.get(key)]
-    label = ", ".join(map(repr, labels or [given]))
-    raise SpecdecError(f"{name} uses unsupported quantization ({label:.100}). Use {instead}.")

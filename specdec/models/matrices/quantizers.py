@@ -12,7 +12,6 @@ MODES = ("fp8", "int8", "int4")
 _INT4_GROUPS = (128, 64, 32)
 _LARGEST = {"e4m3": 448.0, "e2m1": 6.0, "int8": 127.0}  # other kinds use their lowest code too
 _E2M1_MIDPOINTS = (0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)
-_STRETCHES = (1.0, 1.08, 1.17)  # how far past the lowest code a group's largest weight may be put, and so clipped
 _AT_ONCE_ON_HOST, _AT_ONCE = 2**18, 2**24  # weights: the host's caches hold them, and a device's launches are few
 
 
@@ -35,7 +34,7 @@ def quantize(weight: Tensor, scheme: Scheme) -> Codes:
         groups = padded.float().unflatten(1, (-1, group))
         chosen = _scales(groups, scheme.kind)
         own_scales.copy_(chosen[..., 0])
-        own_codes.copy_(_encoded(groups / _divisors(chosen), scheme.kind).flatten(1)[:, :inputs])
+        own_codes.copy_(_encoded(groups / torch.where(chosen == 0, 1, chosen), scheme.kind).flatten(1)[:, :inputs])
     scales = scales.view(*weight.shape[:-1], -1)
     return Codes(codes.view(weight.shape), scales, torch.zeros_like(scales) if scheme.offsets else None)
 
@@ -45,14 +44,9 @@ def _scales(groups: Tensor, kind: str) -> Tensor:
     if kind in _LARGEST:
         return torch.maximum(high, -low) / _LARGEST[kind]
     # There is one more negative code than positive ones. The scale's sign gives it to the largest weight.
-    unclipped = torch.where(high > -low, high, low) / -_half_range(kind)
-    best, least = unclipped, torch.full_like(unclipped, torch.inf)
-    for stretch in _STRETCHES:
-        scales = (unclipped / stretch).bfloat16().float()  # so that a backend can hold them in 16 bits, exactly
-        scaled = groups / _divisors(scales)
-        error = torch.linalg.vector_norm(_rounded(scaled, kind).sub_(scaled), dim=-1, keepdim=True) * scales.abs()
-        best, least = torch.where(error < least, scales, best), torch.minimum(error, least)
-    return best
+    # Clipping that weight would lower the group's squared error, but costs a model more than it gains.
+    scales = torch.where(high > -low, high, low) / -_half_range(kind)
+    return scales.bfloat16().float()  # so that a backend can hold them in 16 bits, exactly
 
 
 def _encoded(scaled: Tensor, kind: str) -> Tensor:
@@ -60,16 +54,8 @@ def _encoded(scaled: Tensor, kind: str) -> Tensor:
         return scaled.clamp_(-_LARGEST[kind], _LARGEST[kind]).to(torch.float8_e4m3fn).view(torch.int8)
     if kind == "e2m1":
         return torch.bucketize(scaled.abs(), scaled.new_tensor(_E2M1_MIDPOINTS)) + 8 * (scaled < 0)
-    return _rounded(scaled, kind)
-
-
-def _rounded(scaled: Tensor, kind: str) -> Tensor:
-    return scaled.round().clamp_(-_half_range(kind), _half_range(kind) - 1)
+    return scaled.round_().clamp_(-_half_range(kind), _half_range(kind) - 1)
 
 
 def _half_range(kind: str) -> int:
     return 2 ** (hal.Quantization.BITS[kind] - 1)
-
-
-def _divisors(scales: Tensor) -> Tensor:
-    return torch.where(scales == 0, 1, scales)

@@ -45,7 +45,7 @@ def refused(make_llm, deep, monkeypatch):
         ({"intermediate_size": None}, "intermediate_size .* not None"),
         ({"rope_theta": "big"}, "rope_theta .* not 'big'"),
         ({"rope_scaling": {"rope_type": "longrope"}}, "longrope"),
-        ({"quantization_config": {"quant_method": "fp8"}}, "quantization .*fp8"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantization .*hqq"),
         ({"architectures": ["DFlashDraftModel"]}, "unknown dialect: architecture 'DFlashDraftModel'"),
         ({"architectures": ["Eagle3DeepseekV2ForCausalLM"]}, "unknown dialect: .*Eagle3DeepseekV2"),
         *(({"speculators_model_type": kind}, f"unknown dialect: .*'{kind}'") for kind in ("peagle", "dflash", "mtp")),

@@ -133,12 +133,12 @@ def test_the_cache_holds_only_the_latent(make_llm, made):
 def test_reads_count_the_matrices_that_a_token_meets(make_llm, tmp_path, variant):
     tensors = load_file(make_deepseek(tmp_path, **VARIANTS[variant][1]) / "model.safetensors")
     unread = ("embed_tokens", "experts.3.", "experts.4.", "experts.5.")  # three of the six are chosen
-    sizes = {name: x.numel() for name, x in tensors.items() if x.ndim == 2 and not any(map(name.count, unread))}
+    sizes = {name: x.nbytes for name, x in tensors.items() if x.ndim == 2 and not any(map(name.count, unread))}
     head = sum(size for name, size in sizes.items() if name.startswith(HEAD))
     step = step_of(make_llm(tmp_path, speculative_config=drafting(1), graph_config={"mode": "none"}))
     assert step.model.reads().weights == sum(sizes.values()) - head
     assert step.drafter.reads(1).weights == head + sizes["lm_head.weight"]
-    assert step.model.reads().cache == Counter({None: 2 * (24 + 8)})
+    assert step.model.reads().cache == Counter({None: 2 * (24 + 8) * 4})
 
 
 def test_the_benchmarks_cut_fits_80_gb():

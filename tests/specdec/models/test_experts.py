@@ -72,7 +72,7 @@ def test_grouped_sigmoid_routing_with_shared_experts_equals_transformers(backend
     stream = Residual(backend.ops, x.to(backend.device))
     stream.add(mlp)
     torch.testing.assert_close(stream.read().cpu(), expected, atol=1e-4, rtol=1e-4)
-    assert mlp.reads.weights == 32 * (12 + 3 * 3 * 24 + 3 * 48)
+    assert mlp.reads.weights == 4 * 32 * (12 + 3 * 3 * 24 + 3 * 48)
 
 
 def test_a_missing_expert_is_named(make_llm, tmp_path):

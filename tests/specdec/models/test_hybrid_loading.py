@@ -91,7 +91,7 @@ def test_the_floor_counts_each_matrix_that_a_token_reads(kind):
             expected += tensor[: model.config.num_experts_per_tok].numel()
         elif tensor.ndim == 2 and not name.endswith(("embed_tokens.weight", "A_log")):
             expected += tensor.numel()
-    assert family_of(kind).build(dummy_weights("meta")).reads().weights == expected
+    assert family_of(kind).build(dummy_weights("meta")).reads().weights == 2 * expected
 
 
 @pytest.mark.parametrize(("mixer", "sizes", "share"), [(GatedDelta, QWEN35_9B, 0.096), (Mamba, JAMBA_3B, 0.434)])

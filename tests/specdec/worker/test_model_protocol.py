@@ -39,7 +39,9 @@ def test_the_stated_bytes_are_those_allocated(make_llm, tmp_path, family):
     llm = make_llm(tmp_path, dtype="bfloat16", graph_config={"mode": "none"})
     model, settings = step_of(llm).model, worker_of(llm).settings
     caches = [mixer.cache for mixer in mixers_of(model) if mixer.cache is not None]
-    pages = [tensor for cache in caches for tensor in ([cache] if torch.is_tensor(cache) else vars(cache).values())]
+    pages = [
+        tensor for cache in caches for tensor in ([cache] if torch.is_tensor(cache) else (cache.keys, cache.values))
+    ]
     tokens = (settings.num_blocks + settings.spare_blocks) * settings.block_size
     assert sum(tensor.nbytes for tensor in pages) == settings.cache_layout.token_bytes * tokens > 0
     states = settings.max_num_seqs + 1 + settings.snapshots
