@@ -175,12 +175,14 @@ def _int8_product(bench: _Bench, shape: tuple[int, int], tokens: int) -> int:
 
 
 def _int8_experts(bench: _Bench, shape: tuple[int, int], tokens: int) -> int:
+    """The inputs are rounded twice, hence the slack."""
     count, (hidden, inner) = 3, shape
-    weights, codes, hows = zip(bench.int8(count, 2 * inner, hidden), bench.int8(count, hidden, inner), strict=True)
-    layer = hal.Experts(*codes, gate_up_quantization=hows[0], down_quantization=hows[1])
+    gate_up, gate_up_codes, gate_up_how = bench.int8(count, 2 * inner, hidden)
+    down, down_codes, down_how = bench.int8(count, hidden, inner)
+    layer = hal.Experts(gate_up_codes, down_codes, gate_up_quantization=gate_up_how, down_quantization=down_how)
     packed = experts.pack_int8(layer, (w8a8.QUANTIZERS[0], w8a8.GATED_QUANTIZERS[-1]))
     x, (scores, chosen) = bench.randn(tokens, hidden), bench.randn(tokens, count).topk(2)
     chosen, shares = chosen.int(), scores.softmax(1)
     actual = experts.experts(bench.put(x), packed, bench.put(chosen), bench.put(shares, torch.float32), None)
-    bench.check(actual, _REFERENCE.experts(x, hal.Experts(*weights), chosen, shares), slack=4)  # rounded twice
+    bench.check(actual, _REFERENCE.experts(x, hal.Experts(gate_up, down), chosen, shares), slack=4)
     return 0

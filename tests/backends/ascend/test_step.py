@@ -34,6 +34,17 @@ def test_launches_of_a_qwen3_layer_and_of_the_sampler(tmp_path):
 
 
 @pytest.mark.slow
+def test_w8a8_halves_a_qwen3_layers_bytes_for_four_more_launches(tmp_path):
+    model = cut(tmp_path, "qwen3-8b", num_hidden_layers=1)
+    costs = []
+    for quantization in ("auto", "int8"):
+        with dry_engine(model, quantization=quantization, **EAGER) as (npu, llm):
+            costs.append(step_costs(npu, llm, 1, 0, "greedy")["Attention + Mlp"])
+    assert costs[1].launches == costs[0].launches + 4
+    assert costs[1].bytes < 0.51 * costs[0].bytes
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "changes", "method"),
     [
