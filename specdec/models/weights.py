@@ -1,7 +1,7 @@
 """Handing a checkpoint's tensors to a model, checking each name and shape.
 
-A model is built twice. The first build is on the meta device: it finds every missing, unused or misshapen
-tensor and counts their bytes without reading any.
+A model is first built on the meta device, which finds every missing, unused or misshapen tensor and counts their
+bytes without reading any.
 """
 
 import math
@@ -116,13 +116,10 @@ class Weights:
         Given a share of its inputs, it yields a partial sum, and is to be called through `Group.summed`.
         """
         matrices = [self.matrix(f"{name}.weight", outputs, inputs, rounded=rounded) for name, outputs in parts.items()]
-        offset = self.bias(parts) if bias else None
+        offset = joined([self.take(f"{name}.bias", outputs) for name, outputs in parts.items()]) if bias else None
         if offset is not None and isinstance(inputs, Share):
             offset = self.context.group.once(offset)
         return project(self.context, matrices, offset, norm, gated)
-
-    def bias(self, parts: Mapping[str, Size]) -> Tensor:
-        return joined([self.take(f"{name}.bias", outputs) for name, outputs in parts.items()])
 
     def cache_scale(self, name: str) -> float:
         """That of an FP8 cache's keys or values: 1 if there is none, and the largest if there is one for each head."""

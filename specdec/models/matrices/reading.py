@@ -34,7 +34,12 @@ def read_codes(stored: Stored, shares: Sequence[Share], scheme: Scheme, device: 
     groups = partial(_cut, shares=[*whole, inputs.groups(scheme.group or inputs.whole)])
     offsets = None if codes.offsets is None else groups(codes.offsets)
     own = Codes(_cut(codes.codes, [*whole, inputs]), groups(codes.scales), offsets)
-    return mapped(lambda tensor: tensor.contiguous().to(device), own)
+    return mapped(partial(_owned, device=device), own)
+
+
+def _owned(tensor: Tensor, device: torch.device) -> Tensor:
+    """A backend may keep it, so it must be no view of the file."""
+    return tensor.contiguous().to(device, copy=tensor.untyped_storage().nbytes() > tensor.nbytes)
 
 
 def _by_experts(rows: Sequence[Share], inputs: int) -> list[Sequence[Share]]:

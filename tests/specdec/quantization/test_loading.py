@@ -53,14 +53,15 @@ def kinds(layer):
     return {each.quantization and each.quantization.kind for each in layer.mlp._down.layers + layer.mixer._qkv.layers}
 
 
-def test_the_stated_bytes_are_those_held_and_read(make_llm, plain, tiny_draft):
+def test_the_stated_bytes_are_those_held_and_read(make_llm, plain, tiny_draft, tmp_path):
     (count, rows, rest), backend = sizes(plain), traffic.quantized_backend(False)
     assert make_llm(plain, backend=backend).stats()["weight_bytes"] == 4 * count + rest
     stats = make_llm(plain, backend=backend, quantization="INT8").stats()
     assert stats["weight_bytes"] == count + 4 * rows + rest
     assert stats["step_bytes"]["weights"] == count + 4 * rows + 4 * 64 * models.VOCABULARY
     drafted = make_llm(plain, backend=backend, quantization="int8", speculative_config={"model": tiny_draft})
-    assert drafted.stats()["weight_bytes"] == stats["weight_bytes"]
+    stored = make_llm(quantized.quantize(plain, tmp_path, "fp8-channel")[0], backend=backend)
+    assert drafted.stats()["weight_bytes"] == stored.stats()["weight_bytes"] == stats["weight_bytes"]
 
 
 @pytest.mark.usefixtures("no_reading")
