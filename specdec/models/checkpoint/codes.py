@@ -43,6 +43,7 @@ class Codes(NamedTuple):
 
     def expanded_part(self, scheme: Scheme, index: tuple[slice, ...]) -> Tensor:
         """Only the groups that `index` touches are expanded."""
+        index = (*index, *(slice(0, size) for size in self.codes.shape[len(index) :]))
         rows, inputs, group = index[:-1], index[-1], scheme.group or self.codes.shape[-1]
         first, last = inputs.start // group, -(-inputs.stop // group)
         groups = (*rows, slice(first, last))

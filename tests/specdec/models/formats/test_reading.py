@@ -113,6 +113,12 @@ def test_a_matrix_is_unpacked_in_runs_of_rows(written, monkeypatch, format):
     assert_holds(*written(format))
 
 
+@pytest.mark.parametrize("index", [(slice(2, 5),), (slice(3, 9), slice(40, 100))])
+def test_a_part_is_expanded_alone(written, index):
+    weight = read(written("awq")[0]).tensors()[f"{DOWN}.weight"]
+    assert torch.equal(weight.part(index), weight.read()[index])
+
+
 def test_autogptq_names_its_own_file(written, copy_of):
     folder = copy_of("gptq")
     (folder / "model.safetensors").rename(folder / f"gptq_model-4bit-{GROUP}g.safetensors")
