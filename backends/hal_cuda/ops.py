@@ -21,6 +21,7 @@ from hal_cuda.kernels import (
     attention,
     expanded,
     experts,
+    fp8_attention,
     latent,
     linear,
     lookup,
@@ -130,6 +131,8 @@ class CudaOps(RecurrentOps):
     ) -> Tensor:
         if queries.dtype == torch.float64 or queries.shape[2] > attention.MAX_HEAD_SIZE:
             return super().attention(queries, cache, batch, scale, window)
+        if window is None and fp8_attention.takes(self._card, queries, cache, batch):
+            return fp8_attention.attention(self._card, queries, cache, batch, scale)
         if not batch.spans or scale <= 0:  # The ragged kernels scale a row's highest score, not each score.
             return attention.attention(self._card, queries, cache, batch, scale, window)
         return ragged.attention(self._card, queries, cache, batch, batch.spans, scale, window)

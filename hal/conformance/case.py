@@ -12,7 +12,8 @@ import torch
 
 from hal.backend import Backend, Capabilities
 from hal.conformance.rig import Mismatch, Rig, Unsupported, dtype_name
-from hal.ops.features import describe, lacking
+from hal.ops.features import describe, is_overridden, lacking
+from hal.ops.reference import Ops
 
 REAL = "real-"  # starts the variant of each case at real sizes
 
@@ -49,6 +50,8 @@ class Case:
                 rig = Rig(create, self.dtype, cleanup)
                 if lacks := lacking(rig.ops, self.features):
                     raise Unsupported(f"the backend does not declare {describe(rig.ops, lacks)}")
+                if "quantized_rows" in self.features and _lacks_rows(rig.ops):
+                    raise Unsupported("the backend does not declare 'quantized_rows'")
                 self.check(rig)
         except Unsupported as reason:
             status, detail = Status.UNSUPPORTED, str(reason)
@@ -56,6 +59,11 @@ class Case:
             status, trace = Status.FAILED, traceback.format_exc()
             detail = str(error) if isinstance(error, Mismatch) else f"{type(error).__name__}: {error}"
         return Result(self.name, status, detail, trace, time.perf_counter() - start)
+
+
+def _lacks_rows(ops: Ops) -> bool:
+    """The reference stands in for any op that is not overridden, but this one cannot read another's packed weights."""
+    return is_overridden(ops, "pack") and not is_overridden(ops, "quantized_rows")
 
 
 def select(cases: Iterable[Case], words: str) -> list[Case]:

@@ -78,7 +78,13 @@ CASES = [
     ),
     *variants("ops/attention", attention, {"fp8-ragged": _CHUNKS}, each_dtype=True, features=(*_FEATURES, "ragged")),
     *real_variants(
-        "ops/attention", attention, {"fp8": {**_REAL, "lengths": lambda _: [2100, 70], "width": 1}}, _FEATURES
+        "ops/attention",
+        attention,
+        {
+            "fp8": {**_REAL, "lengths": lambda _: [2100, 70], "width": 1},
+            "fp8-40-requests": {**_REAL, "lengths": lambda _: [1 + 37 * at % 90 for at in range(40)], "width": 1},
+        },
+        _FEATURES,
     ),
     *real_variants(
         "ops/attention",

@@ -45,7 +45,7 @@ def choose_tile(card: Card, rows: int, channels: int, dtype: torch.dtype) -> Til
 def scales(scale: float, cache: KVCache) -> tuple[float, float | None]:
     """What multiplies the scores, for powers of two, and what multiplies the result."""
     of_keys, of_values = cache.scales or (1, None)
-    return scale * of_keys * math.log2(math.e), of_values
+    return scale * of_keys * math.log2(math.e), None if of_values is None else float(of_values)
 
 
 def exact_workspace_bytes(rows: int, size: int) -> int:

@@ -25,6 +25,11 @@ class Source:
 
     files: tuple[Path, ...]
 
+    @classmethod
+    def of(cls, *files: Path) -> "Source":
+        """With `ptx.cuh` first, which wants the constants `BFLOAT16` and `CHAINED`."""
+        return cls((Path(__file__).with_name("ptx.cuh"), *files))
+
     def text(self, constants: Mapping[str, int]) -> str:
         declared = [f"constexpr int {name} = {int(value)};" for name, value in constants.items()]
         return "\n".join([*declared, *(path.read_text() for path in self.files)])
@@ -54,6 +59,11 @@ def launch(
     addresses = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
     function = _function(source, tuple(constants.items()), device)
     _checked(driver.cuLaunchKernelEx(config, function, ctypes.addressof(addresses), 0))
+
+
+def aligned(x: Tensor) -> Tensor:
+    """For kernels that load 16 bytes at a time."""
+    return x.contiguous() if x.data_ptr() % 16 == 0 else x.clone().contiguous()
 
 
 def c_value(argument: Argument) -> ctypes.c_void_p | ctypes.c_int | ctypes.c_float:

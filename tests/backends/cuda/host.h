@@ -42,13 +42,24 @@ inline float part_of(Pair pair, int upper) {
   return BFLOAT16 ? __uint_as_float(bits << 16) : from_float16(bits);
 }
 
-inline unsigned narrow(float value) {
-  if (!BFLOAT16) return same_bits<unsigned short>(_Float16(value));
+inline unsigned short to_bfloat16(float value) {
   unsigned bits = same_bits<unsigned>(value);
   return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 
+inline unsigned narrow(float value) { return BFLOAT16 ? to_bfloat16(value) : same_bits<unsigned short>(_Float16(value)); }
 inline Pair to_pair(float first, float second) { return narrow(first) | narrow(second) << 16; }
+
+inline Pair from_e4m3(unsigned short both) {
+  auto one = [](unsigned code) { return (code & 127) == 127 ? NAN : 256 * from_float16((code & 128) << 8 | (code & 127) << 7); };
+  return to_pair(one(both), one(both >> 8));
+}
+
+inline unsigned __byte_perm(unsigned a, unsigned b, unsigned order) {
+  unsigned result = 0;
+  for (int at = 0; at < 4; at++) result |= ((a | (size_t)b << 32) >> 8 * (order >> 4 * at & 7) & 255) << 8 * at;
+  return result;
+}
 
 inline Pair fma_pair(Pair a, Pair b, Pair c) {
   auto one = [&](int upper) { return std::fma(part_of(a, upper), part_of(b, upper), part_of(c, upper)); };
@@ -76,6 +87,15 @@ inline void mma(float (&d)[4], const Pair (&a)[4], Pair b0, Pair b1) {
   next_thread();
   for (int at = 0; at < 4; at++)
     for (int k = 0; k < 16; k++) d[at] += own.a[r + at / 2 * 8][k] * own.b[c + at % 2][k];
+}
+
+inline float __shfl_sync(unsigned, float value, int lane) {
+  static float posted[2][WARPS * 32];
+  static int calls[WARPS * 32];
+  float* own = posted[calls[threadIdx.x]++ % 2];
+  own[threadIdx.x] = value;
+  next_thread();
+  return own[threadIdx.x / 32 * 32 + lane];
 }
 
 static std::function<void()> body;

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 
-from hal.conformance import CASES, Case, Status, quantized, select
+from hal.conformance import CASES, Case, Status, fp8_cache, quantized, select
 from hal.conformance.quantized import FORMATS
 
 GPU = torch.cuda.is_available()
@@ -102,4 +102,16 @@ def test_the_promised_bytes_are_those_held(create, monkeypatch, name):
         in_parts = [each for each in rig.ops.pack(layer).matrix.tensors if each is not None]
         assert all(map(torch.equal, whole, in_parts))
 
+    passes(Case("", check, torch.float16), create)
+
+
+@pytest.mark.parametrize(("shape", "block_size", "width"), [((8, 2, 128), 16, 1), ((3, 1, 128), 32, 2)])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_many_requests_read_an_fp8_cache_through_registers(create, monkeypatch, shape, block_size, width, dtype):
+    def check(rig):
+        rig.dtype = dtype
+        fp8_cache.attention(rig, shape, block_size, lambda _: [2, 16, 17, 203], width)
+
+    monkeypatch.setattr("hal_cuda.kernels.fp8_attention._FEWEST_BLOCKS", 0)
+    monkeypatch.delattr("hal_cuda.kernels.attention.attention")
     passes(Case("", check, torch.float16), create)

@@ -8,13 +8,11 @@ from torch import Tensor
 
 from hal import Norm
 from hal_cuda.kernels.card import Card
-from hal_cuda.kernels.nvrtc import Source
+from hal_cuda.kernels.nvrtc import Source, aligned
 from hal_cuda.kernels.quantized.layout import Layout, Matrix
 
-PRODUCT, EXPAND = (
-    Source(tuple(Path(__file__).with_name(name) for name in ("ptx.cuh", "codes.cuh", own)))
-    for own in ("product.cu", "expand.cu")
-)
+_HERE = Path(__file__).parent
+PRODUCT, EXPAND = (Source.of(_HERE / "codes.cuh", _HERE / own) for own in ("product.cu", "expand.cu"))
 MOST_TOKENS = 32  # of a block
 _EXPANDING_WARPS = 4
 
@@ -69,7 +67,7 @@ def product(
     card.launch_native(
         PRODUCT,
         (blocks, layout.padded * (1 + layout.gated) // tile.rows),
-        *(*matrix.tensors, _aligned(x), _aligned(norm.weight) if norm else None, bias),
+        *(*matrix.tensors, aligned(x), aligned(norm.weight) if norm else None, bias),
         *(None if residual is None else residual.contiguous(), chosen, order, y),
         *(len(x), float(norm.eps) if norm else 0.0),
         **layout.constants,
@@ -94,8 +92,3 @@ def expanded(card: Card, matrix: Matrix, rows: range | Tensor) -> Tensor:
     arguments = *matrix.tensors, index, out, first, len(rows)
     card.launch_native(EXPAND, grid, *arguments, **layout.constants, WARPS=_EXPANDING_WARPS)
     return out
-
-
-def _aligned(x: Tensor) -> Tensor:
-    """The kernel loads 16 bytes at a time."""
-    return x.contiguous() if x.data_ptr() % 16 == 0 else x.clone().contiguous()

@@ -32,6 +32,19 @@ __device__ inline float from_float16(unsigned short bits) {
   return value;
 }
 
+// The two e4m3 in a word's low half, as float16.
+__device__ inline Pair from_e4m3(unsigned short both) {
+  Pair d;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(d) : "h"(both));
+  return d;
+}
+
+__device__ inline unsigned short to_bfloat16(float value) {
+  unsigned short bits;
+  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+  return bits;
+}
+
 __device__ inline Pair to_pair(float first, float second) {
   Pair d;
   if constexpr (BFLOAT16) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(d) : "f"(second), "f"(first));
