@@ -19,14 +19,14 @@ from hal_cpu.kernels.launch import Launch
 from hal_cpu.kernels.scalars import LINE
 from hal_cpu.program import Block, Call, Record, View
 
-_EMPTY = torch.ops.aten.empty.memory_format.op
+EMPTY = torch.ops.aten.empty.memory_format.op
 
 
 def chain_launches(calls: Sequence[Call]) -> list[Call]:
     """`calls`, with a `Chain` for each run of `Launch.run` calls and the allocations among them."""
     last_use = {view.block: call for call in calls for view in _views([call.args, list(call.kwargs.values())])}
     joined: list[Call] = []
-    for chained, group in groupby(calls, lambda call: call.function in (Launch.run, _EMPTY)):
+    for chained, group in groupby(calls, lambda call: call.function in (Launch.run, EMPTY)):
         run = list(group)
         joined += _joined(run, last_use) if chained else run
     return joined

@@ -17,7 +17,8 @@ from hal.ops.features import present
 from hal.ops.reference import KERNELS, intercept
 from hal.tracing.memory import Layout, address, is_dense, outputs
 from hal.tracing.tracer import Tracer
-from hal_cpu.chains import chain_launches
+from hal_cpu.chains import EMPTY, chain_launches
+from hal_cpu.kernels.columns import can_join, join
 from hal_cpu.kernels.launch import Launch, launching_through
 from hal_cpu.program import Block, Call, Record, View, compile_calls
 
@@ -80,7 +81,16 @@ class CpuRecording(hal.Recording):
             if op.overloadpacket is not torch.ops.aten.set_ and result.untyped_storage().nbytes() > size:
                 self._calls.append(Call(_grow, (before, result.untyped_storage().nbytes()), {}))
             return result
+        if op is torch.ops.aten.cat.default and self._joins_results(*args, **kwargs):
+            parts = args[0]
+            shape = len(parts[0]), sum(x.shape[1] for x in parts)
+            join(out := self._add(EMPTY, (shape,), {"dtype": parts[0].dtype}, required=True), parts)
+            return out
         return self._add(op.op, args, kwargs, required=not op.is_view)
+
+    def _joins_results(self, parts: Sequence[Tensor], dim: int = 0) -> bool:
+        """Whether a `cat` sets matrices side by side straight after a launch, whose chain it can then go on with."""
+        return dim in (1, -1) and bool(self._calls) and self._calls[-1].function is Launch.run and can_join(parts)
 
     def _kernel(self, op: str, kernel: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self._program is not None:  # In ops.linear(ops.attention(...)), a cut comes after `linear` is looked up.

@@ -71,6 +71,26 @@ def test_results_reach_later_ops_later_chains_and_the_caller(backend, tables):
     assert tables == [4, 1, 1]
 
 
+@pytest.mark.parametrize(
+    ("join", "jobs_in_calls"),
+    [
+        (lambda y: torch.cat([y[:1], y[1:], y[:1]], -1), [4]),
+        (lambda y: torch.cat([y, y]), [1]),
+        (lambda y: torch.cat([y, y[:, ::2]], 1), [1]),
+        (lambda y: torch.cat([y[None], y[None]], 1), [1]),
+        (lambda y: torch.cat([y, y.view(torch.bfloat16)], 1), [1]),
+    ],
+    ids=["side by side", "stacked", "strided", "three dimensions", "two dtypes"],
+)
+def test_only_a_cat_of_plain_matrices_side_by_side_joins_the_call(backend, tables, join, jobs_in_calls):
+    x, (layer,) = torch.zeros(2, SIZE), layers(backend.ops, 1)
+    graph = backend.capture(lambda: join(backend.ops.linear(x, layer)))
+    expected = join(backend.ops.linear(x.normal_(), layer))
+    tables.clear()
+    torch.testing.assert_close(graph.replay(), expected, rtol=0, atol=0, equal_nan=True)
+    assert tables == jobs_in_calls
+
+
 def test_the_arena_does_not_grow_with_depth(backend, monkeypatch):
     sizes, storage, x = [], torch.UntypedStorage, torch.zeros(2, SIZE)
 

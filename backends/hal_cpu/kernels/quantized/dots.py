@@ -18,6 +18,7 @@ from hal_cpu.kernels.quantized.vectors import (
     load,
     multiply_add,
     pick,
+    pinned,
     spread,
 )
 from hal_cpu.kernels.scalars import F32, FEATURES, I16, I32
@@ -41,6 +42,7 @@ class Dot:
     """Emits sums of products. This one is plain LLVM for any chip: it widens codes to int16, and multiplies pairs."""
 
     width = 2  # bytes in an input, and so how many words of inputs a step takes
+    rows = 6  # the most tokens whose sums fit in AVX2's registers beside the codes
     run = STEPS  # how many steps may be added up before `widen`
 
     def __init__(self, builder: Any, kind: str) -> None:
@@ -56,7 +58,8 @@ class Dot:
                 for part, weights in enumerate(self._weights(strands, step)):
                     for token, values in enumerate(inputs):
                         x = spread(builder, load(builder, I32, values, step * self.width + part))
-                        partial[token] = self._add(partial[token], weights, x)
+                        total = self._add(partial[token], weights, x)
+                        partial[token] = pinned(builder, total) if _X86 else total
             totals = [builder.add(total, self._widen(each)) for total, each in zip(totals, partial, strict=True)]
         return [builder.sitofp(total, FLOATS) for total in totals]
 
@@ -145,7 +148,7 @@ class _Vnni(Dot):
 class _Floats(Dot):
     """Widens codes to float32, for inputs that are not rounded."""
 
-    width = 4
+    width, rows = 4, 5
 
     def __init__(self, builder: Any, kind: str) -> None:
         super().__init__(builder, kind)

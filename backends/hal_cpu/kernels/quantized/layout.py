@@ -35,7 +35,7 @@ _EACH_BYTE = 0x01010101
 class Coded:
     """A packed weight, or a stack of them. Halves are gate and up, and padding has scales of zero."""
 
-    codes: Tensor  # (bits, panels * halves * blocks or a few more, PANEL) int32
+    codes: Tensor  # (bits, panels * halves * blocks, PANEL) int32
     # (panels, halves, groups, [scale ; offset if any], PANEL). Typed as the model is, but 16 bits are always float16.
     scales: Tensor
     factors: Tensor  # (panels, halves, PANEL) float32: what each row's sum is multiplied by
@@ -98,11 +98,8 @@ def _parts(codes: Tensor, quantization: Quantization, gated: bool) -> list[tuple
     (*stack, rows, inputs), halves = codes.shape, 1 + gated
     panels, blocks = -(-rows // halves // PANEL), -(-inputs // BLOCK)
     groups, pair = -(-blocks * BLOCK // _group(inputs, quantization)), 1 + (quantization.offsets is not None)
-    # Strands that start a multiple of 4 KB apart would compete for the same places in the cache.
-    length = panels * halves * blocks
-    length += 8 * (length % 64 == 0 and length > 1024)
     return [
-        ((*stack, Quantization.BITS[quantization.kind], length, PANEL), torch.int32),
+        ((*stack, Quantization.BITS[quantization.kind], panels * halves * blocks, PANEL), torch.int32),
         ((*stack, panels, halves, groups, pair, PANEL), quantization.dtype),
         ((*stack, panels, halves, PANEL), torch.float32),
     ]

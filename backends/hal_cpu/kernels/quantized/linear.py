@@ -11,12 +11,11 @@ from hal_cpu.kernels.launch import Float32s, Floats, Int32s, Kernel, expect
 from hal_cpu.kernels.linear import finish
 from hal_cpu.kernels.native import invoke
 from hal_cpu.kernels.quantized import layout
-from hal_cpu.kernels.quantized.dots import dot_for
 from hal_cpu.kernels.quantized.inputs import prepare
 from hal_cpu.kernels.quantized.layout import BLOCK, Coded
-from hal_cpu.kernels.quantized.tile import ROWS, Scheme, inverse_group, tile_for
+from hal_cpu.kernels.quantized.tile import Scheme, inverse_group, tile_for
 from hal_cpu.kernels.scalars import skip
-from hal_cpu.kernels.tile import PANEL
+from hal_cpu.kernels.tile import PANEL, ROWS
 
 # The most that one task takes, so that its inputs and sums stay in the core's cache.
 _TASK_ROWS, _TASK_PANELS = 16 * ROWS, 32
@@ -43,7 +42,7 @@ def linear(x: Tensor, layer: CodedLinear, residual: Tensor | None) -> Tensor:
     expect("a linear layer's input", x, (rows, weight.inputs))
     expect("a residual", residual, (rows, weight.outputs))
     scheme = Scheme(weight.kind, 2 if weight.group % BLOCK else 1, pair == 2, dtype.itemsize == 2)
-    records = prepare(x, layer.norm, dtype, dot_for(scheme.kind, scheme.narrow).width)
+    records = prepare(x, layer.norm, dtype, scheme.dot.width)
 
     work = (rows + ROWS) * weight.outputs * weight.inputs
     span = min(_TASK_PANELS, -(-panels // (2 * threads_for(work))))
@@ -51,7 +50,7 @@ def linear(x: Tensor, layer: CodedLinear, residual: Tensor | None) -> Tensor:
     out = torch.empty(rows, weight.outputs, dtype=dtype)
     tensors = out, records, residual, weight.codes, weight.scales, weight.factors, layer.bias
     sizes = *records.shape, weight.outputs, halves, span, weight.codes.stride(0), groups * pair * PANEL
-    tile = tile_for(scheme).address, inverse_group(scheme, weight.group)
+    tile = tile_for(scheme).address, scheme.dot.rows, inverse_group(scheme, weight.group)
     _product(dtype, *tensors, *sizes, *tile, tasks=tasks, work=work, scratch=scratch)
     return out
 
@@ -76,6 +75,7 @@ def _product(
     strand: int,
     panel_scales: int,
     tile: int,
+    tile_rows: int,
     inverse: int,
 ) -> bool:
     """A task is `span` panels of up to `_TASK_ROWS` rows. `sums` is (rows, halves, width)."""
@@ -83,7 +83,7 @@ def _product(
     across = (outputs + width - 1) // width
     top, left = task // across * _TASK_ROWS, task % across * width
     rows, columns = min(rows - top, _TASK_ROWS), min(outputs - left, width)
-    tiles, panel = (rows + ROWS - 1) // ROWS, left // PANEL * halves
+    tiles, panel = (rows + tile_rows - 1) // tile_rows, left // PANEL * halves
     # Several tiles read each panel, and between them they fetch the next.
     lead, pace = _LEAD if tiles == 1 else blocks * PANEL, (PANEL + tiles - 1) // tiles
     for column in range(0, columns, PANEL):

@@ -14,14 +14,11 @@ from numba.extending import intrinsic
 from hal import Quantization
 from hal_cpu.kernels.native import native
 from hal_cpu.kernels.quantized import inputs
-from hal_cpu.kernels.quantized.dots import dot_for
+from hal_cpu.kernels.quantized.dots import Dot, dot_for
 from hal_cpu.kernels.quantized.layout import BLOCK, STEPS
 from hal_cpu.kernels.quantized.vectors import FLOATS, advance, filled, from_float16, load, multiply_add, spread, store
 from hal_cpu.kernels.scalars import F32, I16, I32, I64, LINE, call
 from hal_cpu.kernels.tile import PANEL
-
-# Two integer sums a token, four vectors of codes, an input and a mask nearly fill the 16 registers of AVX2.
-ROWS = 4
 
 _SCALES_LEAD = 512  # bytes
 
@@ -31,6 +28,10 @@ class Scheme(NamedTuple):
     spans: int  # the parts of a block that may have scales of their own: 1 or 2
     offsets: bool
     narrow: bool  # the model has 16 bits
+
+    @property
+    def dot(self) -> type[Dot]:
+        return dot_for(self.kind, self.narrow)
 
 
 class _Operands(NamedTuple):
@@ -53,7 +54,7 @@ def inverse_group(scheme: Scheme, group: int) -> int:
 
 @cache
 def tile_for(scheme: Scheme) -> Any:
-    """A C function of the number of rows, up to `ROWS`, and the `_Operands`."""
+    """A C function of the number of rows, up to `Dot.rows`, and the `_Operands`."""
     kind, spans, offsets, narrow = scheme
 
     def tile(rows, out, out_stride, records, blocks, codes, strand, scales, inverse, lead, pace):  # type: ignore[no-untyped-def]
@@ -72,7 +73,7 @@ def _tile(_: Any, kind: Any, spans: Any, offsets: Any, narrow: Any, rows: Any, o
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         given = _Operands(*cgutils.unpack_tuple(builder, values[5]))
-        for count in range(1, ROWS + 1):
+        for count in range(1, scheme.dot.rows + 1):
             with builder.if_then(builder.icmp_signed("==", values[4], I64(count))):
                 _emit_rows(builder, scheme, count, given)
 
@@ -80,7 +81,7 @@ def _tile(_: Any, kind: Any, spans: Any, offsets: Any, narrow: Any, rows: Any, o
 
 
 def _emit_rows(builder: Any, scheme: Scheme, rows: int, given: _Operands) -> None:
-    dot, steps = dot_for(scheme.kind, scheme.narrow)(builder, scheme.kind), STEPS // scheme.spans
+    dot, steps = scheme.dot(builder, scheme.kind), STEPS // scheme.spans
     words = inputs.record_words(dot.width)
     totals = [cgutils.alloca_once(builder, FLOATS) for _ in range(rows)]
     for total in totals:

@@ -1,5 +1,7 @@
 """LLVM vectors with 32 bits for each output of a panel. LLVM splits them into the registers that the chip has."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from llvmlite import ir
@@ -44,14 +46,26 @@ def multiply_add(builder: Any, *operands: Any) -> Any:
 
 def by_register(builder: Any, name: str, result: Any, *operands: Any) -> Any:
     """Call an intrinsic of the chip's on each of the two registers that a panel takes."""
+    register = ir.VectorType(result.element, result.count // 2)
+    return _by_halves(builder, partial(call, builder, name, register), *operands)
 
+
+def pinned(builder: Any, value: Any) -> Any:
+    """`value`, computed in x86 registers at this point. Left to itself, LLVM would do all products first and spill."""
+
+    def pin(half: Any) -> Any:
+        return builder.asm(ir.FunctionType(half.type, [half.type]), "", "=v,0", [half], side_effect=True)
+
+    return _by_halves(builder, pin, value)
+
+
+def _by_halves(builder: Any, emit: Callable[..., Any], *operands: Any) -> Any:
     def part(value: Any, at: int) -> Any:
         half = value.type.count // 2
         return pick(builder, value, range(at * half, (at + 1) * half))
 
-    register = ir.VectorType(result.element, result.count // 2)
-    first, second = (call(builder, name, register, *(part(value, at) for value in operands)) for at in range(2))
-    return pick(builder, first, range(result.count), second)
+    first, second = (emit(*(part(value, at) for value in operands)) for at in range(2))
+    return pick(builder, first, range(2 * first.type.count), second)
 
 
 def from_float16(builder: Any, bits: Any) -> Any:
