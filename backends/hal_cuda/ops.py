@@ -80,8 +80,10 @@ class CudaOps(RecurrentOps):
     def pack_experts(self, layer: Experts) -> Experts:
         if not layer.down_quantization:
             return layer
-        both = gate_up, down = self._packed(layer)
-        return quantized_experts.PackedExperts(gate_up.codes, down.codes, matrices=(*both,), count=len(layer.down))
+        gate_up, down = self._packed(layer)
+        return quantized_experts.PackedExperts(
+            gate_up.codes, down.codes, matrices=(gate_up, down), count=len(layer.down)
+        )
 
     @supports("quantized")
     def pack(self, layer: Linear) -> Linear:

@@ -6,7 +6,7 @@ nothing by that, and to a wide one on others. A token must also give the same re
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -155,7 +155,7 @@ def experts(
         _alike(rig, each, actual[-1])
 
 
-def _widened(layer: L) -> L:
+def _widened(layer: Any) -> Any:
     """Expanded to float64."""
     matrices = [each.expand(codes, torch.float64) for codes, each in quantized.matrices(layer)]
     if isinstance(layer, Experts):
@@ -183,7 +183,7 @@ FORMATS = {
 _COMMON = {name: FORMATS[name] for name in ("fp8", "fp8-blocks", "w8a8", "int4-128", "int4-32-offsets")}
 
 
-def _table(formats: Mapping[str, Format], suffix: str = "", **common: object) -> dict[str, dict[str, object]]:
+def _table(formats: Mapping[str, Format], suffix: str = "", /, **common: object) -> dict[str, dict[str, object]]:
     return {f"quantized-{name}{suffix}": {"weights": each, **common} for name, each in formats.items()}
 
 

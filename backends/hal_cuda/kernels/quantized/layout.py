@@ -102,7 +102,7 @@ def pack(layout: Layout, codes: Tensor, quantization: Quantization) -> Matrix:
         parts = *_packed_codes(layout, codes[rows]), *_packed_scales(layout, select(quantization, rows))
         packed = packed or [None if part is None else part.new_empty(tiles, *part.shape[1:]) for part in parts]
         for whole, part in zip(packed, parts, strict=True):
-            if whole is not None:
+            if whole is not None and part is not None:
                 whole[first : first + at_once] = part
     return Matrix(layout, *packed, one=quantization.scales.new_ones(()))  # type: ignore[arg-type, misc]
 
