@@ -156,4 +156,4 @@ def test_names_that_the_hub_lacks(refused, path, tmp_path, monkeypatch):
 def test_what_needs_another_format(refused, path):
     refused(path, "quantized already, as gguf", quantization="int8")
     run = cli.run("bench", "--model", path, "--backend", "cpu", "--transformers")
-    assert run.status and "quantized checkpoint (gguf)" in run.err
+    assert run.status and "Leave out --transformers" in run.err
