@@ -75,17 +75,15 @@ def speed(path: Path, threads: int, rounds: int) -> None:
 
 
 def memory(path: Path, threads: int) -> dict[str, int]:
-    """For a new process. What is resident before loading is Python and the libraries, and is taken off the others."""
+    """For a new process. Resident memory is all of it: Python, the libraries and the cache too."""
     torch.set_num_threads(threads)
-    before = psutil.Process().memory_info().rss
     with LLM(str(path), **OPTIONS) as llm:
         llm.generate("Hello", SamplingParams(temperature=0, max_tokens=8))
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
         return {
             "weights held": llm.stats()["weight_bytes"],
-            "resident, settled": psutil.Process().memory_info().rss - before,
-            "resident, peak": peak - before,
-            "resident before": before,
+            "resident, settled": psutil.Process().memory_info().rss,
+            "resident, peak": peak,
         }
 
 

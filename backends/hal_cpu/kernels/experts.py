@@ -9,7 +9,7 @@ from hal import Experts, HalError, Linear
 from hal_cpu.kernels.launch import expect
 from hal_cpu.kernels.linear import Panels, linear, pack
 from hal_cpu.kernels.quantized import layout
-from hal_cpu.kernels.quantized import linear as quantized
+from hal_cpu.kernels.quantized.linear import by_experts
 
 
 @dataclass(frozen=True)
@@ -18,10 +18,13 @@ class PanelledExperts(Experts):
 
     inner: int = 0
 
-    def apply(self, expert: int, x: Tensor) -> Tensor:
-        hidden = x.shape[1]
-        gated = linear(x, Panels(self.gate_up[expert], gated=True, outputs=self.inner, inputs=hidden), None)
-        return linear(gated, Panels(self.down[expert], outputs=hidden, inputs=self.inner), None)
+    def apply(self, x: Tensor, used: list[int], counts: list[int]) -> Tensor:
+        """The rows of `x` come in runs of `counts`, one for each of the `used` experts."""
+        hidden, outputs = x.shape[1], []
+        for expert, own in zip(used, x.split(counts), strict=True):
+            gated = linear(own, Panels(self.gate_up[expert], gated=True, outputs=self.inner, inputs=hidden), None)
+            outputs.append(linear(gated, Panels(self.down[expert], outputs=hidden, inputs=self.inner), None))
+        return torch.cat(outputs)
 
 
 @dataclass(frozen=True)
@@ -30,14 +33,14 @@ class CodedExperts(Experts):
 
     stacks: tuple[layout.Coded, layout.Coded] = field(kw_only=True)
 
-    def apply(self, expert: int, x: Tensor) -> Tensor:
-        for weight in (stack.select(expert) for stack in self.stacks):
-            x = quantized.linear(x, quantized.CodedLinear(weight.codes, coded=weight), None)
-        return x
+    def apply(self, x: Tensor, used: list[int], counts: list[int]) -> Tensor:
+        return by_experts(x, self.stacks, used, counts)
 
 
 def pack_experts(layer: Experts) -> PanelledExperts | CodedExperts:
     if layer.gate_up_quantization and layer.down_quantization:
+        count, hidden, inner = layer.down.shape
+        expect("the experts' gates and ups", layer.gate_up, (count, 2 * inner, hidden))
         first = layout.pack(layer.gate_up, layer.gate_up_quantization, gated=True)
         second = layout.pack(layer.down, layer.down_quantization, gated=False)
         return CodedExperts(first.codes, second.codes, stacks=(first, second))
@@ -55,9 +58,9 @@ def experts(
     if not 0 <= used[0] <= used[-1] < len(layer.down):
         raise HalError(f"Experts {used} were chosen, but the layer has {len(layer.down)}.")
     rows = pairs // chosen.shape[1]
-    outputs = [layer.apply(expert, own) for expert, own in zip(used, x[rows].split(counts), strict=True)]
+    outputs = layer.apply(x[rows], used, counts)
     total = torch.zeros(tokens, hidden) if residual is None else residual.to(torch.float32, copy=True)
-    return total.index_add_(0, rows, torch.cat(outputs) * shares.flatten()[pairs, None]).to(x.dtype)
+    return total.index_add_(0, rows, outputs * shares.flatten()[pairs, None]).to(x.dtype)
 
 
 def _packed(weights: Tensor, gated: bool) -> Tensor:

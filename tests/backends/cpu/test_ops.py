@@ -16,15 +16,7 @@ from hal_cpu.ops import CpuOps
 
 OPS, REFERENCE, CPU = CpuOps(), Ops(), torch.device("cpu")
 dtypes = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
-
-
-@pytest.fixture(autouse=True)
-def seeded_on_two_threads():
-    before = torch.get_num_threads()
-    torch.manual_seed(0)
-    torch.set_num_threads(2)
-    yield
-    torch.set_num_threads(before)
+pytestmark = pytest.mark.usefixtures("seeded_on_two_threads")
 
 
 def assert_rounded_once(actual, exact):

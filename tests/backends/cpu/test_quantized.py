@@ -11,6 +11,7 @@ import torch
 import hal
 from hal import Experts, HalError, Linear, Norm, Quantization
 from hal.conformance.rig import mapped
+from hal.ops.quantized import select
 from hal_cpu.kernels import jobs
 from hal_cpu.kernels.scalars import FEATURES
 from hal_cpu.ops import CpuOps
@@ -26,15 +27,7 @@ SCHEMES = [
     ("e4m3", 128, False),
 ]
 schemes = pytest.mark.parametrize("scheme", SCHEMES, ids=lambda scheme: scheme[0])
-
-
-@pytest.fixture(autouse=True)
-def seeded_on_two_threads():
-    before = torch.get_num_threads()
-    torch.manual_seed(0)
-    torch.set_num_threads(2)
-    yield
-    torch.set_num_threads(before)
+pytestmark = pytest.mark.usefixtures("seeded_on_two_threads")
 
 
 def every_code(kind):
@@ -55,6 +48,11 @@ def random_layer(scheme, *shape, dtype=torch.bfloat16):
 def fused_layer(scheme, outputs, inputs, dtype=torch.bfloat16):
     bias, norm = torch.randn(2 * outputs).to(dtype), Norm(torch.randn(inputs).to(dtype), 1e-5)
     return replace(random_layer(scheme, 2 * outputs, inputs, dtype=dtype), bias=bias, norm=norm, gated=True)
+
+
+def experts_of(first, second):
+    quantizations = {"gate_up_quantization": first.quantization, "down_quantization": second.quantization}
+    return Experts(first.weight, second.weight, **quantizations)
 
 
 def whole_numbers(rows, inputs):
@@ -146,8 +144,20 @@ def test_what_has_no_kernel_is_left_to_be_expanded(group, dtype):
 
 def test_experts_are_expanded_if_either_weight_must_be():
     first, second = random_layer(SCHEMES[0], 2, 96, 64), random_layer(("int4", 24, False), 2, 64, 48)
-    quantizations = {"gate_up_quantization": first.quantization, "down_quantization": second.quantization}
-    assert OPS.quantized_bytes(Experts(first.weight, second.weight, **quantizations)) is None
+    assert OPS.quantized_bytes(experts_of(first, second)) is None
+
+
+def test_an_expert_gives_what_its_own_two_layers_do():
+    """One expert has more tokens than a task takes, and one has none."""
+    first, second = random_layer(SCHEMES[0], 4, 2 * 50, 70), random_layer(SCHEMES[2], 4, 70, 50)
+    x, chosen = torch.randn(130, 70).bfloat16(), torch.tensor([3] * 120 + [0] * 9 + [2])[torch.randperm(130)]
+    actual = OPS.experts(x, OPS.pack_experts(experts_of(first, second)), chosen[:, None].int(), torch.ones(130, 1))
+    for expert in (0, 2, 3):
+        y = x[chosen == expert]
+        for each in (first, second):
+            own = Linear(each.weight[expert], gated=each is first, quantization=select(each.quantization, expert))
+            y = OPS.linear(y, OPS.pack(own))
+        assert torch.equal(actual[chosen == expert], y)
 
 
 def test_a_shape_that_does_not_fit_is_an_error():
@@ -159,6 +169,7 @@ def test_a_shape_that_does_not_fit_is_an_error():
         lambda: OPS.pack(replace(layer, quantization=replace(quantization, offsets=quantization.offsets[:, :1]))),
         lambda: OPS.pack(replace(layer, bias=torch.zeros(5))),
         lambda: OPS.pack(replace(random_layer(SCHEMES[0], 5, 64), gated=True)),
+        lambda: OPS.pack_experts(experts_of(random_layer(SCHEMES[0], 2, 8, 4), random_layer(SCHEMES[0], 3, 4, 4))),
         lambda: OPS.linear(x[:, :63], packed),
         lambda: OPS.linear(x, packed, torch.zeros(1, 6)),
         lambda: OPS.linear(x, OPS.pack(replace(layer, norm=Norm(torch.ones(63), 1e-5)))),

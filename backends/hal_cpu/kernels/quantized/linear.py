@@ -1,20 +1,22 @@
 """Projections over quantized weights, with norm, bias, gate and residual fused."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
 
-from hal import Linear, Quantization
+from hal import Linear, Norm, Quantization
 from hal_cpu.kernels.jobs import threads_for
-from hal_cpu.kernels.launch import Float32s, Floats, Int32s, Kernel, expect
+from hal_cpu.kernels.launch import Float32s, Floats, Int32s, Int64s, Kernel, expect
 from hal_cpu.kernels.linear import finish
 from hal_cpu.kernels.native import invoke
 from hal_cpu.kernels.quantized import layout
 from hal_cpu.kernels.quantized.inputs import prepare
 from hal_cpu.kernels.quantized.layout import BLOCK, Coded
 from hal_cpu.kernels.quantized.tile import Scheme, inverse_group, tile_for
-from hal_cpu.kernels.scalars import skip
+from hal_cpu.kernels.scalars import given, skip
 from hal_cpu.kernels.tile import PANEL, ROWS
 
 # The most that one task takes, so that its inputs and sums stay in the core's cache.
@@ -37,19 +39,44 @@ def pack(layer: Linear, quantization: Quantization) -> CodedLinear:
 
 
 def linear(x: Tensor, layer: CodedLinear, residual: Tensor | None) -> Tensor:
-    weight, rows, dtype = layer.coded, x.shape[0], layer.coded.scales.dtype
-    panels, halves, groups, pair, _ = weight.scales.shape
+    return _multiply(x, layer.coded, None, layer.norm, layer.bias, residual)
+
+
+def by_experts(x: Tensor, stacks: Sequence[Coded], experts: Sequence[int], counts: Sequence[int]) -> Tensor:
+    """Through each stack in turn. The rows come in runs of `counts`, each for one of `experts`, which must exist."""
+    runs = [
+        (expert, top, min(_TASK_ROWS, end - top))
+        for expert, (start, end) in zip(experts, pairwise(accumulate(counts, initial=0)), strict=True)
+        for top in range(start, end, _TASK_ROWS)
+    ]
+    table = torch.tensor(runs)
+    for stack in stacks:
+        x = _multiply(x, stack, table)
+    return x
+
+
+def _multiply(
+    x: Tensor,
+    weight: Coded,
+    runs: Tensor | None,
+    norm: Norm | None = None,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+) -> Tensor:
+    """For a stack, `runs` has each task's matrix, first row and number of rows."""
+    (*_, panels, halves, groups, pair, _), rows, dtype = weight.scales.shape, x.shape[0], weight.scales.dtype
     expect("a linear layer's input", x, (rows, weight.inputs))
     expect("a residual", residual, (rows, weight.outputs))
     scheme = Scheme(weight.kind, 2 if weight.group % BLOCK else 1, pair == 2, dtype.itemsize == 2)
-    records = prepare(x, layer.norm, dtype, scheme.dot.width)
+    records = prepare(x, norm, dtype, scheme.dot.width)
 
     work = (rows + ROWS) * weight.outputs * weight.inputs
     span = min(_TASK_PANELS, -(-panels // (2 * threads_for(work))))
-    tasks, scratch = -(-rows // _TASK_ROWS) * -(-panels // span), min(rows, _TASK_ROWS) * halves * span * PANEL
+    tasks = (-(-rows // _TASK_ROWS) if runs is None else len(runs)) * -(-panels // span)
+    scratch = min(rows, _TASK_ROWS) * halves * span * PANEL
     out = torch.empty(rows, weight.outputs, dtype=dtype)
-    tensors = out, records, residual, weight.codes, weight.scales, weight.factors, layer.bias
-    sizes = *records.shape, weight.outputs, halves, span, weight.codes.stride(0), groups * pair * PANEL
+    tensors = out, records, residual, weight.codes, weight.scales, weight.factors, bias, runs
+    sizes = *records.shape, weight.outputs, halves, span, weight.codes.shape[-3], groups * pair * PANEL
     tile = tile_for(scheme).address, scheme.dot.rows, inverse_group(scheme, weight.group)
     _product(dtype, *tensors, *sizes, *tile, tasks=tasks, work=work, scratch=scratch)
     return out
@@ -66,23 +93,28 @@ def _product(
     scales: Floats,
     factors: Float32s,
     bias: Floats,
+    runs: Int64s,
     rows: int,
     blocks: int,
     words: int,
     outputs: int,
     halves: int,
     span: int,
-    strand: int,
+    bits: int,
     panel_scales: int,
     tile: int,
     tile_rows: int,
     inverse: int,
 ) -> bool:
     """A task is `span` panels of up to `_TASK_ROWS` rows. `sums` is (rows, halves, width)."""
-    width = span * PANEL
-    across = (outputs + width - 1) // width
-    top, left = task // across * _TASK_ROWS, task % across * width
-    rows, columns = min(rows - top, _TASK_ROWS), min(outputs - left, width)
+    width, panels = span * PANEL, (outputs + PANEL - 1) // PANEL * halves
+    (run, part), strand = divmod(task, (outputs + width - 1) // width), panels * blocks * PANEL
+    matrix, top, rows = 0, run * _TASK_ROWS, min(rows - run * _TASK_ROWS, _TASK_ROWS)
+    if given(runs):
+        matrix, top, rows = runs[3 * run], runs[3 * run + 1], runs[3 * run + 2]
+    codes, scales = skip(codes, matrix * bits * strand), skip(scales, matrix * panels * panel_scales)
+    factors, left = skip(factors, matrix * panels * PANEL), part * width
+    columns = min(outputs - left, width)
     tiles, panel = (rows + tile_rows - 1) // tile_rows, left // PANEL * halves
     # Several tiles read each panel, and between them they fetch the next.
     lead, pace = _LEAD if tiles == 1 else blocks * PANEL, (PANEL + tiles - 1) // tiles
