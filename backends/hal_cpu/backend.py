@@ -23,6 +23,22 @@ class _Cuts:
     names: frozenset[str] = frozenset()
 
 
+class _ReferenceOps(hal.Ops):
+    """They take quantized weights, as the compiled ones do."""
+
+    @hal.supports("quantized")
+    def quantized_bytes(self, layer: hal.Linear | hal.Experts) -> int | None:
+        return super().quantized_bytes(layer)
+
+    @hal.supports("quantized_experts")
+    def pack_experts(self, layer: hal.Experts) -> hal.Experts:
+        return layer
+
+    @hal.supports("quantized_rows")
+    def quantized_rows(self, index: torch.Tensor, layer: hal.Linear) -> torch.Tensor:
+        return super().quantized_rows(index, layer)
+
+
 class CpuBackend(hal.Backend):
     """`sanitize` checks every replay; `uncapturable` names ops to cut graphs at, as some devices must."""
 
@@ -46,7 +62,7 @@ class CpuBackend(hal.Backend):
     @cached_property
     def ops(self) -> hal.Ops:
         if self._sanitizer:  # It can see inside the reference ops, and not inside compiled ones.
-            return hal.Ops()
+            return _ReferenceOps()
         from hal_cpu.ops import CpuOps
 
         return CpuOps()

@@ -11,7 +11,7 @@ from hal.ops.quantized import matrices
 from hal_cpu.kernels.attention import attention
 from hal_cpu.kernels.cache import has_layout, new_cache, rope_cache, untouched_zeros
 from hal_cpu.kernels.experts import CodedExperts, PanelledExperts, experts, pack_experts
-from hal_cpu.kernels.linear import Panels, linear, pack
+from hal_cpu.kernels.linear import Panels, linear, pack, panel_rows
 from hal_cpu.kernels.lookup import lookup
 from hal_cpu.kernels.norm import rms_norm
 from hal_cpu.kernels.quantized import linear as quantized
@@ -58,7 +58,7 @@ class CpuOps(Ops):
     def quantized_rows(self, index: Tensor, layer: Linear) -> Tensor:
         if isinstance(layer, quantized.CodedLinear):
             return rows(index, layer.coded)
-        return super().quantized_rows(index, layer)
+        return panel_rows(index, layer) if isinstance(layer, Panels) else super().quantized_rows(index, layer)
 
     @recordable
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:

@@ -97,8 +97,10 @@ class CudaOps(RecurrentOps):
         return ExactOps(self._card)
 
     @supports("quantized_rows")
-    def quantized_rows(self, index: Tensor, layer: quantized_linear.PackedLinear) -> Tensor:
-        return native.expanded(self._card, layer.matrix, index)
+    def quantized_rows(self, index: Tensor, layer: Linear) -> Tensor:
+        if isinstance(layer, quantized_linear.PackedLinear):
+            return native.expanded(self._card, layer.matrix, index)
+        return super().quantized_rows(index, layer)
 
     @supports("quantized")
     def linear(self, x: Tensor, layer: Linear, residual: Tensor | None = None) -> Tensor:

@@ -116,12 +116,13 @@ def odd_rows(rig: Rig, weights: Format) -> None:
     require(not actual[2].isfinite().all(), "A NaN among a token's inputs did not reach its outputs.")
 
 
-def rows(rig: Rig, weights: Format, outputs: int, inputs: int) -> None:
-    codes, quantization = weights.random(rig, outputs, inputs)
+def rows(rig: Rig, weights: Format | None, outputs: int, inputs: int) -> None:
+    codes, quantization = weights.random(rig, outputs, inputs) if weights else (rig.randn(outputs, inputs), None)
     layer = Linear(codes, quantization=quantization)
     index = torch.cat([torch.tensor([outputs - 1, 0, 0]), rig.randint(outputs, 6)])
-    actual = rig.result(rig.ops.quantized_rows(rig.input(index), rig.ops.pack(_kept(rig, layer))))
-    rig.close_to("The rows", actual, REFERENCE.quantized_rows(index, _widened(layer)))
+    packed = rig.ops.pack(_kept(rig, layer) if weights else rig.input(layer))
+    actual = rig.result(rig.ops.quantized_rows(rig.input(index), packed))
+    rig.close_to("The rows", actual, quantized.expand(codes, quantization, torch.float64)[index])
 
 
 def experts(
@@ -183,7 +184,7 @@ FORMATS = {
 _COMMON = {name: FORMATS[name] for name in ("fp8", "fp8-blocks", "w8a8", "int4-128", "int4-32-offsets")}
 
 
-def _table(formats: Mapping[str, Format], suffix: str = "", /, **common: object) -> dict[str, dict[str, object]]:
+def _table(formats: Mapping[str, Format | None], suffix: str = "", /, **common: object) -> dict[str, dict[str, object]]:
     return {f"quantized-{name}{suffix}": {"weights": each, **common} for name, each in formats.items()}
 
 
@@ -202,7 +203,13 @@ CASES: list[Case] = [
         | _table(_COMMON, "-down", tokens=(4, 9, 70), inputs=7168, outputs=256, fused="residual"),
         features=_DENSE,
     ),
-    *variants("ops/quantized_rows", rows, _table(FORMATS, outputs=75, inputs=352), each_dtype=True, features=_ROWS),
+    *variants(
+        "ops/quantized_rows",
+        rows,
+        _table({**FORMATS, "model-plain-table": None}, outputs=75, inputs=352),
+        each_dtype=True,
+        features=_ROWS,
+    ),
     *real_variants(
         "ops/quantized_rows", rows, _table({"int6-16": FORMATS["int6-16"]}, outputs=70001, inputs=128), features=_ROWS
     ),

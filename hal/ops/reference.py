@@ -106,7 +106,10 @@ class Ops:
         return y if residual is None else y + residual
 
     def quantized_rows(self, index: Tensor, layer: Linear) -> Tensor:
-        """(tokens,) int64 -> those rows of a packed quantized layer's weight, expanded. It has no norm or gate."""
+        """(tokens,) int64 -> those rows of a packed layer's weight, expanded. It has no norm or gate.
+
+        The layer is a quantized model's embedding, which need not be quantized itself.
+        """
         return quantized.expand(layer.weight[index], quantized.select(layer.quantization, index))
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:

@@ -41,6 +41,12 @@ def pack(layer: Linear) -> Panels:
     return Panels(weight, layer.bias, layer.norm, layer.gated, outputs, inputs)
 
 
+def panel_rows(index: Tensor, layer: Panels) -> Tensor:
+    """Those rows of the weight that was packed. It has no gate."""
+    by_row = layer.weight[:, :, 0].permute(1, 4, 2, 0, 3)
+    return by_row[index // PANEL, index % PANEL].flatten(1)[:, : layer.inputs].contiguous()
+
+
 def linear(x: Tensor, layer: Panels, residual: Tensor | None) -> Tensor:
     weight, outputs, inputs, rows = layer.weight, layer.outputs, layer.inputs, x.shape[0]
     _, panels, halves, rounds, _, _ = weight.shape

@@ -31,9 +31,14 @@ class Embedding:
         return torch.zeros(rows, self.hidden, dtype=self._context.dtype, device=self._context.device)
 
     def transposed(self) -> packing.Projection:
-        """From a hidden state to its product with each row."""
-        context = self._context
-        return packing.Projection(context.ops, [self._packed or packing.pack_values(context, hal.Linear(self.weight))])
+        """From a hidden state to its product with each row. Call it once the layers are built."""
+        context, features = self._context, self._context.features
+        packed = self._packed or packing.pack_values(context, hal.Linear(self.weight))
+        # Packing may copy the table, which would be much of a small quantized model's memory.
+        if "quantized" in features.optional and features.offers("quantized_rows") and not self._packed:
+            self._packed = packed
+            del self.weight
+        return packing.Projection(context.ops, [packed])
 
     def _look_up(self, index: Tensor) -> Tensor:
         if self._packed:

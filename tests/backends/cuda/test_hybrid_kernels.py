@@ -25,7 +25,7 @@ def grouping_places_every_pair_once(rig):
 
     counts = torch.tensor([0, 16, 1, 0, 2100, 15, 32, 0])
     chosen = torch.arange(8).repeat_interleave(counts)[rig.shuffled(int(counts.sum()))].to(torch.int32)
-    order = rig.get(experts._grouped(rig.ops._card, rig.put(chosen), 8, experts._SPARSE))
+    order = rig.get(experts.grouped(rig.ops._card, rig.put(chosen), 8, 16))
     live = order >= 0
     rig.same("The pairs", order[live], chosen.argsort(stable=True).int())
     rig.same("Each pair's expert", chosen[order][live], chosen[order[:, :1]].expand_as(order)[live])

@@ -8,9 +8,10 @@ import torch
 import hal
 from examples.acme.hal_acme import Acme
 from hal.ops.quantized import matrices
+from specdec import LLM, SamplingParams
 from specdec.models.checkpoint.codes import Scheme
 from tests.support import deepseek, eagle, hybrids, models, mtp, traffic
-from tests.support.engine import greedy, step_of
+from tests.support.engine import greedy, step_of, worker_of
 from tests.support.threads import answer, engine_on, on_threads
 
 INT4, INT6, INT8 = Scheme("int4", 16, offsets=True), Scheme("int6", 16), Scheme("int8", activations=True)
@@ -150,3 +151,13 @@ def test_two_ranks_get_one_ranks_logits(store_as, tmp_path, monkeypatch, family,
     for own_tokens, own_logits in shared:
         assert own_tokens == tokens
         torch.testing.assert_close(own_logits, logits, atol=1e-4, rtol=0)
+
+
+def test_a_quantized_models_plain_tied_table_is_held_once_by_the_cpus_kernels(tmp_path):
+    folder = models.make_model(tmp_path, tie_word_embeddings=True, vocab_size=4096)
+    prompt, greedy = {"prompt_token_ids": [4095, 7, 1000]}, SamplingParams(temperature=0, max_tokens=6)
+    options = {"backend": "cpu", "quantization": "int8", "max_model_len": 64}
+    with LLM(folder, dtype="float32", **options) as llm, LLM(folder, dtype="float64", **options) as expanded:
+        table = 4096 * worker_of(llm).source.arch.hidden * 4
+        assert table < llm.stats()["weight_bytes"] < 1.5 * table
+        assert llm.generate(prompt, greedy)[0].outputs == expanded.generate(prompt, greedy)[0].outputs
