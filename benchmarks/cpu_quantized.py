@@ -54,7 +54,9 @@ def cases(path: Path, llm: LLM, threads: int) -> dict[str, tuple[Callable[[], fl
         params = SamplingParams(temperature=0, ignore_eos=True, max_tokens=tokens)
         return list(synthetic(Preflight({"model": str(path)}), params, length, count, True).items)
 
-    load = partial(Llama, str(path), n_ctx=LONGEST, n_threads=threads, n_threads_batch=threads, verbose=False)
+    # llama.cpp is a little faster with flash attention, which its Python binding leaves off.
+    settings = {"n_ctx": LONGEST, "n_threads": threads, "n_threads_batch": threads, "flash_attn": True}
+    load = partial(Llama, str(path), **settings, verbose=False)
     llama, verifier = load(), load(logits_all=True)
     short, long = items(CONTEXT, 4, 1 + STEPS), items(PROMPT, 1, 1)
     context, prompt = list(short[0].tokens), list(long[0].tokens)
