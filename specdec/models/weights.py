@@ -15,6 +15,7 @@ from torch import Tensor
 import hal
 from specdec.errors import SpecdecError
 from specdec.models.checkpoint.codes import Codes, Scheme
+from specdec.models.checkpoint.formats.smoothing import FOLDED_BIAS
 from specdec.models.checkpoint.tensors import Stored
 from specdec.models.context import BuildContext
 from specdec.models.matrices.dummy import dummy
@@ -116,7 +117,8 @@ class Weights:
         Given a share of its inputs, it yields a partial sum, and is to be called through `Group.summed`.
         """
         matrices = [self.matrix(f"{name}.weight", outputs, inputs, rounded=rounded) for name, outputs in parts.items()]
-        offset = joined([self.take(f"{name}.bias", outputs) for name, outputs in parts.items()]) if bias else None
+        role = FOLDED_BIAS if self.has(f"{next(iter(parts))}.{FOLDED_BIAS}") else "bias" if bias else None
+        offset = joined([self.take(f"{name}.{role}", outputs) for name, outputs in parts.items()]) if role else None
         if offset is not None and isinstance(inputs, Share):
             offset = self.context.group.once(offset)
         return project(self.context, matrices, offset, norm, gated)

@@ -11,6 +11,7 @@ from specdec.models.checkpoint.codes import Codes, Scheme
 from specdec.models.checkpoint.formats.parts import CHANNEL, FLOATS, TENSOR, Blocks, Parts, with_zeros
 from specdec.models.checkpoint.formats.patterns import Modules
 from specdec.models.checkpoint.formats.quantized import Quantized, group_size, one_of
+from specdec.models.checkpoint.formats.smoothing import fold_norm_biases
 from specdec.models.checkpoint.tensors import Stored
 
 _SCHEMES = ("W8A8", "W8A8_DYNAMIC", "W8A8_MIX", "W8A16")
@@ -21,6 +22,11 @@ _SUMMED_ROWS = 256  # at a time, since torch widens what it sums
 
 class ModelSlim(Quantized):
     names = ("ascend", "modelslim")
+
+    def tensors(self) -> dict[str, Stored]:
+        tensors = super().tensors()
+        fold_norm_biases(tensors)
+        return tensors
 
     def _read_settings(self) -> None:
         settings = self.settings
@@ -63,8 +69,7 @@ class ModelSlim(Quantized):
         if scheme == "W8A8":
             static = _Static(parts, weight)
             stored[name] = Stored.quantized(weight.shape, Scheme("int8", activations=True), static.codes)
-            if not parts.peek("bias"):
-                stored[f"{parts.stem}bias"] = static.stored_bias()
+            stored[f"{parts.stem}bias"] = static.stored_bias()  # the vendor's op ignores a float one beside it
         else:
             stored[name] = self._scaled(parts, weight, activations=scheme != "W8A16")
         parts.drop("weight_scale", "weight_offset", *_STATIC_PARTS)
