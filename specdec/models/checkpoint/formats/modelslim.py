@@ -11,7 +11,7 @@ from specdec.models.checkpoint.codes import Codes, Scheme
 from specdec.models.checkpoint.formats.parts import CHANNEL, FLOATS, TENSOR, Blocks, Parts, with_zeros
 from specdec.models.checkpoint.formats.patterns import Modules
 from specdec.models.checkpoint.formats.quantized import Quantized, group_size, one_of
-from specdec.models.checkpoint.formats.smoothing import fold_norm_biases
+from specdec.models.checkpoint.formats.smoothing import choose_norms, fold_norm_biases
 from specdec.models.checkpoint.tensors import Stored
 
 _SCHEMES = ("W8A8", "W8A8_DYNAMIC", "W8A8_MIX", "W8A16")
@@ -25,6 +25,7 @@ class ModelSlim(Quantized):
 
     def tensors(self) -> dict[str, Stored]:
         tensors = super().tensors()
+        choose_norms(self.checkpoint.name, tensors)
         fold_norm_biases(tensors)
         return tensors
 
@@ -51,9 +52,6 @@ class ModelSlim(Quantized):
         )
 
     def _gather(self, name: str, tensor: Stored, stored: dict[str, Stored]) -> None:
-        if name.endswith(("norm.module.weight", "norm.module.bias")):  # older versions store a smoothed norm twice
-            stored.setdefault(name.replace("norm.module.", "norm."), stored.pop(name))
-            return
         if not name.endswith(".weight"):
             return
         parts, scheme = self._parts(stored, name.removesuffix("weight")), self._schemes.get(name, "FLOAT")

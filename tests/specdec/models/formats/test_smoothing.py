@@ -53,3 +53,26 @@ def test_a_static_modules_bias_is_the_one_in_its_quant_bias(written, copy_of):
     stored = {name: tensor.clone() for name, tensor in load_file(path).items()}
     save_file(stored | {f"{LAYER}.self_attn.q_proj.bias": torch.ones(64)}, path)
     quantized.assert_holds(path.parent, written("modelslim-static")[1])
+
+
+def with_both_norms(source, folder, floats):
+    """As older versions write it. The smoothed gain is twice the original, and `floats` are not quantized."""
+    small, _ = quantized.quantize(
+        source, folder, "modelslim-static", lambda name: "_proj" in name and name.split(".")[-2] not in floats
+    )
+    path, norm = small / "quant_model_weights.safetensors", f"{LAYER}.input_layernorm"
+    stored = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    smoothed = {f"{norm}.module.weight": 2 * stored[f"{norm}.weight"], f"{norm}.module.bias": torch.zeros(64)}
+    save_file(stored | smoothed, path)
+    return quantized.read(small), stored[f"{norm}.weight"]
+
+
+@pytest.mark.parametrize(("floats", "factor"), [((), 2), (("q_proj", "k_proj", "v_proj"), 1)])
+def test_quantized_projections_read_the_smoothed_norm_and_float_ones_the_original(source, tmp_path, floats, factor):
+    reader, original = with_both_norms(source, tmp_path, floats)
+    assert torch.equal(reader.tensors()[f"{LAYER}.input_layernorm.weight"].read(), factor * original)
+
+
+def test_projections_that_need_different_norms_are_refused(source, tmp_path):
+    with pytest.raises(SpecdecError, match="input_layernorm' both smoothed and not"):
+        with_both_norms(source, tmp_path, ["v_proj"])[0].tensors()
