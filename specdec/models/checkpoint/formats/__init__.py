@@ -11,7 +11,7 @@ from specdec.models.checkpoint.formats.fp8 import Fp8
 from specdec.models.checkpoint.formats.gptq import AutoRoundAwq, AutoRoundGptq, Awq, Gptq
 from specdec.models.checkpoint.formats.modelopt import ModelOpt
 from specdec.models.checkpoint.formats.modelslim import ModelSlim
-from specdec.models.checkpoint.formats.quantized import CONFIG_KEYS, Quantized
+from specdec.models.checkpoint.formats.quantized import Quantized
 
 _METHODS: dict[str, type[Quantized]] = {
     "fp8": Fp8,
@@ -54,8 +54,11 @@ def _settings(checkpoint: Checkpoint) -> Any:
     if descriptions := sorted(checkpoint.folder.glob("quant_model_description*.json")):
         return read_json_object(descriptions[0]) | {"quant_method": "ascend"}
     sections = [each for each in (checkpoint.config, checkpoint.config.get("text_config")) if isinstance(each, dict)]
-    if settings := next((each[key] for each in sections for key in CONFIG_KEYS if each.get(key)), None):
+    if settings := next(filter(None, (each.get("quantization_config") for each in sections)), None):
         return settings
+    for old in (each.get("compression_config") for each in sections):
+        if isinstance(old, dict) and old.get("config_groups"):  # without them, it tells only of pruning
+            return old | {"quant_method": "compressed-tensors"}
     for name, method, keys in _SIDE_FILES:
         if (path := checkpoint.folder / name).is_file() and keys & (side := read_json_object(path)).keys():
             return side | {"quant_method": side.get("quant_method") or method}

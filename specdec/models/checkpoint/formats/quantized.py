@@ -16,7 +16,7 @@ from specdec.models.checkpoint.tensors import Stored, stored_tensors
 
 T = TypeVar("T")
 
-CONFIG_KEYS = ("quantization_config", "compression_config")  # the second is compressed-tensors' old name
+_CONFIG_KEYS = ("quantization_config", "compression_config")  # the second is compressed-tensors' old name
 MAX_ENTRIES = 2**20  # a list may name every expert's projections
 MAX_SCHEMES = 64
 _MAX_SIZE = 2**24
@@ -51,7 +51,7 @@ class Quantized(Format):
         dtype = self._dtype([each.get(key) for each in (config, *inner.values()) for key in ("dtype", "torch_dtype")])
 
         def plain(part: dict[str, Any]) -> dict[str, Any]:
-            return {key: each for key, each in part.items() if key not in (*CONFIG_KEYS, "torch_dtype")}
+            return {key: each for key, each in part.items() if key not in (*_CONFIG_KEYS, "torch_dtype")}
 
         return plain(config) | {key: plain(each) | {"dtype": dtype} for key, each in inner.items()} | {"dtype": dtype}
 

@@ -1,6 +1,7 @@
 """Each format, against the values that its writer meant."""
 
 import json
+import shutil
 from functools import partial
 
 import pytest
@@ -259,3 +260,10 @@ def test_a_tensor_need_not_be_aligned_in_its_file(copy_of):
     header = json.dumps({"x": {"dtype": "F32", "shape": [2], "data_offsets": [0, 8]}}).encode().ljust(81)
     path.write_bytes(len(header).to_bytes(8, "little") + header + torch.tensor([1.5, -2]).numpy().tobytes())
     assert read(path.parent).tensors()["x"].read().tolist() == [1.5, -2]
+
+
+def test_an_old_compression_config_counts_only_if_it_quantizes(written, copy_of, tmp_path):
+    (_, plain), old = written("ct-w8a8"), FORMATS["ct-w8a8"].config | {"quant_method": "sparseml"}
+    assert_holds(edit_config(copy_of("ct-w8a8"), quantization_config=None, compression_config=old), plain)
+    pruning = {"sparsity_config": {"format": "dense", "sparsity_structure": "2:4"}}
+    assert not read(edit_config(shutil.copytree(plain, tmp_path / "pruned"), compression_config=pruning)).names
