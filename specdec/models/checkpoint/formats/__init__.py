@@ -12,6 +12,7 @@ from specdec.models.checkpoint.formats.gptq import AutoRoundAwq, AutoRoundGptq, 
 from specdec.models.checkpoint.formats.modelopt import ModelOpt
 from specdec.models.checkpoint.formats.modelslim import ModelSlim
 from specdec.models.checkpoint.formats.quantized import Quantized
+from specdec.models.checkpoint.tensors import stored_tensors
 
 _METHODS: dict[str, type[Quantized]] = {
     "fp8": Fp8,
@@ -61,8 +62,17 @@ def _settings(checkpoint: Checkpoint) -> Any:
             return old | {"quant_method": "compressed-tensors"}
     for name, method, keys in _SIDE_FILES:
         if (path := checkpoint.folder / name).is_file() and keys & (side := read_json_object(path)).keys():
-            return side | {"quant_method": side.get("quant_method") or method}
+            return None if _is_plain(checkpoint) else side | {"quant_method": side.get("quant_method") or method}
     return None
+
+
+def _is_plain(checkpoint: Checkpoint) -> bool:
+    """A dequantized or merged copy may keep its source's side file. Nothing is downloaded to find out."""
+    try:
+        tensors = {} if checkpoint.commit else stored_tensors(checkpoint)
+    except SpecdecError:  # the format may have its own name for the weights
+        return False
+    return bool(tensors) and all(each.is_float and not name.endswith("_scale") for name, each in tensors.items())
 
 
 def _method(settings: dict[str, Any]) -> str | None:

@@ -267,3 +267,9 @@ def test_an_old_compression_config_counts_only_if_it_quantizes(written, copy_of,
     assert_holds(edit_config(copy_of("ct-w8a8"), quantization_config=None, compression_config=old), plain)
     pruning = {"sparsity_config": {"format": "dense", "sparsity_structure": "2:4"}}
     assert not read(edit_config(shutil.copytree(plain, tmp_path / "pruned"), compression_config=pruning)).names
+
+
+def test_a_side_file_left_beside_plain_weights_is_ignored(written, tmp_path):
+    folder = shutil.copytree(written("gptq")[1], tmp_path / "merged")
+    (folder / "quantize_config.json").write_text(json.dumps({"bits": 3, "group_size": 128}))
+    assert not read(folder).names
