@@ -50,6 +50,8 @@ def negotiate(
     for feature in OPT_IN.intersection(optional):
         if not is_declared(base, feature) or replaced.intersection(FEATURES[feature]):
             refused.add(feature)
+    if lacking(base, ["quantized"]):  # A subclass with a `pack` of its own may have inherited the lookup.
+        refused.add("quantized_rows")
     granted = frozenset(required) | (frozenset(optional) - refused)
     if not replaced:
         return base, granted

@@ -9,7 +9,7 @@ from specdec.state.slots import SCRATCH, SCRATCH_LENGTH
 from specdec.worker.runner import Runner
 from specdec.worker.settings import Settings
 
-_SIZES = (1, *(2**power + 1 for power in range(1, 13)))  # of a batch or a chunk; kernels change tiles at powers of two
+_SIZES = (1, *(2**power + 1 for power in range(13)))  # of a batch or a chunk; kernels change tiles at powers of two
 
 
 def warm_up(runner: Runner, settings: Settings) -> None:

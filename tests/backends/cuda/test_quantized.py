@@ -115,3 +115,15 @@ def test_many_requests_read_an_fp8_cache_through_registers(create, monkeypatch, 
     monkeypatch.setattr("hal_cuda.kernels.fp8_attention._FEWEST_BLOCKS", 0)
     monkeypatch.delattr("hal_cuda.kernels.attention.attention")
     passes(Case("", check, torch.float16), create)
+
+
+def test_a_weight_that_is_nan_spoils_its_output(create):
+    import hal
+
+    def check(rig):
+        codes, quantization = FORMATS["fp8-weights-only"].random(rig, 64, 128)
+        codes[5, 9] = -1
+        layer = rig.ops.pack(rig.put(hal.Linear(codes, quantization=quantization)))
+        assert rig.get(rig.ops.linear(rig.put(rig.randn(1, 128)), layer)).isnan().nonzero().tolist() == [[0, 5]]
+
+    passes(Case("", check, torch.float16), create)

@@ -333,3 +333,19 @@ def test_the_kit_tells_unsupported_from_failed(kind, status, detail):
     result = Case("ops/attention/gain", gain_case, features=("gain",)).run(lambda: having(kind()))
     assert result.status is status, result.trace
     assert detail in result.detail
+
+
+def test_an_inherited_lookup_is_not_granted_on_a_subclasss_own_layout():
+    class Base(hal.Ops):
+        @hal.supports("quantized_rows")
+        def quantized_rows(self, index, layer):
+            return super().quantized_rows(index, layer)
+
+    class Own(Base):
+        def pack(self, layer):
+            return hal.Linear(layer.weight.T)
+
+    backend = hal.Backend()
+    for ops, granted in ((Base(), {"quantized_rows"}), (Own(), set())):
+        backend.ops = ops
+        assert backend.negotiate_ops(optional=["quantized_rows"])[1] == granted

@@ -99,11 +99,15 @@ def pack(layout: Layout, codes: Tensor, quantization: Quantization) -> Matrix:
     packed: list[Tensor | None] = []
     for first in range(0, tiles, at_once):
         rows = slice(16 * first, 16 * (first + at_once))
-        parts = *_packed_codes(layout, codes[rows]), *_packed_scales(layout, select(quantization, rows))
+        scales, factors = _packed_scales(layout, select(quantization, rows))
+        if layout.kind == "e4m3":  # The kernels would read a damaged checkpoint's NaN as a number.
+            factors = factors.masked_fill((codes[rows] & 127 == 127).any(1).view(-1, 16), torch.nan)
+        parts = *_packed_codes(layout, codes[rows]), scales, factors
         packed = packed or [None if part is None else part.new_empty(tiles, *part.shape[1:]) for part in parts]
         for whole, part in zip(packed, parts, strict=True):
             if whole is not None and part is not None:
                 whole[first : first + at_once] = part
+    # `one` is made last, since a product reads its weights before it waits for the kernel just ahead of it.
     return Matrix(layout, *packed, one=quantization.scales.new_ones(()))  # type: ignore[arg-type, misc]
 
 

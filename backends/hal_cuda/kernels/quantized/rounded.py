@@ -1,7 +1,8 @@
 """Products of 8-bit inputs and 8-bit weights, on the tensor cores that are twice as fast as those for 16 bits.
 
 e4m3 inputs have a scale for each token. It is a power of two, so that the product for few tokens can round alike
-without knowing it. int8 has less range, so those inputs have a scale for each step of 128 channels.
+without knowing it, but for values under 2**-13 of the token's largest. int8 has less range, so those inputs have a
+scale for each step of 128 channels.
 """
 
 from functools import partial
