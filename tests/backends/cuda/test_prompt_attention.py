@@ -115,7 +115,7 @@ def test_blocks_before_the_window_are_not_read(run, is_ragged, exact):
             "The output", rig.get(layer.attend(rig.ops, rig.put(scene.queries), pages.cache, rig.put(scene.batch)))
         )
 
-    assert ("_attend_pieces" if is_ragged and not exact else "_attend") in run(check, exact=exact)
+    assert ("_divide" if is_ragged and not exact else "_attend") in run(check, exact=exact)
 
 
 @pytest.mark.parametrize("window", [None, 100])

@@ -144,4 +144,4 @@ def test_a_head_is_trained_for_a_file_and_drafts_for_it(same, tmp_path, model):
 @pytest.mark.slow
 def test_two_ranks_share_a_file(same, tmp_path):
     model = Model("qwen3_moe", SMALL_BLOCKS, **MOE | {"moe_intermediate_size": 64})
-    same(model.write(tmp_path / "m.gguf"), model, tensor_parallel_size=2, finite=False)
+    same(model.write(tmp_path / "m.gguf"), model, backend="cpu", tensor_parallel_size=2, finite=False)
