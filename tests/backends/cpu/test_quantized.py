@@ -17,6 +17,7 @@ from hal_cpu.kernels.scalars import FEATURES
 from hal_cpu.ops import CpuOps
 
 OPS = CpuOps()
+AVX2 = "+sse2,+avx2,+fma,+f16c"
 # One for each way of multiplying, and of unpacking. A group of 1,000 is a whole row.
 SCHEMES = [
     ("int4", 32, True),
@@ -205,9 +206,11 @@ def test_a_lookup_and_layers_of_unlike_schemes_replay_as_one_call(monkeypatch):
 
 
 def other_chips():
-    """With no vector features, and with the layout of AVX-512, whose wide vectors LLVM splits for this chip."""
+    """With no vector features, and at the other width: AVX2, or AVX-512's layout with its vectors split by LLVM."""
     yield pytest.param({"NUMBA_CPU_NAME": "generic"}, "", id="portable")
-    if "+avx512f" not in FEATURES:
+    if "+avx512f" in FEATURES:
+        yield pytest.param({"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": AVX2}, "", id="AVX2")
+    else:
         yield pytest.param({}, "import hal_cpu.kernels.scalars as s; s.FEATURES += ['+avx512f']", id="wide panels")
 
 
@@ -239,6 +242,6 @@ def test_other_chips_get_their_own_instructions(tmp_path, features, wanted):
         for kind, pattern in {wanted!r}.items():
             assert re.search(pattern, tile_for(Scheme(kind, 1, False, True))._library.get_asm_str()), kind
     """
-    features = f"+sse2,+avx2,+fma,+f16c,{features}" + ",+avx512f" * ("512" in features)
+    features = f"{AVX2},{features}" + ",+avx512f" * ("512" in features)
     chip = {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": features, "NUMBA_CACHE_DIR": str(tmp_path)}
     subprocess.run([sys.executable, "-c", script], env=os.environ | chip, check=True)
