@@ -4,7 +4,7 @@
 
 A case is a value of `quantization`, or a quantized checkpoint of MODEL. Each runs on the engine's CPU kernels, so
 their rounding of inputs counts. With `:token`, dense layers that were made for 8-bit inputs round them with one scale
-for each token instead, as on CUDA and Ascend. That arithmetic is done here in torch, and not by those devices' kernels.
+for each token instead, as CUDA does for FP8 and Ascend for int8. That is done here in torch, not by their kernels.
 
 The text is a plain file, or the questions of Spec-Bench (Xia and others, github.com/hemingkx/Spec-Bench), whose
 summarization and RAG passages are used. Prints a line of JSON for each case. The 16-bit logits are kept in --cache.
