@@ -9,20 +9,21 @@ from hal.conformance import CASES, Status, select
 
 create = partial(hal.load_backend, "ascend")
 UNSUPPORTED = ("/float32", "/float64", "/overlapped")
+UNDECLARED = {"ragged", "fp8_cache", "quantized_rows"}
 MARKED = [pytest.param(case, marks=[pytest.mark.slow] if "/real-" in case.name else []) for case in CASES]
 
 
 @pytest.mark.parametrize("case", MARKED, ids=lambda case: case.name)
 def test_the_backend_conforms(npu, case):
     result = case.run(create)
-    lacking = any(word in case.name for word in UNSUPPORTED) or {"ragged", "fp8_cache"} & set(case.features)
+    lacking = any(word in case.name for word in UNSUPPORTED) or UNDECLARED & set(case.features)
     lacking = lacking or ("quantized" in case.features and "w8a8" not in case.name)
     expected = Status.UNSUPPORTED if lacking else Status.PASSED
     assert result.status is expected, result.trace or result.detail
     assert npu.ai_cpu_ops == []
 
 
-@pytest.mark.parametrize("case", select(CASES, "w8a8 float16 !real-"), ids=lambda case: case.name)
+@pytest.mark.parametrize("case", select(CASES, "w8a8 float16 !real- !quantized_rows"), ids=lambda case: case.name)
 def test_int8_conforms_where_the_kernels_pass_over_a_nan(npu, case):
     npu.drops_nan = True
     result = case.run(create)

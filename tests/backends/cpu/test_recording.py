@@ -9,6 +9,7 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import hal
+from hal.ops.features import OPS, is_overridden
 from hal_cpu.memory import host_memory
 from hal_cpu.ops import CpuOps
 
@@ -35,7 +36,9 @@ def test_bad_options(options, message):
 
 def test_sanitizing_poisons_and_uses_the_reference_ops(backend):
     sanitizing = hal.load_backend("cpu", sanitize=True)
-    assert (type(sanitizing.ops), type(backend.ops)) == (hal.Ops, CpuOps)
+    assert (type(sanitizing.ops).__bases__, type(backend.ops)) == ((hal.Ops,), CpuOps)
+    own = {name for name in OPS if is_overridden(sanitizing.ops, name)}
+    assert own == {"quantized_bytes", "pack_experts", "quantized_rows"}  # only to declare their features
     assert (sanitizing.capabilities.poison, backend.capabilities.poison) == (True, False)
 
 
