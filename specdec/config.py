@@ -17,8 +17,10 @@ from specdec.errors import SpecdecError
 
 DTYPES = ("auto", "float64", "float32", "bfloat16", "float16")
 GRAPH_MODES = ("auto", "none", "piecewise", "full_decode_only", "full")
-METHODS = ("ngram", "draft_model", "eagle", "eagle3", "mtp")
+METHODS = ("ngram", "draft_model", "eagle", "eagle3", "mtp", "dflash", "dspark", "suffix")
+LOOKUPS = ("ngram", "suffix")  # the methods that have no model
 MAX_DRAFT_TOKENS = 64
+MAX_TREE_NODES = 128
 MAX_TAPS = 64
 MAX_ROPE_THETA = 1e15
 MAX_CONFIG_MIB = 1
@@ -88,11 +90,11 @@ def _method(name: str, value: Any) -> str:
     return "mtp" if checks.text(name, value).lower().endswith("_mtp") else checks.choice(name, value, METHODS)
 
 
-def _draft_tokens(name: str, value: Any) -> int | str:
+def _count_or_auto(name: str, value: Any, most: int) -> int | str:
     if not isinstance(value, str):
-        return checks.integer(name, value, 0, MAX_DRAFT_TOKENS)
+        return checks.integer(name, value, 0, most)
     if value.lower() != "auto":
-        raise checks.refuse(name, f"auto or an unquoted integer from 0 to {MAX_DRAFT_TOKENS}", value)
+        raise checks.refuse(name, f"auto or an unquoted integer from 0 to {most}", value)
     return "auto"
 
 
@@ -129,12 +131,15 @@ class SpeculativeConfig(_Options):
     model: str | None = _option(None, _location)
     revision: str | None = _option(None, _revision)
     quantization: str | None = _option(None, _quantization)
-    num_speculative_tokens: int | str = _option("auto", _draft_tokens)
+    num_speculative_tokens: int | str = _option("auto", partial(_count_or_auto, most=MAX_DRAFT_TOKENS))
     prompt_lookup_min: int | None = _option(None, _between(1, 32))
     prompt_lookup_max: int | None = _option(None, _between(1, 32))
     rope_theta: float | None = _option(None, partial(checks.number, low=1, high=MAX_ROPE_THETA))
     norm_output: bool | None = _option(None, checks.flag)
     feature_layers: tuple[int, ...] | None = _option(None, _layers)
+    tree_nodes: int | str | None = _option(None, partial(_count_or_auto, most=MAX_TREE_NODES))
+    lookup: bool | None = _option(None, checks.flag)
+    share_across_requests: bool | None = _option(None, checks.flag)
 
     def __post_init__(self) -> None:
         if self.revision and not self.checkpoint:
@@ -216,7 +221,7 @@ def _same_drafter(base: dict[str, Any], override: dict[str, Any]) -> bool:
     old, new = (str(each.get("method") or "").lower() for each in (base, override))
     if old and new:
         return old == new
-    return not ((old == "ngram" and override.get("model")) or (new == "ngram" and base.get("model")))
+    return not ((old in LOOKUPS and override.get("model")) or (new in LOOKUPS and base.get("model")))
 
 
 class _ConfigLoader(yaml.SafeLoader):

@@ -5,14 +5,13 @@ import math
 import torch
 from torch import Tensor
 
-from hal import Batch, DeltaRule, Experts, KVCache, Linear, Norm, Ops, SamplingState, StateSpace, supports
+from hal import Batch, DeltaRule, Experts, KVCache, Linear, Norm, SamplingState, StateSpace, supports
 from hal.ops.latent import attention_by_lengths
 from hal.ops.quantized import matrices
 from hal_cpu.kernels.attention import attention
 from hal_cpu.kernels.cache import has_layout, new_cache, rope_cache, untouched_zeros
 from hal_cpu.kernels.experts import CodedExperts, PanelledExperts, experts, pack_experts
 from hal_cpu.kernels.linear import Panels, linear, pack, panel_rows
-from hal_cpu.kernels.lookup import lookup
 from hal_cpu.kernels.norm import rms_norm
 from hal_cpu.kernels.quantized import linear as quantized
 from hal_cpu.kernels.quantized.layout import packed_bytes
@@ -20,10 +19,11 @@ from hal_cpu.kernels.quantized.rows import rows
 from hal_cpu.kernels.sampling import sample
 from hal_cpu.kernels.scalars import DTYPES
 from hal_cpu.kernels.scans import gated_delta, selective_scan
+from hal_cpu.lookup_ops import LookupOps
 from hal_cpu.recording import recordable
 
 
-class CpuOps(Ops):
+class CpuOps(LookupOps):
     @supports("quantized")
     def quantized_bytes(self, layer: Linear | Experts) -> int | None:
         gates = [layer.gated] if isinstance(layer, Linear) else [True, False]
@@ -113,8 +113,3 @@ class CpuOps(Ops):
     ) -> Tensor:
         kernel = sample if logits.dtype in DTYPES else super().sample
         return kernel(logits, state, slots, pending, vocabulary)
-
-    def lookup(
-        self, tokens: Tensor, lengths: Tensor, slots: Tensor, count: int, shortest: int, longest: int
-    ) -> tuple[Tensor, Tensor]:
-        return lookup(tokens, lengths, slots, count, shortest, longest)

@@ -24,7 +24,6 @@ from hal_cuda.kernels import (
     fp8_attention,
     latent,
     linear,
-    lookup,
     ragged,
     ragged_latent,
     rope,
@@ -38,6 +37,7 @@ from hal_cuda.kernels.pieces import Share
 from hal_cuda.kernels.quantized import experts as quantized_experts
 from hal_cuda.kernels.quantized import layout, native
 from hal_cuda.kernels.quantized import linear as quantized_linear
+from hal_cuda.lookup_ops import LookupOps
 from hal_cuda.recurrent_ops import RecurrentOps
 
 
@@ -51,7 +51,7 @@ def has_prompt_kernels(workload: Workload) -> bool:
     )
 
 
-class CudaOps(RecurrentOps):
+class CudaOps(RecurrentOps, LookupOps):
     """The kernels accumulate in float32, so float64 is left to the reference."""
 
     def __init__(self, card: Card) -> None:
@@ -187,11 +187,6 @@ class CudaOps(RecurrentOps):
         if logits.dtype == torch.float64:
             return super().sample(logits, state, slots, pending, vocabulary)
         return sampling.sample(self._card, logits, state, slots, pending, vocabulary)
-
-    def lookup(
-        self, tokens: Tensor, lengths: Tensor, slots: Tensor, count: int, shortest: int, longest: int
-    ) -> tuple[Tensor, Tensor]:
-        return lookup.lookup(self._card, tokens, lengths, slots, count, shortest, longest)
 
     def _layouts(self, layer: Linear | Experts) -> list[layout.Layout]:
         """One for each of its weights, or none if the kernels cannot serve them all."""

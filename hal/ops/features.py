@@ -29,6 +29,11 @@ FEATURES: dict[str, tuple[str, ...]] = {
     "quantized_experts": ("pack_experts", "experts"),
     "quantized_rows": ("quantized_rows",),
     "fp8_cache": ("new_cache", "rope_cache", "attention"),
+    "bidirectional": ("attention",),
+    "tree": ("attention", "sample", "move_entries"),
+    "latent_tree": ("latent_attention",),
+    "candidates": ("top_logits", "sampling_scores", "best_first"),
+    "suffix_lookup": ("suffix_lookup",),
 }
 # These suit some devices and would slow others, so they are granted only where one of their ops declares them.
 OPT_IN = frozenset(
@@ -43,6 +48,9 @@ _LATER_OPS = {
     "expanded_attention": "expanded_attention",
     "quantized_bytes": "quantized",
     "quantized_rows": "quantized_rows",
+    "move_entries": "tree",
+    **dict.fromkeys(FEATURES["candidates"], "candidates"),
+    "suffix_lookup": "suffix_lookup",
 }
 
 # Ops that share a layout of weights or cache, which no other backend's ops can read.

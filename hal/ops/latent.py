@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from hal.ops import ragged
+from hal.ops import masks, ragged
 from hal.ops.arithmetic import SCORES_AT_ONCE, normalise, rotate, wide
 from hal.ops.types import Batch, LatentCache, Norm
 
@@ -27,7 +27,9 @@ def latent_cache(queries: Tensor, rows: Tensor, rotary: Tensor, norm: Norm, cach
     return rotate(queries[..., -turning:], rotary).transpose(0, 1).contiguous()
 
 
-def latent_attention(absorbed: Tensor, turned: Tensor, cache: LatentCache, batch: Batch, scale: float) -> Tensor:
+def latent_attention(
+    absorbed: Tensor, turned: Tensor, cache: LatentCache, batch: Batch, scale: float, tree: Tensor | None = None
+) -> Tensor:
     if batch.spans:
         return ragged.attend(
             lambda one, other, rectangle: latent_attention(one, other, cache, rectangle, scale),
@@ -41,12 +43,11 @@ def latent_attention(absorbed: Tensor, turned: Tensor, cache: LatentCache, batch
     at = torch.arange(capacity, device=device)
     rows = rows.masked_fill((at >= batch.lengths[:, None])[..., None], 0)
     queries = torch.cat([absorbed, turned], 2).unflatten(1, (requests, width))
-    index = batch.lengths[:, None] - width + torch.arange(width, device=device)
     step = max(1, SCORES_AT_ONCE // (requests * heads * capacity))
     parts = []
-    for some, own in zip(queries.split(step, 2), index[..., None].split(step, 1), strict=True):
-        scores = torch.einsum("hbqc,bkc->hbqk", wide(some), rows) * scale
-        weights = scores.masked_fill(at > own, -torch.inf).softmax(-1)
+    for some in (slice(first, first + step) for first in range(0, width, step)):
+        scores = torch.einsum("hbqc,bkc->hbqk", wide(queries[:, :, some]), rows) * scale
+        weights = scores.masked_fill(masks.unseen(batch, some, at, tree=tree), -torch.inf).softmax(-1)
         parts.append(torch.einsum("hbqk,bkc->hbqc", weights, rows[..., :latent]).to(absorbed.dtype))
     return torch.cat(parts, 2).flatten(1, 2).contiguous()
 
@@ -61,7 +62,13 @@ def expanded_attention(
 
 
 def attention_by_lengths(
-    absorbed: Tensor, turned: Tensor, cache: LatentCache, batch: Batch, scale: float, lengths: Sequence[int]
+    absorbed: Tensor,
+    turned: Tensor,
+    cache: LatentCache,
+    batch: Batch,
+    scale: float,
+    lengths: Sequence[int],
+    tree: Tensor | None = None,
 ) -> Tensor:
     """For a backend that knows `lengths` on the host: the same, at their cost and not the whole table's."""
     parts, block_size = [], pages_of(cache)[0].shape[1]
@@ -70,7 +77,8 @@ def attention_by_lengths(
         own = Batch(
             batch.width, batch.block_table[start:stop, :blocks], batch.lengths[start:stop], batch.cache_slots[rows]
         )
-        parts.append(latent_attention(absorbed[:, rows], turned[:, rows], cache, own, scale))
+        mask = None if tree is None else tree[start:stop]
+        parts.append(latent_attention(absorbed[:, rows], turned[:, rows], cache, own, scale, mask))
     return torch.cat(parts, 1)
 
 

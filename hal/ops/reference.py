@@ -1,6 +1,6 @@
 """Every op in readable torch, with static shapes and no host read, so that any device can capture it."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from hal.errors import HalError, unknown
-from hal.ops import experts, latent, quantized, ragged, recurrent, sampling
+from hal.ops import experts, latent, lookup, masks, quantized, ragged, recurrent, sampling, trees
 from hal.ops.arithmetic import SCORES_AT_ONCE, from_cache, normalise, rotate, to_cache, wide
 from hal.ops.types import (
     Batch,
@@ -43,6 +43,11 @@ KERNELS = (
     "expanded_attention",
     "sample",
     "lookup",
+    "suffix_lookup",
+    "top_logits",
+    "sampling_scores",
+    "best_first",
+    "move_entries",
     "conv",
     "selective_scan",
     "gated_delta",
@@ -158,11 +163,24 @@ class Ops:
         return rotate(queries, rotary)
 
     def attention(
-        self, queries: Tensor, cache: KVCache, batch: Batch, scale: float, window: int | None = None
+        self,
+        queries: Tensor,
+        cache: KVCache,
+        batch: Batch,
+        scale: float,
+        window: int | None = None,
+        *,
+        bidirectional: bool = False,
+        tree: Tensor | None = None,
     ) -> Tensor:
         """Causal paged attention, (tokens, heads, head size) -> (tokens, heads * head size).
 
         The token at index i sees keys j with i - window < j <= i. Entries from a request's length on may be NaN.
+
+        A rectangle may have one of the following. With `bidirectional`, a token also sees the call's later tokens, up
+        to j < i + window. `tree` is bool (requests, width, span), where span >= width: of a request's last `span` keys,
+        each token sees those marked, whatever the window. They are itself and some before it. It sees earlier keys as
+        if the marked ones came straight after them.
         """
         if batch.spans:
             return ragged.attend(
@@ -177,15 +195,14 @@ class Ops:
         at = torch.arange(capacity, device=device)
         unseen = at >= batch.lengths[:, None]
         if window is not None:  # The engine points these places at scratch.
-            unseen = unseen | (at <= batch.lengths[:, None] - (width + window))
+            unseen = unseen | (at <= batch.lengths[:, None] - ((width if tree is None else tree.shape[2]) + window))
         values = values.masked_fill(unseen[..., None, None], 0)
         grouped = wide(queries).view(requests, width, kv_heads, -1, size)
-        index = batch.lengths[:, None] - width + torch.arange(width, device=device)
         step = max(1, SCORES_AT_ONCE // (requests * queries.shape[1] * capacity))
         parts = []
-        for some, own in zip(grouped.split(step, 1), index[..., None].split(step, 1), strict=True):
-            hidden = at > own if window is None else (at > own) | (at <= own - window)
-            scores = torch.einsum("bqhgd,bkhd->bhgqk", some, keys) * scale
+        for rows in (slice(first, first + step) for first in range(0, width, step)):
+            hidden = masks.unseen(batch, rows, at, window, bidirectional, tree)
+            scores = torch.einsum("bqhgd,bkhd->bhgqk", grouped[:, rows], keys) * scale
             weights = scores.masked_fill(hidden[:, None, None], -torch.inf).softmax(-1)
             parts.append(torch.einsum("bhgqk,bkhd->bqhgd", weights, values))
         return torch.cat(parts, 1).reshape(requests * width, -1).to(queries.dtype)
@@ -209,14 +226,21 @@ class Ops:
         return latent.latent_cache(queries, rows, rotary, norm, cache, batch)
 
     def latent_attention(
-        self, absorbed: Tensor, turned: Tensor, cache: LatentCache, batch: Batch, scale: float
+        self,
+        absorbed: Tensor,
+        turned: Tensor,
+        cache: LatentCache,
+        batch: Batch,
+        scale: float,
+        *,
+        tree: Tensor | None = None,
     ) -> Tensor:
         """Causal paged attention in which all heads share one cached row a token -> (heads, tokens, latent size).
 
         A query is [`absorbed` ; `turned`], a key is a whole row, and a value is its latent. Heads come first, as the
-        products on either side have them. Rows from a request's length on may be NaN.
+        products on either side have them. Rows from a request's length on may be NaN. `tree` is as for `attention`.
         """
-        return latent.latent_attention(absorbed, turned, cache, batch, scale)
+        return latent.latent_attention(absorbed, turned, cache, batch, scale, tree)
 
     def expanded_attention(
         self,
@@ -318,12 +342,14 @@ class Ops:
         *,
         greedy: bool = False,
         small_top_k: bool = False,
+        tree: Tensor | None = None,
     ) -> Tensor:
         """(requests, rows, columns) -> int64 target token ids (requests, rows), in range even for NaN logits.
 
         `pending` is int64 (requests, p) with p >= rows - 1: uncommitted tokens after each request's history. The
         last row follows all of them, the row before it all but one, and so on. Column c is token `vocabulary[c]`,
-        or token c without one. Of equal scores the first column wins.
+        or token c without one. Of equal scores the first column wins. Given `tree`, bool (requests, rows, p), each row
+        follows the pending tokens that it marks instead.
 
         `greedy` promises that these slots have a temperature of 0, and no penalty, bias or `min_tokens`.
         `small_top_k` promises the same, but allows any temperature beside a `top_k` from 1 to `SMALL_TOP_K`. A kernel
@@ -332,7 +358,47 @@ class Ops:
         if greedy:
             columns = logits.argmax(-1)
             return columns if vocabulary is None else vocabulary[columns]
-        return sampling.sample(logits, state, slots, pending, vocabulary)
+        return sampling.sample(logits, state, slots, pending, vocabulary, tree=tree)
+
+    def top_logits(self, logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        """(rows, columns) -> each row's `count` highest, wide and falling, and their int64 columns.
+
+        A row's columns are distinct and in range, even for NaN. Equal logits may go either way.
+        """
+        values, columns = logits.topk(count)
+        return wide(values), columns
+
+    def sampling_scores(
+        self, logits: Tensor, tokens: Tensor, state: SamplingState, slots: Tensor, ahead: int = 0
+    ) -> Tensor:
+        """What `sample` would rank a few candidates by -> processed logits + temperature * noise, or -inf if dropped.
+
+        `logits` are wide and `tokens` are int64 target ids, both (requests, levels, rows, candidates). Level d is for
+        the token that follows each request's history after `ahead` + d more, which penalties do not count. Filters
+        take a row's candidates for the whole vocabulary.
+        """
+        return sampling.sampling_scores(logits, tokens, state, slots, ahead)
+
+    def best_first(self, tokens: Tensor, logprobs: Tensor, nodes: int) -> tuple[Tensor, Tensor]:
+        """The `nodes` likeliest paths' ends, best first -> their tokens (requests, nodes), and their `tree` mask.
+
+        `tokens` is int64 (requests, levels, candidates), with nodes <= levels * candidates. `logprobs` is wide
+        (requests, levels, parents, candidates): of each candidate after each one of the level before. `parents` is 1
+        where that makes no difference, and the root is parent 0. They are summed in float32, from -1e30 to 0, with NaN
+        as the lowest. Of equal sums, the earlier node's child wins, and then the earlier candidate.
+
+        The mask is bool (requests, 1 + nodes, 1 + nodes), the root first: each row marks itself and its ancestors.
+        """
+        return trees.best_first(tokens, logprobs, nodes)
+
+    def move_entries(self, pages: Sequence[Tensor], sources: Tensor, destinations: Tensor) -> None:
+        """In each of `pages`, copy the entries at the cache slots `sources` to `destinations`.
+
+        Pages are the tensors of any number of caches, each (blocks, block size, ...) with its own shape, type and
+        strides. The slots are int64 (requests, count), and a request's entries may as well be moved all at once as in
+        order: no source is an earlier destination. Requests share only the scratch block, which must just stay finite.
+        """
+        trees.move_entries(pages, sources, destinations)
 
     def lookup(
         self, tokens: Tensor, lengths: Tensor, slots: Tensor, count: int, shortest: int, longest: int
@@ -343,18 +409,18 @@ class Ops:
         Returns the `count` tokens after it, going round again where they reach the end, and how many are drafts:
         `count`, or 0 with no match, when the tokens repeat the last one. Both are int64.
         """
-        history, last = tokens[slots], lengths[slots][:, None] - 1
-        end = torch.arange(tokens.shape[1], device=tokens.device)
-        matching, run = end < last, torch.zeros_like(history)
-        for back in range(longest):
-            wanted = history.gather(1, (last - back).clamp(min=0))
-            matching = matching & (end >= back) & (history[:, (end - back).clamp(min=0)] == wanted)
-            run = run + matching
-        best = (run * len(end) + end).amax(1, keepdim=True)
-        found = best // len(end) >= shortest
-        start = torch.where(found, best % len(end) + 1, last)
-        following = start + torch.arange(count, device=tokens.device) % (last + 1 - start)
-        return history.gather(1, following), found[:, 0] * count
+        return lookup.ngram_lookup(tokens, lengths, slots, count, shortest, longest)
+
+    def suffix_lookup(
+        self, tokens: Tensor, lengths: Tensor, slots: Tensor, count: int, store: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Drafts by a vote among the places where each sequence's end occurs earlier in it, or in `store`.
+
+        The tables are as for `lookup`, and `store` is int32 (size,): other text, with -1 between its pieces. Returns
+        `count` int64 tokens for each request, and the float32 chance that each is accepted with all before it, which is
+        0 where there is no draft. `hal.ops.lookup` defines the vote.
+        """
+        return lookup.suffix_lookup(tokens, lengths, slots, count, store)
 
 
 @contextmanager

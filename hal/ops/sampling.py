@@ -22,29 +22,51 @@ def sample(
     vocabulary: Tensor | None,
     filters: Filters | None = None,
     noise: Noise | None = None,
+    tree: Tensor | None = None,
 ) -> Tensor:
     """A backend may bring its own `filters` and `noise`."""
     _, rows, size = logits.shape
     ids = torch.arange(size, device=logits.device) if vocabulary is None else vocabulary
     ahead, index = positions(rows, state, slots, pending)
-
-    def option(table: Tensor) -> Tensor:
-        return table[slots][:, None, None]
+    if tree is not None:
+        index = index - ahead + tree.sum(2, keepdim=True)
 
     def by_column(table: Tensor) -> Tensor:
         return table[slots][:, None, slice(size) if vocabulary is None else vocabulary]
 
     counts = by_column(state.counts).expand(-1, rows, -1)
     for at in range(pending.shape[1]):
-        counts = counts + ((pending[:, at, None, None] == ids) & (at < ahead))
-    flags, seen = by_column(state.flags).to(torch.int32), counts > 0
+        follows = at < ahead if tree is None else tree[:, :, at, None]
+        counts = counts + ((pending[:, at, None, None] == ids) & follows)
+    scores = _penalised(wide(logits) + by_column(state.bias), counts, by_column(state.flags), index, state, slots)
+    return ids[draw(scores, ids, index, state, slots, filters, noise)]
 
-    scores = wide(logits) + by_column(state.bias)
+
+def sampling_scores(
+    logits: Tensor, tokens: Tensor, state: SamplingState, slots: Tensor, ahead: int, noise: Noise | None = None
+) -> Tensor:
+    shape, ids = logits.shape, tokens.flatten(1, 2)
+    level = torch.arange(shape[1] * shape[2], device=slots.device)[:, None] // shape[2]
+    index = (state.lengths[slots] - state.prompt_lengths[slots])[:, None, None] + (level + ahead)
+    cells = torch.add(ids, slots[:, None, None], alpha=state.bias.shape[1])
+    bias, counts, flags = (table.view(-1)[cells] for table in (state.bias, state.counts, state.flags))
+    scores = _penalised(logits.flatten(1, 2) + bias, counts, flags, index, state, slots)
+    temperature = state.temperature[slots][:, None, None]
+    noisy = _noisy(scores, ids, index, state, slots, None, noise)
+    return torch.where(temperature == 0, scores, noisy * temperature).view(shape)
+
+
+def _penalised(
+    scores: Tensor, counts: Tensor, flags: Tensor, index: Tensor, state: SamplingState, slots: Tensor
+) -> Tensor:
+    def option(table: Tensor) -> Tensor:
+        return table[slots][:, None, None]
+
+    flags, seen = flags.to(torch.int32), counts > 0
     repeated, penalty = seen | (flags & state.IN_PROMPT != 0), option(state.repetition_penalty)
     scores = torch.where(repeated, torch.where(scores > 0, scores / penalty, scores * penalty), scores)
     scores = scores - option(state.frequency_penalty) * counts - option(state.presence_penalty) * seen
-    scores = scores.masked_fill((flags & state.STOPS != 0) & (index < option(state.min_tokens)), -torch.inf)
-    return ids[draw(scores, ids, index, state, slots, filters, noise)]
+    return scores.masked_fill((flags & state.STOPS != 0) & (index < option(state.min_tokens)), -torch.inf)
 
 
 def positions(rows: int, state: SamplingState, slots: Tensor, pending: Tensor) -> tuple[Tensor, Tensor]:
@@ -63,12 +85,24 @@ def draw(
     noise: Noise | None = None,
 ) -> Tensor:
     """Each row's winning column, after temperature, filters and noise. `ids` are the columns' tokens."""
+    return _noisy(scores, ids, index, state, slots, filters, noise).argmax(-1)
+
+
+def _noisy(
+    scores: Tensor,
+    ids: Tensor,
+    index: Tensor,
+    state: SamplingState,
+    slots: Tensor,
+    filters: Filters | None,
+    noise: Noise | None,
+) -> Tensor:
     tables = state.temperature, state.min_p, state.top_k, state.top_p, state.seed_low, state.seed_high
     temperature, min_p, top_k, top_p, seed_low, seed_high = (table[slots][:, None, None] for table in tables)
     greedy = temperature == 0
     scores = (filters or _filter)(scores / temperature.masked_fill(greedy, 1), min_p, top_k, top_p)
     uniform = ((noise or noise_bits)(seed_low, seed_high, index, ids).to(scores.dtype) + 0.5) / 2**23
-    return torch.where(greedy, scores, scores - (-uniform.log()).log()).argmax(-1)
+    return torch.where(greedy, scores, scores - (-uniform.log()).log())
 
 
 def noise_bits(seed_low: Tensor, seed_high: Tensor, index: Tensor, token: Tensor) -> Tensor:

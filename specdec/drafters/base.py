@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 import hal
+from specdec.engine.depth import DEPTHS
 from specdec.engine.executor import CacheNeeds
 from specdec.models.caches import Caches
 from specdec.models.context import BuildContext
@@ -17,14 +18,24 @@ from specdec.state.batch import ForwardBatch
 from specdec.state.running import RunningBatch
 from specdec.state.slots import Slots
 
+CANDIDATES = 16  # for each place, where a tree is to be chosen
+
 
 class Draft(NamedTuple):
     tokens: Tensor  # (requests, depth): ids of the target's vocabulary, valid even past `lengths`
     lengths: Tensor  # (requests,): how many of them are drafts
+    tree: Tensor | None = None  # as `Ops.best_first` gives it, or None for a chain
 
     @classmethod
-    def full(cls, tokens: Tensor) -> "Draft":
-        return cls(tokens, tokens.new_full(tokens.shape[:1], tokens.shape[1]))
+    def full(cls, tokens: Tensor, tree: Tensor | None = None) -> "Draft":
+        return cls(tokens, tokens.new_full(tokens.shape[:1], tokens.shape[1]), tree)
+
+
+class Lattice(NamedTuple):
+    """A few candidates for each of the next places, from which a tree is chosen. `Ops.best_first` gives the shapes."""
+
+    tokens: Tensor
+    logprobs: Tensor
 
 
 class Drafter:
@@ -35,6 +46,7 @@ class Drafter:
     needs = CacheNeeds()
     taps: tuple[int, ...] = ()  # the target's hidden states that `observe` needs
     abstains = False  # it often has no draft, and that says nothing about its wiring
+    branches = False  # it has a `lattice`, and so can draft trees
 
     def bind(self, ops: hal.Ops, slots: Slots) -> None:
         """Called once, before any pass. Tables of the drafter's own, indexed by slot, are made here."""
@@ -43,6 +55,9 @@ class Drafter:
     def admit(self, slot: int) -> None:
         """A request has taken over `slot`, and its tokens are in the tables. Runs outside the graphs."""
         self.caches.reset(slot)
+
+    def release(self, slot: int) -> None:
+        """The request in `slot` has ended its answer, which is still in the tables. Runs outside the graphs."""
 
     def observe(self, batch: ForwardBatch, features: list[Tensor], kept: Tensor, prompt: bool) -> None:
         """Follows every target pass, after its commit: once for the decodes, and once for the `prompt` chunks.
@@ -59,6 +74,22 @@ class Drafter:
     def propose(self, running: RunningBatch, depth: int) -> Draft:
         return Draft(running.slots.new_zeros(len(running.slots), depth), torch.zeros_like(running.slots))
 
+    def lattice(self, running: RunningBatch, height: int, candidates: int) -> Lattice:
+        """At least `candidates` tokens for each of the next `height` places. Build it with `shortlist` and `weigh`."""
+        raise NotImplementedError
+
+    def propose_tree(self, running: RunningBatch, height: int, nodes: int) -> Draft:
+        lattice = self.lattice(running, height, max(CANDIDATES, -(-nodes // height)))
+        return Draft.full(*self.ops.best_first(*lattice, nodes))
+
+    def reach(self, depth: int, tree: bool = False) -> int:
+        """How many cache entries it writes to draft that deep, from that of the token which the target has not read."""
+        return depth
+
+    def passes(self, depth: int) -> int:
+        """How often each of its layers attends in a step that drafts that deep."""
+        return depth + self.caches.recurrent
+
     def reads(self, depth: int) -> Reads:
         """What `observe` and `propose` must read in a decode step that drafts `depth` tokens."""
         return Reads()
@@ -72,6 +103,19 @@ class Drafter:
         sampled = self.slots.sample(self.ops, logits[:, None], running, drafts, vocabulary)
         return torch.cat([drafts, sampled], 1)
 
+    def shortlist(self, logits: Tensor, count: int, vocabulary: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """(rows, columns) -> each row's `count` highest logits, or all if there are fewer, and the target's ids."""
+        values, columns = self.ops.top_logits(logits, min(count, logits.shape[1]))
+        return values, columns if vocabulary is None else vocabulary[columns]
+
+    def weigh(self, logits: Tensor, tokens: Tensor, running: RunningBatch, ahead: int = 0) -> Tensor:
+        """The log of each candidate's chance to be the target's sample, given the noise that the target will use.
+
+        The arguments are as for `Ops.sampling_scores`.
+        """
+        scores = self.ops.sampling_scores(logits, tokens, self.slots.sampling, running.slots, ahead)
+        return scores.log_softmax(-1)
+
 
 @dataclass(frozen=True)
 class DrafterSpec:
@@ -81,3 +125,4 @@ class DrafterSpec:
     depth: int = 0
     build: Callable[[BuildContext, Model], Drafter] = lambda context, target: Drafter()
     adaptive: bool = False  # `depth` is only where the engine's own choice starts
+    depths: tuple[int, ...] = DEPTHS  # what the engine then chooses among, rising
