@@ -25,6 +25,7 @@ class Draft(NamedTuple):
     tokens: Tensor  # (requests, depth): ids of the target's vocabulary, valid even past `lengths`
     lengths: Tensor  # (requests,): how many of them are drafts
     tree: Tensor | None = None  # as `Ops.best_first` gives it, or None for a chain
+    chances: Tensor | None = None  # float32, as a chain's `tokens`: that a draft and all before it are accepted
 
     @classmethod
     def full(cls, tokens: Tensor, tree: Tensor | None = None) -> "Draft":
@@ -47,6 +48,7 @@ class Drafter:
     taps: tuple[int, ...] = ()  # the target's hidden states that `observe` needs
     abstains = False  # it often has no draft, and that says nothing about its wiring
     branches = False  # it has a `lattice`, and so can draft trees
+    wants_chances = False  # set at load, where the worker would verify fewer drafts for low `Draft.chances`
 
     def bind(self, ops: hal.Ops, slots: Slots) -> None:
         """Called once, before any pass. Tables of the drafter's own, indexed by slot, are made here."""

@@ -91,6 +91,7 @@ class Segment(ForwardBatch):
     spans: hal.Spans | None = None
     shifts: Tensor | None = None  # as `owners`, for a vision model: position minus index, past the prompt's images
     images: ImageRows | None = None  # for a vision model's prompts
+    tree: Tensor | None = None  # as `Ops.attention` takes it. `index` then goes by depth, and `paged` by row.
     updates: list[Callable[[Tensor], object]] = field(default_factory=list, init=False)
 
     @property
