@@ -25,7 +25,8 @@ _SLOWEST_CATCH_UP = 64  # times the guess; a slower one was compiling a kernel, 
 class DepthChooser:
     """`floors` maps each depth to the bytes that its step reads."""
 
-    def __init__(self, floors: Mapping[int, float], first: int) -> None:
+    def __init__(self, floors: Mapping[int, float], first: int, trees: Mapping[int, int] | None = None) -> None:
+        self._trees = trees or {}
         self._floors, self._best = floors, first
         self._acceptance, self._costs, self._prober = Acceptance(), StepCosts(floors), Prober(floors)
         self._catch_up_ratios = deque([1.0], maxlen=3)  # what recent catch-ups cost, over `_catch_up_guess`
@@ -51,7 +52,13 @@ class DepthChooser:
         return self._prober.choose(self._best, size, seconds, rates, catch_up)
 
     def observe(
-        self, depth: int, requests: int, accepted: Sequence[int], seconds: float | None, caught_up: int
+        self,
+        depth: int,
+        requests: int,
+        accepted: Sequence[int],
+        seconds: float | None,
+        caught_up: int,
+        planned: int | None = None,
     ) -> None:
         """A finished step. `seconds` is None if it read prompts. The drafter first read `caught_up` tokens."""
         self._acceptance.add(depth, requests, accepted)
