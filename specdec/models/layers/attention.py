@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -89,7 +90,11 @@ class Attention(Mixer):
 
     def _read(self, segment: Segment, queries: Tensor) -> Tensor:
         paged, scale = segment.paged[self.group], self._arch.head_size**-0.5
-        return self._context.ops.attention(queries, self.cache, paged, scale, self._window)
+        return self._context.ops.attention(queries, self.cache, paged, scale, self._window, **self._mask(segment))
+
+    def _mask(self, segment: Segment) -> dict[str, Any]:
+        """The keywords for a mask that is not causal. An older backend knows none of them."""
+        return {} if segment.tree is None else {"tree": segment.tree}
 
 
 class GatedAttention(Attention):
