@@ -5,11 +5,13 @@ for case in select(CASES, "attention float32"):
 """
 
 from hal.conformance import (
+    candidates,
     dense,
     features,
     fp8_cache,
     graphs,
     latent,
+    masked,
     members,
     paged,
     programs,
@@ -19,6 +21,7 @@ from hal.conformance import (
     recurrent,
     routed,
     tokens,
+    trees,
 )
 from hal.conformance.case import Case, Result, Status, select
 
@@ -37,6 +40,9 @@ CASES: tuple[Case, ...] = (
     *ragged_recurrent.CASES,
     *quantized.CASES,
     *fp8_cache.CASES,
+    *masked.CASES,
+    *trees.CASES,
+    *candidates.CASES,
 )
 
 __all__ = ["CASES", "Case", "Result", "Status", "select"]

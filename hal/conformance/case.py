@@ -16,6 +16,7 @@ from hal.ops.features import describe, is_overridden, lacking
 from hal.ops.reference import Ops
 
 REAL = "real-"  # starts the variant of each case at real sizes
+Table = Mapping[str, Mapping[str, object]]  # each variant's name, and the keywords of its check
 
 
 class Status(enum.StrEnum):
@@ -78,7 +79,7 @@ def select(cases: Iterable[Case], words: str) -> list[Case]:
 def variants(
     subject: str,
     check: Callable[..., None],
-    table: Mapping[str, Mapping[str, object]],
+    table: Table,
     each_dtype: bool = False,
     features: tuple[str, ...] = (),
 ) -> list[Case]:
@@ -91,12 +92,22 @@ def variants(
     ]
 
 
-def real_variants(
-    subject: str, check: Callable[..., None], table: Mapping[str, Mapping[str, object]], features: tuple[str, ...] = ()
-) -> list[Case]:
+def real_variants(subject: str, check: Callable[..., None], table: Table, features: tuple[str, ...] = ()) -> list[Case]:
     """Like `variants`, for cases at real sizes. These cost more, so they run in the default dtype and bfloat16 only."""
     return [
         Case(f"{subject}/{REAL}{variant}{suffix}", partial(check, **keywords), dtype, features)
         for variant, keywords in table.items()
         for suffix, dtype in (("", None), ("/bfloat16", torch.bfloat16))
     ]
+
+
+def small_cases(subject: str, check: Callable[..., None], features: str, table: Table, **common: object) -> list[Case]:
+    """`variants` in each dtype that use the `features` named, and share the keywords in `common`."""
+    rows = {name: {**common, **row} for name, row in table.items()}
+    return variants(subject, check, rows, each_dtype=True, features=tuple(features.split()))
+
+
+def real_cases(subject: str, check: Callable[..., None], features: str, table: Table, **common: object) -> list[Case]:
+    """Like `small_cases`, for `real_variants`."""
+    rows = {name: {**common, **row} for name, row in table.items()}
+    return real_variants(subject, check, rows, features=tuple(features.split()))

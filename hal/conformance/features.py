@@ -1,10 +1,9 @@
 """Cases for the op features, small and at real sizes."""
 
-from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from hal.conformance import dense, latent, paged, ragged, recurrent, tokens
-from hal.conformance.case import Case, real_variants, variants
+from hal.conformance.case import Case, Table, real_cases, small_cases, variants
 from hal.conformance.graphs import guarded
 from hal.conformance.paged import GROUPED, edges, past_one_block
 from hal.conformance.ragged import PADDING, Call
@@ -12,19 +11,6 @@ from hal.conformance.real import attention, caches, graphs, layers
 from hal.conformance.real import tokens as real_tokens
 from hal.conformance.real.pages import FAR, Expanded, Grouped, Latent
 from hal.conformance.real.tokens import QWEN, token_edges
-
-Table = Mapping[str, Mapping[str, object]]
-
-
-def _small(subject: str, check: Callable[..., None], features: str, table: Table, **common: object) -> list[Case]:
-    rows = {name: {**common, **row} for name, row in table.items()}
-    return variants(subject, check, rows, each_dtype=True, features=tuple(features.split()))
-
-
-def _real(subject: str, check: Callable[..., None], features: str, table: Table, **common: object) -> list[Case]:
-    rows = {name: {**common, **row} for name, row in table.items()}
-    return real_variants(subject, check, rows, features=tuple(features.split()))
-
 
 _PADDED = {"lengths": edges(3), "width": 3, "padding": 2}
 _DEEPSEEK = {"shape": (4, 512, 64), "block_size": 16}
@@ -51,16 +37,16 @@ def _promises(feature: str) -> list[Case]:
     draft = {"rows": 1, "pending": 2, "size": 3001, "columns": 2003}
     real = {"rows": 2, "size": QWEN, "lead": 6, "leaders": token_edges(QWEN)}
     return [
-        *_small(
+        *small_cases(
             "ops/sample", tokens.sample, feature, {f"{name}-ties": {"tied": True}, f"{name}-draft": draft}, **common
         ),
         *variants("ops/sample", tokens.sample_nan, {f"{name}-nan": common}, features=(feature,)),
-        *_real("ops/sample", real_tokens.sample, feature, {name: real}, **common),
+        *real_cases("ops/sample", real_tokens.sample, feature, {name: real}, **common),
     ]
 
 
 CASES = [
-    *_small(
+    *small_cases(
         "ops/add_rms_norm",
         dense.add_rms_norm,
         "add_rms_norm",
@@ -69,8 +55,8 @@ CASES = [
             "one-row-large-eps": {"tokens": 1, "size": 1152, "scale": 0.03, "eps": 2**-10},
         },
     ),
-    *_real("ops/add_rms_norm", dense.add_rms_norm, "add_rms_norm", {"width": {"tokens": 300, "size": 7168}}),
-    *_small(
+    *real_cases("ops/add_rms_norm", dense.add_rms_norm, "add_rms_norm", {"width": {"tokens": 300, "size": 7168}}),
+    *small_cases(
         "ops/prepare_rope",
         paged.rope_cache,
         "prepared_rope",
@@ -79,24 +65,24 @@ CASES = [
         **_PADDED,
         prepared=True,
     ),
-    *_small(
+    *small_cases(
         "ops/prepare_rope", latent.latent_cache, "prepared_rope", {"latent": _SPLIT["split-padded"]}, prepared=True
     ),
-    *_real(
+    *real_cases(
         "ops/prepare_rope",
         caches.write,
         "prepared_rope",
         {"far-slots": {"layer": Grouped(4, 2, 64, prepared=True), "lengths": [300, 77], "width": 70, "slots": 2 * FAR}},
     ),
-    *_small("ops/latent_cache", latent.latent_cache, "split_latent_cache", _SPLIT, split=True),
-    *_real(
+    *small_cases("ops/latent_cache", latent.latent_cache, "split_latent_cache", _SPLIT, split=True),
+    *real_cases(
         "ops/latent_cache",
         caches.write,
         "split_latent_cache prepared_rope",
         {"split-far-slots": {"lengths": [300, 77], "width": 70, "slots": FAR}},
         layer=Latent(16, split=True, prepared=True),
     ),
-    *_small(
+    *small_cases(
         "ops/latent_attention",
         latent.latent_attention,
         "split_latent_cache",
@@ -107,7 +93,7 @@ CASES = [
         },
         split=True,
     ),
-    *_real(
+    *real_cases(
         "ops/latent_attention",
         attention.attention,
         "split_latent_cache",
@@ -121,14 +107,14 @@ CASES = [
     ),
     *map(
         guarded,
-        _real(
+        real_cases(
             "graphs/lengths",
             graphs.new_lengths,
             "split_latent_cache",
             {"split-latent": {"layer": Latent(16, split=True), "width": 2}},
         ),
     ),
-    *_small(
+    *small_cases(
         "ops/gated_delta",
         recurrent.passes,
         "delta_state",
@@ -136,7 +122,7 @@ CASES = [
         **_DELTA,
         own_state=True,
     ),
-    *_real(
+    *real_cases(
         "ops/gated_delta",
         recurrent.passes,
         "delta_state",
@@ -149,10 +135,12 @@ CASES = [
         own_state=True,
     ),
     *(case for feature in _PROMISES for case in _promises(feature)),
-    *_small("ops/rope_cache", ragged.write, "ragged", _RAGGED, layer=_GROUPED),
-    *_small("ops/latent_cache", ragged.write, "ragged", _RAGGED, layer=_LATENT),
-    *_small("ops/prepare_rope", ragged.write, "ragged prepared_rope", _RAGGED, layer=Grouped(4, 2, 64, prepared=True)),
-    *_small(
+    *small_cases("ops/rope_cache", ragged.write, "ragged", _RAGGED, layer=_GROUPED),
+    *small_cases("ops/latent_cache", ragged.write, "ragged", _RAGGED, layer=_LATENT),
+    *small_cases(
+        "ops/prepare_rope", ragged.write, "ragged prepared_rope", _RAGGED, layer=Grouped(4, 2, 64, prepared=True)
+    ),
+    *small_cases(
         "ops/attention",
         ragged.attention,
         "ragged",
@@ -163,7 +151,7 @@ CASES = [
         },
         layer=_GROUPED,
     ),
-    *_real(
+    *real_cases(
         "ops/attention",
         ragged.attention,
         "ragged",
@@ -174,27 +162,27 @@ CASES = [
         },
         layer=_GROUPED,
     ),
-    *_small("ops/latent_attention", ragged.attention, "ragged", _RAGGED, layer=_LATENT),
-    *_real(
+    *small_cases("ops/latent_attention", ragged.attention, "ragged", _RAGGED, layer=_LATENT),
+    *real_cases(
         "ops/latent_attention",
         ragged.attention,
         "ragged",
         {"ragged-chunks": {"call": Call([(9, 2100), (1, 1025)], (3, 2)), "layer": Latent(16)}},
     ),
-    *_small(
+    *small_cases(
         "ops/expanded_attention",
         attention.attention,
         "expanded_attention",
         {"prompt": {"lengths": [37], "width": 37}, "chunks": {"lengths": [19, 70, 33], "width": 19}},
         layer=_EXPANDED,
     ),
-    *_small(
+    *small_cases(
         "ops/expanded_attention",
         attention.attention,
         "expanded_attention split_latent_cache",
         {"split": {"layer": replace(_EXPANDED, split=True), "lengths": [19, 70], "width": 19}},
     ),
-    *_real(
+    *real_cases(
         "ops/expanded_attention",
         attention.attention,
         "expanded_attention",
@@ -203,8 +191,8 @@ CASES = [
             "128-heads": {"layer": Expanded(128), "lengths": [140], "width": 3},
         },
     ),
-    *_small("ops/expanded_attention", ragged.attention, "expanded_attention ragged", _RAGGED, layer=_EXPANDED),
-    *_real(
+    *small_cases("ops/expanded_attention", ragged.attention, "expanded_attention ragged", _RAGGED, layer=_EXPANDED),
+    *real_cases(
         "ops/expanded_attention",
         ragged.attention,
         "expanded_attention ragged",

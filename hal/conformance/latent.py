@@ -8,6 +8,7 @@ from torch import Tensor
 
 from hal.conformance.case import variants
 from hal.conformance.dense import random_norm
+from hal.conformance.masks import CAUSAL, Mask
 from hal.conformance.paged import (
     LONGEST,
     Lengths,
@@ -99,6 +100,7 @@ def latent_attention(
     padding: int = 0,
     shared: bool = False,
     split: bool = False,
+    mask: Mask = CAUSAL,
 ) -> None:
     heads, latent, turning = shape
     contents, cache, batch = _scene(rig, shape, block_size, lengths, width, padding, split, shared)
@@ -106,8 +108,11 @@ def latent_attention(
     queries = rig.randn(heads, tokens, latent), rig.randn(heads, tokens, turning, scale=(latent / turning) ** 0.5)
     scale = torch.tensor(1.2 * latent**-0.5).item()  # exact in float32, as kernels may take it
 
-    actual = rig.result(rig.ops.latent_attention(*rig.input(queries), cache, rig.input(batch), scale))
-    expected = REFERENCE.latent_attention(*widened((*queries, contents)), batch, scale)
+    seen = mask.draw(rig, len(batch.lengths), width)
+    actual = rig.result(
+        rig.ops.latent_attention(*rig.input(queries), cache, rig.input(batch), scale, **rig.input(seen))
+    )
+    expected = REFERENCE.latent_attention(*widened((*queries, contents)), batch, scale, **seen)
     require(actual.shape == expected.shape, f"The output has shape {tuple(actual.shape)}, not {tuple(expected.shape)}.")
     for request, length in enumerate(batch.host_lengths()[: real // width]):
         rows = slice(request * width, (request + 1) * width)

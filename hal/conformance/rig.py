@@ -46,6 +46,8 @@ def mapped(convert: Callable[[Tensor], Tensor], value: Any) -> Any:
         return convert(value)
     if isinstance(value, tuple):
         return tuple(mapped(convert, item) for item in value)
+    if isinstance(value, dict):
+        return {name: mapped(convert, item) for name, item in value.items()}
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         names = [field.name for field in dataclasses.fields(value) if field.init]
         names = [name for name in names if not (isinstance(value, Batch) and name == "mirror")]

@@ -1,15 +1,18 @@
 """`attention` and `latent_attention` over long contexts, far blocks, full batches and real heads."""
 
 from hal.conformance.case import real_variants
+from hal.conformance.masks import CAUSAL, Mask
 from hal.conformance.real.needles import Scene
 from hal.conformance.real.pages import FAR, Grouped, Latent, Layer, Pages
 from hal.conformance.rig import Rig
 
 
-def attention(rig: Rig, layer: Layer, lengths: list[int], width: int, **cache: int) -> None:
+def attention(rig: Rig, layer: Layer, lengths: list[int], width: int, mask: Mask = CAUSAL, **cache: int) -> None:
     pages = Pages(rig, layer, lengths, **cache)
-    scene = Scene(rig, layer, pages, lengths, width)
-    output = layer.attend(rig.ops, rig.input(scene.queries), pages.cache, rig.input(scene.batch))
+    scene = Scene(rig, layer, pages, lengths, width, mask)
+    output = layer.attend(
+        rig.ops, rig.input(scene.queries), pages.cache, rig.input(scene.batch), **rig.input(scene.seen)
+    )
     scene.check("The output", rig.result(output))
 
 

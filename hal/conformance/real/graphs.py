@@ -6,6 +6,7 @@ from functools import partial
 from hal.conformance.case import real_variants
 from hal.conformance.decoder import Step
 from hal.conformance.graphs import DRAFT, TARGET, capture, guarded, replays, rewrite
+from hal.conformance.masks import CAUSAL, Mask
 from hal.conformance.paged import batch_of
 from hal.conformance.real.needles import Scene
 from hal.conformance.real.pages import Grouped, Latent, Layer, Pages
@@ -16,17 +17,18 @@ from hal.conformance.tokens import random_draw
 _LENGTHS = [[1023, 9], [1025, 1024], [2047, 2049], [40, 4200], [5, 300]]
 
 
-def new_lengths(rig: Rig, layer: Layer, width: int) -> None:
+def new_lengths(rig: Rig, layer: Layer, width: int, mask: Mask = CAUSAL) -> None:
     """Attention is captured on padding, as an engine does it, and must then see every needle at any length."""
     pages = Pages(rig, layer, [max(column) for column in zip(*_LENGTHS, strict=True)], graphs=1)
+    shortest, seen = max(width, mask.span), rig.put(mask.draw(rig, 2, width))
     queries = rig.put(layer.laid_out(rig.randn(2 * width, layer.heads, layer.size)))
-    padding = batch_of([[], []], [width, width], width, pages.block_size, pages.columns)
+    padding = batch_of([[], []], [shortest] * 2, width, pages.block_size, pages.columns)
     mirror = padding.lengths.clone()
     batch = replace(rig.put(padding), mirror=mirror)
-    graph = capture(rig, partial(layer.attend, rig.ops, queries, pages.cache, batch))
+    graph = capture(rig, partial(layer.attend, rig.ops, queries, pages.cache, batch, **seen))
     for lengths in _LENGTHS:
-        scene = Scene(rig, layer, pages, lengths, width)
-        rewrite((queries, batch), rig.put((scene.queries, scene.batch)))
+        scene = Scene(rig, layer, pages, [max(length, shortest) for length in lengths], width, mask)
+        rewrite((queries, batch, seen), rig.put((scene.queries, scene.batch, scene.seen)))
         mirror.copy_(scene.batch.lengths)
         scene.check("The replay's output", rig.get(graph.replay()))
 

@@ -68,8 +68,8 @@ class Grouped:
         """(tokens, heads, size) as `attend` takes it."""
         return (queries,)
 
-    def attend(self, ops: Ops, queries: tuple[Tensor, ...], cache: KVCache, batch: Batch) -> Tensor:
-        return ops.attention(queries[0], cache, batch, _scale(self.size), self.window)
+    def attend(self, ops: Ops, queries: tuple[Tensor, ...], cache: KVCache, batch: Batch, **mask: Any) -> Tensor:
+        return ops.attention(queries[0], cache, batch, _scale(self.size), self.window, **mask)
 
     def by_token(self, output: Tensor) -> Tensor:
         return output
@@ -125,8 +125,8 @@ class Latent:
     def laid_out(self, queries: Tensor) -> tuple[Tensor, ...]:
         return tuple(part.contiguous() for part in queries.transpose(0, 1).split([self.latent, self.turning], 2))
 
-    def attend(self, ops: Ops, queries: tuple[Tensor, ...], cache: LatentCache, batch: Batch) -> Tensor:
-        return ops.latent_attention(queries[0], queries[1], cache, batch, _scale(self.size))
+    def attend(self, ops: Ops, queries: tuple[Tensor, ...], cache: LatentCache, batch: Batch, **mask: Any) -> Tensor:
+        return ops.latent_attention(queries[0], queries[1], cache, batch, _scale(self.size), **mask)
 
     def by_token(self, output: Tensor) -> Tensor:
         return output.transpose(0, 1)
@@ -146,9 +146,9 @@ class Expanded(Latent):
         parts = torch.cat([own, -turned], 2), turned.transpose(0, 1), *weights
         return tuple(part.to(queries.dtype).contiguous() for part in parts)
 
-    def attend(self, ops: Ops, queries: tuple[Tensor, ...], cache: LatentCache, batch: Batch) -> Tensor:
+    def attend(self, ops: Ops, queries: tuple[Tensor, ...], cache: LatentCache, batch: Batch, **mask: Any) -> Tensor:
         own, turned, keys, values = queries
-        return ops.expanded_attention(own, turned, keys, values, cache, batch, _scale(self.size))
+        return ops.expanded_attention(own, turned, keys, values, cache, batch, _scale(self.size), **mask)
 
     def by_token(self, output: Tensor) -> Tensor:
         return output

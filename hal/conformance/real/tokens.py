@@ -21,20 +21,21 @@ def sample(rig: Rig, options: Options, promise: str | None = None, **sizes: Any)
     check_tokens("The choice of tokens", draw, actual)
 
 
-def check_tokens(what: str, draw: Draw, actual: Tensor) -> None:
+def check_tokens(what: str, draw: Draw, actual: Tensor, tree: Tensor | None = None) -> None:
     """Each token is the reference's, or would be if the numbers were off by no more than the slack."""
     require(actual.shape == draw.logits.shape[:2], f"{what} has shape {tuple(actual.shape)}.")
     for at, tokens in enumerate(actual):
         rows = slice(at, at + 1)
         own = draw._replace(logits=widened(draw.logits[rows]), slots=draw.slots[rows], pending=draw.pending[rows])
-        expected = REFERENCE.sample(*own)[0]
+        mask = None if tree is None else tree[rows]
+        expected = REFERENCE.sample(*own, tree=mask)[0]
         require(
-            torch.equal(tokens, expected) or _within_slack(own, tokens, expected),
+            torch.equal(tokens, expected) or _within_slack(own, mask, tokens, expected),
             f"{what} for request {at}, in slot {int(own.slots)}, is {tokens.tolist()}, not {expected.tolist()}.",
         )
 
 
-def _within_slack(draw: Draw, tokens: Tensor, expected: Tensor) -> bool:
+def _within_slack(draw: Draw, tree: Tensor | None, tokens: Tensor, expected: Tensor) -> bool:
     """Whether each row of one request gives its token when near-ties, and the edge of top-p, go the token's way."""
     if not draw.state.temperature[draw.slots] and not _changes_scores(draw):
         return False  # Nothing was rounded, so the first of equal logits must win.
@@ -43,7 +44,7 @@ def _within_slack(draw: Draw, tokens: Tensor, expected: Tensor) -> bool:
     right, top_p = tokens == expected, draw.state.top_p
     for change in (0, -MASS_SLACK, MASS_SLACK):
         state = replace(draw.state, top_p=torch.where(top_p < 1, top_p + change, top_p))
-        right |= REFERENCE.sample(*draw._replace(logits=favoured, state=state))[0] == tokens
+        right |= REFERENCE.sample(*draw._replace(logits=favoured, state=state), tree=tree)[0] == tokens
     return bool(right.all())
 
 
