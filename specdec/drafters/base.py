@@ -48,6 +48,8 @@ class Drafter:
     taps: tuple[int, ...] = ()  # the target's hidden states that `observe` needs
     abstains = False  # it often has no draft, and that says nothing about its wiring
     branches = False  # it has a `lattice`, and so can draft trees
+    has_shortcut = False  # see `shortcut`
+    caches_drafts = False  # its cache keeps the entries of accepted drafts, so others' must be `RunningBatch.forced`
     wants_chances = False  # set at load, where the worker would verify fewer drafts for low `Draft.chances`
 
     def bind(self, ops: hal.Ops, slots: Slots) -> None:
@@ -76,13 +78,20 @@ class Drafter:
     def propose(self, running: RunningBatch, depth: int) -> Draft:
         return Draft(running.slots.new_zeros(len(running.slots), depth), torch.zeros_like(running.slots))
 
+    def shortcut(self, running: RunningBatch, depth: int) -> Draft:
+        """Cheap drafts for some requests. Where every request has one, `propose` may be left out."""
+        raise NotImplementedError
+
     def lattice(self, running: RunningBatch, height: int, candidates: int) -> Lattice:
         """At least `candidates` tokens for each of the next `height` places. Build it with `shortlist` and `weigh`."""
         raise NotImplementedError
 
     def propose_tree(self, running: RunningBatch, height: int, nodes: int) -> Draft:
-        lattice = self.lattice(running, height, max(CANDIDATES, -(-nodes // height)))
-        return Draft.full(*self.ops.best_first(*lattice, nodes))
+        return self.grow(self.lattice(running, height, candidates_for(height, nodes)), nodes)
+
+    def grow(self, lattice: Lattice, nodes: int) -> Draft:
+        """The likeliest tree. It has fewer nodes only for a tiny vocabulary."""
+        return Draft.full(*self.ops.best_first(*lattice, min(nodes, lattice.tokens[0].numel())))
 
     def reach(self, depth: int, tree: bool = False) -> int:
         """How many cache entries it writes to draft that deep, from that of the token which the target has not read."""
@@ -103,6 +112,9 @@ class Drafter:
     def extend(self, drafts: Tensor, logits: Tensor, running: RunningBatch, vocabulary: Tensor | None = None) -> Tensor:
         """`drafts` and one more, sampled with the options and the noise that the target will use at that place."""
         sampled = self.slots.sample(self.ops, logits[:, None], running, drafts, vocabulary)
+        if running.forced is not None:
+            forced = running.forced[:, drafts.shape[1], None]
+            sampled = torch.where(forced < 0, sampled, forced)
         return torch.cat([drafts, sampled], 1)
 
     def shortlist(self, logits: Tensor, count: int, vocabulary: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -118,6 +130,16 @@ class Drafter:
         scores = self.ops.sampling_scores(logits, tokens, self.slots.sampling, running.slots, ahead)
         return scores.log_softmax(-1)
 
+    def with_chances(self, draft: Draft, logits: Tensor, running: RunningBatch, vocabulary: Tensor | None) -> Draft:
+        """A chain, with chances by how far each draft leads in its `logits`, which are (requests, depth, columns)."""
+        candidates = self.shortlist(logits.flatten(0, 1), CANDIDATES, vocabulary)
+        values, tokens = (each.view(*logits.shape[:2], 1, -1) for each in candidates)
+        return draft._replace(chances=self.weigh(values, tokens, running).amax((2, 3)).cumsum(1).exp().float())
+
+
+def candidates_for(height: int, nodes: int) -> int:
+    return max(CANDIDATES, -(-nodes // height))
+
 
 @dataclass(frozen=True)
 class DrafterSpec:
@@ -128,3 +150,5 @@ class DrafterSpec:
     build: Callable[[BuildContext, Model], Drafter] = lambda context, target: Drafter()
     adaptive: bool = False  # `depth` is only where the engine's own choice starts
     depths: tuple[int, ...] = DEPTHS  # what the engine then chooses among, rising
+    tree_nodes: int | str = 0  # or "auto"
+    asks_for_tree: bool = False  # `tree_nodes` is the user's own

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import hal
-from specdec.drafters.base import Draft, Drafter
+from specdec.drafters.base import Draft, Drafter, Lattice, candidates_for
 from specdec.engine.executor import CacheNeeds, CatchUp
 from specdec.models.caches import Caches
 from specdec.models.layers.layer import Layer
@@ -23,6 +23,7 @@ from specdec.state.running import RunningBatch
 from specdec.state.slots import Slots
 
 _STREAM_COPIES = 8  # a model's, and the two inputs that a head joins
+_WIDEST_BEAM = 8  # the most nodes of one level of a tree that get children
 
 
 class Head(ABC):
@@ -56,6 +57,7 @@ class Chain(Drafter):
     """Cache rows written from the head's own states are guesses: `observe` rewrites them, even for accepted drafts."""
 
     needs = CacheNeeds(lookahead=1, catch_up=CatchUp.LAST_TOKEN)
+    branches = True
 
     def __init__(self, head: Head) -> None:
         self._head = head
@@ -88,12 +90,47 @@ class Chain(Drafter):
         head = self._head
         logits, hidden = head.predict(self._states[running.slots])
         drafts = self.extend(running.slots.new_empty(len(running.slots), 0), logits, running, head.vocabulary)
+        steps = [logits]
         for step in range(depth - 1):
             logits, hidden = head.predict(
                 self._advance(head.embedding[drafts[:, -1]], hidden, running.rectangle(step, 1))
             )
             drafts = self.extend(drafts, logits, running, head.vocabulary)
+            steps += [logits] * self.wants_chances
+        if self.wants_chances:
+            return self.with_chances(Draft.full(drafts), torch.stack(steps, 1), running, head.vocabulary)
         return Draft.full(drafts)
+
+    def propose_tree(self, running: RunningBatch, height: int, nodes: int) -> Draft:
+        beam = min(_WIDEST_BEAM, -(-nodes // 4))
+        return self.grow(self._search(running, height, candidates_for(height, nodes), beam), nodes)
+
+    def reach(self, depth: int, tree: bool = False) -> int:
+        return _WIDEST_BEAM * (depth - 1) if tree else depth
+
+    def _search(self, running: RunningBatch, height: int, count: int, beam: int) -> Lattice:
+        """A beam search. Each level keeps its `count` likeliest paths, and the head reads the first `beam` of them."""
+        head, requests = self._head, len(running.slots)
+        request = torch.arange(requests, device=running.slots.device)[:, None]
+        logits, hidden = head.predict(self._states[running.slots])
+        count, beam = min(count, logits.shape[1]), min(beam, logits.shape[1])
+        itself = torch.eye(beam, dtype=torch.bool, device=request.device).expand(requests, -1, -1)
+        mask, totals, levels = itself[:, :1, :0], None, []
+        for level in range(height):
+            values, ids = (x.view(requests, 1, -1, count) for x in self.shortlist(logits, count, head.vocabulary))
+            logprobs = self.weigh(values, ids, running, level)[:, 0]
+            totals, best = (logprobs if totals is None else logprobs + totals[:, :beam, None]).flatten(1).topk(count)
+            parents, tokens = best // count, ids.flatten(1).gather(1, best)
+            levels.append((tokens, parents, logprobs.flatten(1).gather(1, best)))
+            if level + 1 < height:
+                rows = request, parents[:, :beam]
+                mask = torch.cat([mask[rows], itself], 2)
+                hidden = hidden.unflatten(0, (requests, -1))[rows].flatten(0, 1)
+                embedded = head.embedding[tokens[:, :beam].flatten()]
+                logits, hidden = head.predict(self._advance(embedded, hidden, running.tree(mask)))
+        tokens, parents, logprobs = (torch.stack(each, 1) for each in zip(*levels, strict=True))
+        is_child = parents[:, :, None] == torch.arange(count, device=request.device)[:, None]
+        return Lattice(tokens, torch.where(is_child, logprobs[:, :, None], -torch.inf))
 
     def _following(self, batch: ForwardBatch) -> Tensor:
         embedded = self._head.embedding[self.slots.tokens_of(batch, 1)]

@@ -23,6 +23,7 @@ MAX_VOCABULARY_PADDING = 256
 
 class DraftModel(Drafter):
     needs = CacheNeeds(lag=1, catch_up=CatchUp.SKIPPED_TOKENS)
+    caches_drafts = True
 
     def __init__(self, model: Model, target_vocabulary: int) -> None:
         self._model = model
@@ -70,6 +71,7 @@ class RecurrentDraftModel(DraftModel):
     """Its own state follows committed tokens only. It drafts on a copy, in the second half of each state table."""
 
     needs = CacheNeeds(catch_up=CatchUp.SKIPPED_TOKENS)
+    caches_drafts = False
 
     def __init__(self, model: Model, target_vocabulary: int) -> None:
         super().__init__(model, target_vocabulary)

@@ -4,10 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
-from specdec.config import SpeculativeConfig
-from specdec.drafters import draft_model, eagle, mtp, ngram
+from specdec.config import LOOKUPS, SpeculativeConfig
+from specdec.drafters import block, draft_model, eagle, mtp, ngram, suffix
 from specdec.drafters.base import DrafterSpec
 from specdec.drafters.choice import Choice
+from specdec.drafters.with_lookup import with_lookup
 from specdec.errors import SpecdecError
 from specdec.models.source import ModelSource
 
@@ -18,14 +19,17 @@ class Method:
     keys: tuple[str, ...] = ()  # of `speculative_config`, beyond those that every method takes
 
 
+_NEURAL = "quantization", "lookup", "share_across_requests"
+_HEAD = *_NEURAL, "tree_nodes"
 METHODS = {
     "ngram": Method(ngram.drafter_spec, ("prompt_lookup_min", "prompt_lookup_max")),
-    "draft_model": Method(draft_model.drafter_spec, ("quantization",)),
-    "eagle": Method(partial(eagle.drafter_spec, "eagle"), ("quantization", "rope_theta")),
-    "eagle3": Method(
-        partial(eagle.drafter_spec, "eagle3"), ("quantization", "rope_theta", "norm_output", "feature_layers")
-    ),
-    "mtp": Method(mtp.drafter_spec, ("quantization",)),
+    "suffix": Method(suffix.drafter_spec, ("share_across_requests",)),
+    "draft_model": Method(draft_model.drafter_spec, _NEURAL),
+    "eagle": Method(partial(eagle.drafter_spec, "eagle"), (*_HEAD, "rope_theta")),
+    "eagle3": Method(partial(eagle.drafter_spec, "eagle3"), (*_HEAD, "rope_theta", "norm_output", "feature_layers")),
+    "mtp": Method(mtp.drafter_spec, _HEAD),
+    "dflash": Method(partial(block.drafter_spec, "dflash"), (*_HEAD, "rope_theta", "feature_layers")),
+    "dspark": Method(partial(block.drafter_spec, "dspark"), (*_HEAD, "rope_theta", "feature_layers")),
 }
 
 
@@ -38,15 +42,20 @@ def select_drafter(config: SpeculativeConfig | None, target: ModelSource) -> Dra
     name = _method(choice)
     _check_keys(config, name)
     spec, depth = METHODS[name].spec(choice), config.num_speculative_tokens
-    if not isinstance(depth, int):
-        return replace(spec, adaptive=True)
-    return replace(spec, depth=depth) if depth else DrafterSpec()
+    if not depth:
+        return DrafterSpec()
+    spec = replace(spec, depth=depth) if isinstance(depth, int) else replace(spec, adaptive=True)
+    if config.tree_nodes is not None:
+        spec = replace(spec, tree_nodes=config.tree_nodes, asks_for_tree=True)
+    elif spec.adaptive and "tree_nodes" in METHODS[name].keys:
+        spec = replace(spec, tree_nodes="auto")
+    return with_lookup(spec, bool(config.share_across_requests)) if config.lookup else spec
 
 
 def _method(choice: Choice) -> str:
     """The one named, or else the one that the checkpoints call for."""
     named = choice.config.method
-    if named in ("ngram", "mtp"):  # these have no checkpoint of their own kind
+    if named and named in (*LOOKUPS, "mtp"):  # these have no checkpoint of their own kind
         return named
     if not named and not choice.other_model and mtp.has_head(choice.target):
         return "mtp"
@@ -64,3 +73,5 @@ def _check_keys(config: SpeculativeConfig, name: str) -> None:
         takers = [other for other, method in METHODS.items() if key in method.keys]
         if value is not None and takers and name not in takers:
             raise SpecdecError(f"speculative_config: {key} is for the {' or '.join(takers)} method, not for {name}.")
+    if config.share_across_requests and name != "suffix" and not config.lookup:
+        raise SpecdecError("speculative_config: share_across_requests needs `lookup: true` or `method: suffix`.")

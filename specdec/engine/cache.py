@@ -35,7 +35,7 @@ class CacheManager:
         # How far before the target's next token a drafter's pass can start.
         self._reread = max(self._needs.lag, int(self._needs.catch_up is CatchUp.LAST_TOKEN))
         # The blocks that a decode step can span, in each group with a window.
-        step = self._reread + max(spec.depths)
+        step = self._reread + max(each.reach or depth for depth, each in spec.depths.items())
         self._spans = {group: self._blocks_for(window + step) + 1 for group, window in self.windows.items()}
 
     @property

@@ -37,8 +37,10 @@ class Engine:
 
     def __init__(self, executor: Executor) -> None:
         self.executor, self.spec = executor, executor.spec
-        floors, most = {depth: each.weight_bytes for depth, each in self.spec.depths.items()}, max(self.spec.depths)
-        self._chooser, self._last_done = DepthChooser(floors, self.spec.first_depth), 0.0
+        depths, most = self.spec.depths, max(map(self.spec.height, self.spec.depths))
+        floors = {depth: each.weight_bytes for depth, each in depths.items()}
+        self._trees = {depth: each.tree_height for depth, each in depths.items() if each.tree_height}
+        self._chooser, self._last_done = DepthChooser(floors, self.spec.first_depth, self._trees), 0.0
         self._pacer = Pacer(self.spec.token_budget, retimes=len(floors) > 1)
         self._counters = Counters(drafted_per_position=[0] * most, accepted_per_position=[0] * most)
         self._watch_acceptance = most > 0 and self.spec.expects_acceptance
@@ -88,12 +90,13 @@ class Engine:
     def stats(self) -> dict[str, Any]:
         with self._lock:
             self._check_open()
-            spec = self.spec
+            spec, height = self.spec, max(map(self.spec.height, self.spec.depths))
             return {
                 "backend": spec.backend,
                 "dtype": spec.dtype,
                 "drafter": spec.drafter,
-                "num_speculative_tokens": "auto" if len(spec.depths) > 1 else max(spec.depths),
+                "num_speculative_tokens": "auto" if 0 in spec.depths and height else height,
+                "tree_nodes": "auto" if self._trees and len(spec.depths) > 1 else max(self._trees, default=0),
                 "max_model_len": spec.max_model_len,
                 "max_num_seqs": spec.max_num_seqs,
                 **asdict(self._counters),
@@ -144,7 +147,9 @@ class Engine:
         if plan.decode_slots and len(self.spec.depths) > 1:
             accepted = [count - 1 for slot in plan.decode_slots if (count := len(result.slots[slot].tokens))]
             caught_up = sum(chunk.count for chunk in plan.catch_ups)
-            self._chooser.observe(result.depth, len(plan.decode_slots), accepted, seconds, caught_up)
+            self._chooser.observe(
+                result.depth, len(plan.decode_slots), accepted, seconds, caught_up, planned=plan.depth
+            )
         for each in step.schedule.scheduled:
             if each.request.placement is each.placement:  # else it ended or was preempted meanwhile
                 self._deliver(each, result.slots[each.placement.slot], plan.depth)
@@ -167,10 +172,12 @@ class Engine:
         if scheduled.decoding and added:
             request.decode_steps += 1
             if result.drafted:
-                drafted = min(result.drafted, request.limit - before - 1)  # drafts past the limit never had a chance
+                # Drafts past the limit never had a chance.
+                places = min(result.drafted, self.spec.height(depth), request.limit - before - 1)
+                drafted = result.drafted if places and depth in self._trees else places
                 request.drafted += drafted
                 request.accepted += added - 1
-                self._counters.count_draft(drafted, added - 1)
+                self._counters.count_draft(drafted, places, added - 1)
         if result.non_finite:
             self._distrust(scheduled)
         else:

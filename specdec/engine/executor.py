@@ -41,6 +41,8 @@ class Depth:
     graphed_requests: int  # the largest batch that has a graph
     mixes: bool = True  # a step that also reads prompts loses no graph by it
     mixed_sizes: tuple[int, ...] = ()  # the tokens that such a step is padded to, rising
+    tree_height: int = 0  # if the drafts are a tree's nodes, the most of them on one path
+    reach: int = 0  # if a step writes more entries past a request's tokens than it can accept drafts, how many
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,6 +67,10 @@ class WorkerSpec:
     expects_acceptance: bool  # if hardly a draft is accepted, something is wrong
     depths: Mapping[int, Depth]
     first_depth: int
+
+    def height(self, depth: int) -> int:
+        """The most drafts that a step at `depth` can accept."""
+        return self.depths[depth].tree_height or depth
 
     def depths_for(self, requests: int, mixed: bool = False) -> list[int]:
         """Those that fit the token budget at this batch size and, if any has a graph for it, have one."""

@@ -35,8 +35,9 @@ class Chunk:
 class StepPlan:
     """It states each request's phase, so nothing infers that from a shape. The parts run in the order given here."""
 
-    depth: int  # tokens drafted for each decoding request
+    depth: int  # tokens drafted for each decoding request: a chain, or the nodes of a tree
     wiped_blocks: list[int] = field(default_factory=list)  # to fill with zeros
+    releases: list[int] = field(default_factory=list)  # slots whose requests have ended their answers
     admissions: list[Admission] = field(default_factory=list)
     restores: list[tuple[int, int]] = field(default_factory=list)  # slot, and the snapshot of state that it starts from
     new_blocks: list[tuple[int, int, int, int]] = field(default_factory=list)  # cache group, slot, place, block
@@ -68,5 +69,5 @@ class SlotResult:
 @dataclass(frozen=True)
 class StepResult:
     slots: dict[int, SlotResult]  # for each decode and each prefill of the plan
-    depth: int = 0  # as verified: 0 where the drafter turned out to have no draft at all
+    depth: int = 0  # as verified: less than planned where the later drafts were not worth it
     captured: bool = False  # a graph had to be captured first, so the step's time is not typical

@@ -46,6 +46,7 @@ class Scheduler:
         self.waiting: OrderedDict[Request, None] = OrderedDict()
         self.running: dict[Request, Placement] = {}  # oldest first
         self._slots = list(range(spec.max_num_seqs, 0, -1))
+        self._ended: list[int] = []  # slots that no plan has released yet
         self._catches_up = self._needs.catch_up is not CatchUp.NOTHING
         self._skips = self._needs.catch_up is CatchUp.SKIPPED_TOKENS
         self._block_size, self._depths = spec.block_size, spec.depths
@@ -104,7 +105,7 @@ class Scheduler:
         if self.cache.windows:
             for placement in self.running.values():
                 self.cache.slide(placement)
-        reading, decoding = [], []
+        reading, decoding, reach = [], [], self._depths[depth].reach
         for request, placement in list(self.running.items()):
             if request.placement is not placement:  # an older one has just preempted it
                 break
@@ -114,9 +115,11 @@ class Scheduler:
             # Each pass in flight adds at least one token.
             elif (length := len(request.tokens)) + len(placement.queued) < request.limit:
                 furthest = length + sum(placement.queued)
-                end = furthest + depth
+                end = furthest + (reach or depth)
                 if end <= placement.table.room or self._reserve(request, placement, end, schedule):
                     decoding.append((furthest - 1, request, placement))
+                    if reach and end > request.limit:  # Without these entries the last drafts are only worse.
+                        self.cache.grow(placement.table, min(end, request.limit + reach))
         # A device starts on requests in order, and a long context that started last would end long after the rest.
         for start, request, placement in sorted(decoding, key=itemgetter(0), reverse=True):
             self._decode(request, placement, start, schedule)
@@ -132,6 +135,7 @@ class Scheduler:
             plan.snapshots = self.cache.snapshots.place_claims()
         if schedule.scheduled:  # else the plan is not sent
             plan.wiped_blocks = self.cache.pool.take_tainted()
+            plan.releases, self._ended = self._ended, []
         for each in schedule.scheduled:
             if each.placement.table.unsent:
                 plan.new_blocks += self.cache.unsent(each.placement.slot, each.placement.table)
@@ -150,6 +154,7 @@ class Scheduler:
                 placement.drafter_read = placement.computed
         self.cache.publish(request, placement)
         if request.finish_reason:
+            self._ended.append(placement.slot)
             self.remove(request)
 
     def _decode(self, request: Request, placement: Placement, start: int, schedule: Schedule) -> None:
@@ -163,7 +168,7 @@ class Scheduler:
             if not plan.depth:
                 placement.drafter_read = start
         placement.idled = not plan.depth
-        placement.queued.append(1 + plan.depth)
+        placement.queued.append(1 + (self._depths[plan.depth].tree_height or plan.depth))
 
     def _must_move_on(self, placement: Placement, start: int) -> bool:
         """A resting draft model's window stands still. When blocks run short, reading on is cheaper than preempting."""

@@ -22,10 +22,11 @@ class Counters:
     non_finite_rechecks: int = 0
     prefix_cache_hit_tokens: int = 0
 
-    def count_draft(self, drafted: int, accepted: int) -> None:
+    def count_draft(self, drafted: int, places: int, accepted: int) -> None:
+        """The drafts were for the next `places` tokens. A tree has several for each."""
         self.drafted_tokens += drafted
         self.accepted_tokens += accepted
-        for position in range(drafted):
+        for position in range(places):
             self.drafted_per_position[position] += 1
             self.accepted_per_position[position] += position < accepted
 

@@ -72,6 +72,10 @@ class Caches:
     def states(self) -> list[Tensor]:
         return [state for layer in self._layers for state in layer.states] if self.recurrent else []
 
+    def pages_by_group(self) -> dict[int, list[Tensor]]:
+        groups = sorted({layer.group for layer in self.paged})
+        return {at: [pages for layer in self.paged if layer.group == at for pages in layer.pages] for at in groups}
+
     def wipe(self, blocks: Tensor) -> None:
         """Fill these blocks with zeros."""
         for pages in (pages for layer in self.paged for pages in layer.pages):

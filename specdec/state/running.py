@@ -20,6 +20,7 @@ class RunningBatch:
     mirror: Tensor | None  # `starts`, on the host
     shifts: Tensor | None = None  # as on `Segment`
     promise: str | None = None  # a feature of `Ops.sample` that holds for every request
+    forced: Tensor | None = None  # (requests, depth): drafts that are settled already, or -1
 
     def __getitem__(self, requests: slice) -> "RunningBatch":
         return replace(
@@ -45,6 +46,12 @@ class RunningBatch:
                 hal.Batch(width, table, lengths, self._cache_slots(blocks, index), self.mirror, offset + width)
             )
         return Segment(self.slots, self.slots, index, tuple(paged), self.slots, counts, shifts=self.shifts)
+
+    def tree(self, mask: Tensor) -> Segment:
+        """The last rows of a tree that begins at `starts`. `mask` is as `Ops.attention` takes it."""
+        _, width, span = mask.shape
+        index = mask.sum(2) + (self.starts[:, None] - 1)
+        return replace(self.rectangle(span - width, width), index=index, tree=mask)
 
     def ragged(self, spans: hal.Spans, counts: Tensor, tokens: int) -> Segment:
         """The `counts` tokens from `starts`, among `tokens` rows. The other rows are scratch's.

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -98,11 +99,19 @@ class Slots:
         return RunningBatch(slots, starts, tables, self.block_size, mirror, shifts, promise)
 
     def sample(
-        self, ops: hal.Ops, logits: Tensor, running: RunningBatch, pending: Tensor, vocabulary: Tensor | None = None
+        self,
+        ops: hal.Ops,
+        logits: Tensor,
+        running: RunningBatch,
+        pending: Tensor,
+        vocabulary: Tensor | None = None,
+        tree: Tensor | None = None,
     ) -> Tensor:
         """`Ops.sample`, with these requests' options."""
-        promise = {running.promise: True} if running.promise else {}
-        return ops.sample(logits, self.sampling, running.slots, pending, vocabulary, **promise)
+        features: dict[str, Any] = {running.promise: True} if running.promise else {}
+        if tree is not None:
+            features["tree"] = tree
+        return ops.sample(logits, self.sampling, running.slots, pending, vocabulary, **features)
 
     def read(self, slots: Tensor, index: Tensor) -> Tensor:
         """The tokens at `index` (requests, width)."""

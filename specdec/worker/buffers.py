@@ -25,10 +25,14 @@ class Buffers:
         self.chunk_lengths = registry.buffer("chunk_lengths", (most,), long, pad=1)
         self.drafts = registry.buffer("drafts", (most, drafts), long)
         self.draft_lengths = registry.buffer("draft_lengths", (most,), long)
+        if settings.trees:
+            self.trees = registry.buffer("trees", (most, *[1 + max(settings.trees)] * 2), torch.bool)
+        if settings.narrows:
+            self.chances = registry.buffer("chances", (most, drafts), torch.float32)
         # These two have a row for each decoding request, and then for each chunk. `Results` names the columns.
-        rows = settings.result_rows
-        self.results = registry.buffer("results", (rows, Results.columns(1 + drafts)), long, output=True)
-        self.logits = registry.buffer("logits", (rows, 1 + drafts, vocabulary), settings.dtype, output=True)
+        rows, width = settings.result_rows, 1 + settings.max_height
+        self.results = registry.buffer("results", (rows, Results.columns(width)), long, output=True)
+        self.logits = registry.buffer("logits", (rows, width, vocabulary), settings.dtype, output=True)
 
 
 @dataclass(frozen=True)

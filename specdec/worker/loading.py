@@ -21,6 +21,7 @@ from specdec.models.source import ModelSource
 from specdec.models.vision.tower import Tower
 from specdec.state.slots import Slots
 from specdec.worker.buffers import Buffers
+from specdec.worker.depths import draft_features
 from specdec.worker.held import held_bytes
 from specdec.worker.image_feed import ImageFeed, image_bytes
 from specdec.worker.memory import MemoryBudget, is_out_of_memory, size_text
@@ -81,6 +82,7 @@ def _load(config: EngineConfig, source: ModelSource, spec: DrafterSpec, backend:
         hal.Ops(), torch.device("meta"), dtype, 0, lambda size: None, peers.group, fp8_cache=fp8_cache
     )
     survey, asked = _survey(source, spec, context), context.features
+    asked.optional |= draft_features(spec, survey.built.model.caches, survey.built.drafter.caches)
     ops, features = choose_ops(backend, survey.built.model, asked, config.exact)
     settings = settle(config, backend, source.arch, spec, survey.built.model.caches, survey.built.drafter, features)
     context = replace(context, ops=ops, dtype=settings.dtype, features=features)
@@ -159,9 +161,11 @@ def _make_step(
     slots = Slots(
         backend, settings.max_num_seqs, settings.capacity, settings.block_size, vocabulary, groups, bool(tower)
     )
+    drafter.wants_chances = settings.narrows
     drafter.bind(context.ops, slots)
     images = ImageFeed(registry, settings, source, tower) if tower else None
-    return Step(backend, context.ops, model, drafter, slots, Buffers(registry, settings, vocabulary), images)
+    buffers = Buffers(registry, settings, vocabulary)
+    return Step(backend, context.ops, model, drafter, slots, buffers, images, settings.trees)
 
 
 def _terms(config: EngineConfig, backend: hal.Backend, source: ModelSource, spec: DrafterSpec) -> dict[str, object]:

@@ -62,7 +62,7 @@ class MemoryBudget:
         rows = _most_rows(settings)
         self._fixed = (
             Slots.bytes_needed(settings.max_num_seqs, settings.capacity, vocabulary, self._groups)
-            + settings.result_rows * (1 + settings.max_depth) * vocabulary * item
+            + settings.result_rows * (1 + settings.max_height) * vocabulary * item
             + working(settings.pass_tokens, rows)
             + min(rows, SCORED_ROWS) * vocabulary * SCORING_BYTES
             + self.graphs
@@ -116,7 +116,7 @@ class MemoryBudget:
         return min(wanted, least + (spare - snapshots * self._snapshot) // block), snapshots
 
     def _blocks_for(self, tokens: int) -> int:
-        return self._settings.cache_layout.blocks_for(tokens, self._settings.block_size, self._settings.max_depth)
+        return self._settings.cache_layout.blocks_for(tokens, self._settings.block_size, self._settings.max_reach)
 
     def _context(self, blocks: int) -> int:
         """The longest, up to `max_model_len`, that `blocks` hold."""

@@ -1,6 +1,6 @@
 """Queuing a plan on the device: padding to a graph, filling the buffers, and starting the results' copy back."""
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -10,6 +10,7 @@ import hal
 from hal import GraphType
 from specdec.engine.plan import StepPlan
 from specdec.state.slots import promises_of
+from specdec.worker.drafting import Drafting, variant
 from specdec.worker.packing import Layout, Packer, Pass
 from specdec.worker.results import PassResults, QueuedStep
 from specdec.worker.settings import Settings
@@ -22,6 +23,7 @@ _MIXED = "mixed"  # the graph type of a pass over prompts and decoding requests
 class StepCounters:
     decode_steps: int = 0
     steps_per_depth: list[int] = field(default_factory=list)
+    tree_steps: int = 0
     eager_decode_steps: int = 0
     target_passes: int = 0
     eager_passes: int = 0
@@ -35,21 +37,19 @@ class Runner:
         self.packer = Packer(
             settings.ragged, settings.pass_tokens, settings.prompt_graphs, settings.graph_mode == "full"
         )
-        self._may_narrow = step.drafter.abstains and backend.capabilities.free_reads
         self._promises: dict[int, tuple[str, ...]] = {}  # by slot
         shapes = {(size // (1 + depth), 1 + depth) for depth, plan in settings.plans.items() for size in plan.sizes}
-        narrow = {(requests, 1) for requests, _ in shapes if self._may_narrow}
+        self._drafting = Drafting(backend, registry, step, settings, shapes)
+        narrow = {(requests, 1) for requests, _ in shapes if self._drafting.may_skip}
         layouts = [*(Layout(*shape) for shape in sorted(shapes | narrow)), *settings.prompt_graphs]
         self._graphed = {_key(layout): layout for layout in layouts}
         for promise in (None, *settings.promises):
-            drafts = sorted(shape for shape in shapes if shape[1] > 1)
-            registry.register(_variant(GraphType.DRAFT, promise), partial(step.draft, promise=promise), drafts)
             for kind in dict.fromkeys(kind for kind, _, _ in self._graphed):
                 sizes = [(first, second) for own, first, second in self._graphed if own == kind]
-                registry.register(_variant(kind, promise), partial(self._run_graphed, kind, promise), sizes)
+                registry.register(variant(kind, promise), partial(self._run_graphed, kind, promise), sizes)
 
     def reset_counters(self) -> None:
-        self.counters = StepCounters(steps_per_depth=[0] * (1 + self._settings.max_depth))
+        self.counters = StepCounters(steps_per_depth=[0] * (1 + self._settings.max_height))
         self._registry.replays = 0
 
     def submit(self, plan: StepPlan) -> QueuedStep:
@@ -76,6 +76,8 @@ class Runner:
     def _prepare(self, plan: StepPlan) -> None:
         if plan.wiped_blocks:
             self.step.wipe(hal.Backend.upload(self._backend, plan.wiped_blocks))
+        for slot in plan.releases:
+            self.step.drafter.release(slot)
         for admission in plan.admissions:
             self.step.admit(admission)
             self._promises[admission.slot] = promises_of(admission.params)
@@ -96,9 +98,11 @@ class Runner:
         passes += [self.packer.eager([chunk]) for chunk in plan.prefills if chunk.alone]
         if real:
             self.counters.decode_steps += 1
-            self.counters.steps_per_depth[depth] += 1
+            self.counters.steps_per_depth[self._settings.height(depth)] += 1
+            self.counters.tree_steps += depth in self._settings.trees
             if not passes[0].chunks:
-                passes[0] = replace(passes[0], layout=Layout(padded, 1 + depth))
+                requests = (depth in self._settings.plans and self._graph_size(real, depth)) or padded
+                passes[0] = replace(passes[0], layout=Layout(requests, 1 + depth))
             if not plan.depth or passes[0].layout.decodes > padded:  # else the draft's rows serve
                 self._write_decodes(plan, passes[0].layout.decodes)
         return depth, [results for each in passes for results in self._pass(plan, each)]
@@ -111,9 +115,8 @@ class Runner:
         """Returns the depth to verify."""
         real, promise = len(plan.decode_slots), self._promise(plan.decode_slots)
         self._write_decodes(plan, padded)
-        self._registry.run(_variant(GraphType.DRAFT, promise), padded, 1 + plan.depth, real)
-        may_narrow = self._may_narrow and not (plan.prefills and self._settings.prompt_graphs)  # none is that narrow
-        return 0 if may_narrow and not self.step.buffers.draft_lengths.view(real).any() else plan.depth
+        may_narrow = not (plan.prefills and self._settings.prompt_graphs)  # a narrower mixed pass may have no graph
+        return self._drafting.run(plan.depth, real, padded, promise, may_narrow)
 
     def _pass(self, plan: StepPlan, each: Pass) -> Iterable[PassResults]:
         layout, decodes, chunks = each.layout, plan.decode_slots[: each.decodes], [chunk.slot for chunk in each.chunks]
@@ -125,14 +128,17 @@ class Runner:
         promise = self._promise(decodes + chunks)
         if self._graphed.get(key) == layout:
             rows = layout.decodes + len(chunks) if chunks else each.decodes
-            self._registry.run(_variant(kind, promise), shape[0], shape[1], rows)
+            self._registry.run(variant(kind, promise), shape[0], shape[1], rows)
         else:
             self.step.run(layout, promise)
             self.counters.eager_passes += 1
             if decodes:  # Beside prompts, they count only if they would have had no graph alone either.
                 self.counters.eager_decode_steps += not self._graph_size(len(decodes), plan.depth)
         self.counters.target_passes += 1
-        for slots, row, width in ((decodes, 0, layout.width), (chunks, layout.decodes, 1)):
+        for slots, row, width in (
+            (decodes, 0, 1 + self._settings.height(layout.width - 1)),
+            (chunks, layout.decodes, 1),
+        ):
             if slots:
                 yield PassResults(self._backend, self.step.buffers, slots, row, width, plan.logprobs)
 
@@ -169,7 +175,3 @@ def _key(layout: Layout) -> tuple[GraphType | str, int, int]:
     if not layout.chunks:
         return GraphType.TARGET, layout.decodes, layout.width
     return f"{_MIXED}/{layout.decodes}x{layout.width}" if layout.decodes else GraphType.PREFILL, 1, layout.tokens
-
-
-def _variant(kind: GraphType | str, promise: str | None) -> Hashable:
-    return f"{promise}_{kind.value if isinstance(kind, GraphType) else kind}" if promise else kind

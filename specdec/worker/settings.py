@@ -10,7 +10,6 @@ import torch
 import hal
 from specdec.config import EngineConfig, GraphConfig
 from specdec.drafters.base import Drafter, DrafterSpec
-from specdec.engine.depth import DEPTHS
 from specdec.errors import SpecdecError
 from specdec.models.architecture import Architecture
 from specdec.models.cache_groups import CacheLayout, lay_out, single_group
@@ -18,6 +17,7 @@ from specdec.models.caches import Caches, CacheSpec
 from specdec.models.context import OpFeatures
 from specdec.state.slots import PROMISES
 from specdec.worker import prompt_graphs
+from specdec.worker.depths import Depths, choose_depths
 from specdec.worker.packing import MAX_CHUNK_PADDING, Layout
 
 log = logging.getLogger(__name__)
@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 BLOCK_SIZE = 16
 ATTENTION_OPS = frozenset({"attention", "latent_attention"})  # where mode `piecewise` cuts
 _DEEP, _MOST_DEEP_TOKENS = 3, 256  # past both, verifying costs more than it can win, so no graph is made
+_MOST_TREE_TOKENS = 128  # the same for a tree that was not asked for
 _SPARED = (3, 5, 6, 7, 20, 28)  # batch sizes: see `_plans`
 _CHANGEABLE = {  # fields of a workload, and what users call them
     **{name: name for name in ("dtype", "block_size", "max_model_len", "max_num_seqs")},
@@ -44,6 +45,9 @@ class Settings:
     token_budget: int
     graph_mode: str
     plans: Mapping[int, hal.CapturePlan]  # for each depth that a step may draft to, in rising order
+    trees: Mapping[int, int]  # the depths that are trees' nodes, each with the tree's height
+    reaches: Mapping[int, int]  # for each depth, how many entries past a request's tokens its step writes
+    narrows: bool  # a step verifies only the drafts whose chances merit it
     ragged: bool  # a pass's chunks are one segment, and need no rectangles
     prompt_graphs: tuple[Layout, ...]  # smallest first
     warm_up: bool
@@ -62,9 +66,21 @@ class Settings:
         return max(self.plans)
 
     @property
+    def max_height(self) -> int:
+        return max(map(self.height, self.plans))
+
+    @property
+    def max_reach(self) -> int:
+        return max(self.reaches.values())
+
+    def height(self, depth: int) -> int:
+        """The most drafts that a step at `depth` can accept."""
+        return self.trees.get(depth, depth)
+
+    @property
     def capacity(self) -> int:
         """The furthest into a sequence that any pass reaches."""
-        return self.max_model_len + max(self.max_depth + 1, MAX_CHUNK_PADDING)
+        return self.max_model_len + max(self.max_reach + 1, MAX_CHUNK_PADDING)
 
     @property
     def pass_tokens(self) -> int:
@@ -92,14 +108,15 @@ def settle(
     capabilities, graphs, drafter = backend.capabilities, config.graph_config, drafting.caches
     ragged = features.offers("ragged")
     warm_up = not capabilities.lazy_capture if config.warm_up is None else config.warm_up
-    depths = sorted({*(DEPTHS if spec.adaptive else ()), spec.depth})
-    calls = _attention_calls(target, drafter, depths)
+    kernels = "exact mode" if config.exact else f"backend {backend.name!r}"
+    wanted = choose_depths(spec, target, drafting, features, kernels)
+    depths, calls = wanted.all, _attention_calls(target, drafting, wanted)
     eager = capabilities.uncapturable - ATTENTION_OPS.difference(layer.attention_op for layer in calls)
     mode = _graph_mode(graphs.mode, backend, eager, ragged)
     max_num_seqs = config.max_num_seqs or capabilities.max_num_seqs
     max_model_len = _max_model_len(config, arch)
     token_budget = config.max_num_batched_tokens or max(
-        capabilities.max_num_batched_tokens, max_num_seqs * (1 + spec.depth)
+        capabilities.max_num_batched_tokens, max_num_seqs * (1 + (spec.depth if spec.adaptive else wanted.first))
     )
     for_prompts = partial(_prompt_graphs, mode, graphs, ragged)
     prompted = for_prompts(token_budget, max_model_len, max_num_seqs, depths)
@@ -129,9 +146,10 @@ def settle(
         offered = ", ".join(map(spelt, capabilities.dtypes))
         raise SpecdecError(f"Backend {backend.name!r} has no {spelt(work.dtype)}. Set dtype to one of: {offered}.")
 
-    depths = sorted({min(depth, work.draft_tokens) for depth in depths})
+    wanted = wanted.within(work.draft_tokens)
+    depths = wanted.all
     max_num_seqs = _max_num_seqs(work, token_budget, 1 + depths[0])
-    plans = _plans(mode, graphs, max_num_seqs, token_budget, depths, fewer=warm_up)
+    plans = _plans(mode, graphs, max_num_seqs, token_budget, wanted, fewer=warm_up)
     graphed_tokens = min(token_budget, work.prompt_graph_tokens or token_budget)
     prompted = for_prompts(graphed_tokens, work.max_model_len, max_num_seqs, sorted(plans))
     if depths[-1] and not max(plans):
@@ -140,16 +158,21 @@ def settle(
         count = max(min(1, work.graph_sizes), work.graph_sizes - len(prompted))
         plans = {depth: plan.thinned(count) for depth, plan in plans.items()}
         prompted = prompted[: work.graph_sizes - max(len(plan.sizes) for plan in plans.values())]
+    reaches = {depth: _reach(drafting, wanted, depth) for depth in plans}
+    overhang = _overhang(max(work.draft_tokens, *reaches.values()), work.block_size)
     return Settings(
         dtype=work.dtype,
         block_size=work.block_size,
-        first_depth=spec.depth,
+        first_depth=wanted.first,
         prefix_caching=config.enable_prefix_caching,
         max_model_len=work.max_model_len,
         max_num_seqs=max_num_seqs,
         token_budget=token_budget,
         graph_mode=mode,
         plans=plans,
+        trees={nodes: height for nodes, height in wanted.trees.items() if nodes in plans},
+        reaches=reaches,
+        narrows=spec.adaptive and capabilities.free_reads and features.offers("candidates"),
         ragged=ragged,
         prompt_graphs=prompted,
         warm_up=warm_up,
@@ -158,7 +181,7 @@ def settle(
         sampler_bytes=work.sampler_bytes,
         activation_bytes=max(work.dtype.itemsize, 4 * work.wide_activations),
         cache_layout=_cache_layout(backend, target, drafting, work.max_model_len),
-        spare_blocks=1 if capabilities.oversubscribed_blocks else 1 + max_num_seqs * _overhang(work),
+        spare_blocks=1 if capabilities.oversubscribed_blocks else 1 + max_num_seqs * overhang,
     )
 
 
@@ -182,9 +205,14 @@ def _max_model_len(config: EngineConfig, arch: Architecture) -> int:
     return config.max_model_len or arch.max_positions
 
 
-def _attention_calls(target: Caches, drafter: Caches, depths: Sequence[int]) -> list[CacheSpec]:
+def _reach(drafter: Drafter, depths: Depths, depth: int) -> int:
+    return depth and max(depth, drafter.reach(depths.height(depth), depth in depths.trees) - 1)
+
+
+def _attention_calls(target: Caches, drafter: Drafter, depths: Depths) -> list[CacheSpec]:
     """The layer of each call, in one step at each of `depths`."""
-    layers = [layer for depth in depths for layer in target.specs + drafter.specs * (depth + drafter.recurrent)]
+    passes = [drafter.passes(depths.height(depth)) for depth in depths.all]
+    layers = [layer for count in passes for layer in target.specs + drafter.caches.specs * count]
     return [layer for layer in layers if layer.attention_op]
 
 
@@ -232,9 +260,9 @@ def _max_num_seqs(work: hal.Workload, token_budget: int, width: int) -> int:
     return min(work.max_num_seqs, token_budget // width)
 
 
-def _overhang(work: hal.Workload) -> int:
+def _overhang(reach: int, block_size: int) -> int:
     """The most blocks by which padding or drafts take one row's length past the blocks that it holds."""
-    return -(-max(work.draft_tokens + 2, MAX_CHUNK_PADDING) // work.block_size)
+    return -(-max(reach + 2, MAX_CHUNK_PADDING) // block_size)
 
 
 def _cache_layout(backend: hal.Backend, target: Caches, drafter: Drafter, context: int) -> CacheLayout:
@@ -251,13 +279,14 @@ def _cache_layout(backend: hal.Backend, target: Caches, drafter: Drafter, contex
 
 
 def _plans(
-    mode: str, graphs: GraphConfig, max_num_seqs: int, token_budget: int, depths: Sequence[int], fewer: bool
+    mode: str, graphs: GraphConfig, max_num_seqs: int, token_budget: int, wanted: Depths, fewer: bool
 ) -> dict[int, hal.CapturePlan]:
     """The shallowest depth serves every batch. A deeper one is a choice, offered only where it fits.
 
     Each batch size is captured once for every depth. Where that happens at start-up, `fewer` drops the default sizes
     whose next one up runs about as fast.
     """
+    depths = wanted.all
     first = _plan(mode, graphs, max_num_seqs, 1 + depths[0])
     if fewer and len(depths) > 1 and graphs.capture_sizes is None:
         first = hal.CapturePlan([size for size in first.sizes if size not in _SPARED or size == first.sizes[-1]])
@@ -266,6 +295,8 @@ def _plans(
     for depth in depths[1:]:
         width = 1 + depth
         most = min(token_budget, _MOST_DEEP_TOKENS) if depth > _DEEP else token_budget
+        if depth in wanted.trees and depth != wanted.first:
+            most = min(most, _MOST_TREE_TOKENS)
         if most := min(most, largest or most, max_num_seqs * width) // width * width:
             sizes = graphs.capture_sizes or [size * width for size in first.sizes]
             plans[depth] = hal.CapturePlan([min(size, most) for size in sizes if first.sizes], width)

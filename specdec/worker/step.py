@@ -1,5 +1,6 @@
 """The device's side of a step: draft, verify, accept, commit. Everything here can run inside a graph."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
@@ -8,12 +9,13 @@ import torch
 from torch import Tensor
 
 import hal
-from specdec.drafters.base import Drafter
+from specdec.drafters.base import Draft, Drafter
 from specdec.engine.plan import Admission
 from specdec.models.protocol import Model
 from specdec.state.batch import ForwardBatch, Segment, joined
 from specdec.state.running import RunningBatch
 from specdec.state.slots import SCRATCH, Slots
+from specdec.worker.accepting import accept, accept_path
 from specdec.worker.buffers import Buffers, Results
 from specdec.worker.image_feed import ImageFeed
 from specdec.worker.packing import Layout
@@ -47,8 +49,10 @@ class Step:
         slots: Slots,
         buffers: Buffers,
         images: ImageFeed | None,
+        trees: Mapping[int, int],
     ) -> None:
-        self._ops, self._mirrored = ops, not backend.capabilities.overlap
+        """A step that verifies as many drafts as one of `trees` has nodes drafts that tree, to its height."""
+        self._ops, self._mirrored, self._trees = ops, not backend.capabilities.overlap, trees
         self.model, self.drafter, self.slots, self.buffers, self.images = model, drafter, slots, buffers, images
         self.caches = model.caches, drafter.caches
 
@@ -63,9 +67,14 @@ class Step:
             caches.reset(SCRATCH)
 
     def draft(self, requests: int, width: int, promise: str | None = None) -> None:
-        draft = self.drafter.propose(self._decoding(requests, promise), width - 1)
-        self.buffers.drafts.view(requests)[:, : width - 1] = self.model.group.agreed(draft.tokens)
-        self.buffers.draft_lengths.view(requests).copy_(draft.lengths)
+        running, count = self._decoding(requests, promise), width - 1
+        if height := self._trees.get(count):
+            self._hand_over(self.drafter.propose_tree(running, height, count))
+        else:
+            self._hand_over(self.drafter.propose(running, count))
+
+    def shortcut(self, requests: int, width: int) -> None:
+        self._hand_over(self.drafter.shortcut(self._decoding(requests, None), width - 1))
 
     def run(self, layout: Layout, promise: str | None = None) -> None:
         """The target's pass: verify each decoding request's drafts, and read each chunk of a prompt."""
@@ -88,20 +97,58 @@ class Step:
     def catch_up(self, layout: Layout) -> None:
         self.drafter.catch_up(self._chunks(layout, images=False).batch)
 
+    def _hand_over(self, draft: Draft) -> None:
+        """To the target's pass."""
+        buffers, agreed, (requests, count) = self.buffers, self.model.group.agreed, draft.tokens.shape
+        buffers.drafts.view(requests)[:, :count] = agreed(draft.tokens)
+        buffers.draft_lengths.view(requests).copy_(draft.lengths)
+        if draft.tree is not None:
+            buffers.trees.view(requests)[:, : 1 + count, : 1 + count] = agreed(draft.tree)
+        elif self.drafter.wants_chances:
+            chances = draft.chances
+            if chances is None:
+                chances = torch.arange(count, device=draft.lengths.device) < draft.lengths[:, None]
+            buffers.chances.view(requests)[:, :count] = agreed(chances)
+
     def _commit_accepted(self, decodes: _Decodes, logits: Tensor, features: list[Tensor]) -> None:
         """Plain decoding is this with no drafts."""
         running, batch, drafts = decodes
         requests, width = batch.index.shape
         logits = logits.view(requests, width, -1)
-        sampled = self._sample(logits, running, drafts)
-        drafted = self.buffers.draft_lengths.view(requests) if width > 1 else torch.zeros_like(running.slots)
-        committed = self.slots.commit(running.slots, sampled, accept(drafts, drafted, sampled) + 1)
+        drafted = self._drafted(running, width - 1)
+        if batch.tree is None:
+            sampled = self._sample(logits, running, drafts)
+            accepted = accept(drafts, drafted, sampled)
+        else:  # From here on, the accepted path stands for the tree.
+            sampled = self._sample(logits, running, drafts, batch.tree[:, :, 1:].contiguous())
+            cached = batch.paged[0].cache_slots.view(requests, width)[:, 1:] >= running.block_size  # not in scratch
+            drafted = torch.minimum(drafted, cached.sum(1))
+            accepted, path = accept_path(drafts, drafted, sampled, batch.tree, self._trees[width - 1])
+            rows = torch.arange(requests, device=path.device)[:, None], path
+            features = [each.unflatten(0, (requests, width))[rows].flatten(0, 1) for each in features]
+            batch, sampled, logits = self._keep_path(running, batch, path), sampled[rows], logits[rows]
+        committed = self.slots.commit(running.slots, sampled, accepted + 1)
         self._report(0, committed, drafted, sampled, logits)
         batch.keep(committed)
         if width > 1:
             self.drafter.observe(batch, features, committed, prompt=False)
         else:
             self.drafter.idle(batch, features)
+
+    def _drafted(self, running: RunningBatch, count: int) -> Tensor:
+        """How many of the `count` drafts in the pass are real."""
+        if not count:
+            return torch.zeros_like(running.slots)
+        lengths = self.buffers.draft_lengths.view(len(running.slots))
+        return lengths.clamp(max=count) if self.drafter.wants_chances else lengths
+
+    def _keep_path(self, running: RunningBatch, tree: Segment, path: Tensor) -> Segment:
+        """Move the cache entries of a tree's `path` to where a chain's are, and return that chain."""
+        chain = running.rectangle(0, path.shape[1])
+        for group, pages in self.model.caches.pages_by_group().items():
+            slots = tree.paged[group].cache_slots.view(len(path), -1)
+            self._ops.move_entries(pages, slots.gather(1, path[:, 1:]), slots[:, 1 : path.shape[1]].contiguous())
+        return chain
 
     def _commit_first(self, chunks: _Chunks, logits: Tensor, features: list[Tensor], row: int) -> None:
         """The chunk that ends a prompt commits its first output."""
@@ -112,8 +159,8 @@ class Step:
         self._report(row, committed, torch.zeros_like(counts), sampled, logits[:, None])
         self.drafter.observe(batch, features, counts, prompt=True)
 
-    def _sample(self, logits: Tensor, running: RunningBatch, drafts: Tensor) -> Tensor:
-        return self.model.group.agreed(self.slots.sample(self._ops, logits, running, drafts))
+    def _sample(self, logits: Tensor, running: RunningBatch, drafts: Tensor, tree: Tensor | None = None) -> Tensor:
+        return self.model.group.agreed(self.slots.sample(self._ops, logits, running, drafts, tree=tree))
 
     def _report(self, row: int, committed: Tensor, drafted: Tensor, sampled: Tensor, logits: Tensor) -> None:
         end, width = row + len(sampled), sampled.shape[1]
@@ -126,10 +173,18 @@ class Step:
 
     def _decodes(self, layout: Layout, promise: str | None) -> _Decodes:
         running = self._decoding(layout.decodes, promise)
-        batch = running.rectangle(0, layout.width)
+        if layout.width - 1 in self._trees:
+            batch = running.tree(self._tree(layout))
+        else:
+            batch = running.rectangle(0, layout.width)
         if layout.width == 1 and self.model.caches.recurrent:  # nothing can be rejected, so the state advances at once
             batch = replace(batch, kept=torch.ones_like(running.slots))
         return _Decodes(running, batch, self.buffers.drafts.view(layout.decodes)[:, : layout.width - 1].contiguous())
+
+    def _tree(self, layout: Layout) -> Tensor:
+        """Whatever the rows of padding hold, each token sees itself."""
+        drafted = self.buffers.trees.view(layout.decodes)[:, : layout.width, : layout.width]
+        return drafted | torch.eye(layout.width, dtype=torch.bool, device=drafted.device)
 
     def _to_verify(self, decodes: _Decodes) -> Tensor:
         last = self.slots.read(decodes.running.slots, decodes.running.starts[:, None])
@@ -154,11 +209,3 @@ class Step:
             rows = self.images.rows(row, segment.index.numel()) if self.images and images else None
             segments[at], row = replace(segment, prompt=True, images=rows), row + segment.index.numel()
         return _Chunks(running, joined(segments), counts, slice(first, None))
-
-
-def accept(drafts: Tensor, drafted: Tensor, sampled: Tensor) -> Tensor:
-    """How many leading drafts are the target's own samples."""
-    if drafts.shape[1] == 0:
-        return drafted
-    column = torch.arange(drafts.shape[1], device=drafts.device)
-    return torch.minimum(drafted, torch.where(drafts == sampled[:, :-1], drafted[:, None], column).amin(1))

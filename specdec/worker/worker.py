@@ -34,10 +34,12 @@ class Worker:
         mixed = sorted({(graph.width, graph.tokens) for graph in settings.prompt_graphs if graph.decodes})
         depths = {
             depth: Depth(
-                weight_bytes=target + (drafter.reads(depth).weights if depth else 0),
+                weight_bytes=target + (drafter.reads(settings.height(depth)).weights if depth else 0),
                 graphed_requests=max(plan.sizes, default=0) // (1 + depth),
                 mixes=not mixed or any(width == 1 + depth for width, _ in mixed),
                 mixed_sizes=tuple(tokens for width, tokens in mixed if width == 1 + depth),
+                tree_height=settings.trees.get(depth, 0),
+                reach=reach if (reach := settings.reaches[depth]) > settings.height(depth) else 0,
             )
             for depth, plan in settings.plans.items()
         }
@@ -68,7 +70,7 @@ class Worker:
             **asdict(self.runner.counters),
             "tensor_parallel_size": self.peers.group.size,
             "weight_bytes": self.weight_bytes,
-            "step_bytes": (step.model.reads() + step.drafter.reads(settings.max_depth)).as_json(),
+            "step_bytes": (step.model.reads() + step.drafter.reads(settings.max_height)).as_json(),
             "graph_replays": registry.replays,
             "graphs": self.runner.graph_counts(),
             "capture_sizes": list(settings.plans[min(settings.plans)].sizes),

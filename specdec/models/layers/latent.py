@@ -123,7 +123,8 @@ class LatentAttention(Mixer):
         if segment.prompt and self._expands:
             return ops.expanded_attention(queries, turned, self._keys, self._values, self.cache, paged, sizes.scale)
         absorbed = torch.bmm(queries[..., : sizes.nope].transpose(0, 1), self._keys)
-        mixed = ops.latent_attention(absorbed, turned, self.cache, paged, sizes.scale)
+        tree = {} if segment.tree is None else {"tree": segment.tree}
+        mixed = ops.latent_attention(absorbed, turned, self.cache, paged, sizes.scale, **tree)
         return torch.bmm(mixed, self._values.mT).transpose(0, 1).contiguous().flatten(1)
 
     def _take(
