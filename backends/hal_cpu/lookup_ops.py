@@ -2,8 +2,10 @@
 
 from torch import Tensor
 
-from hal import Ops
+from hal import Ops, supports
 from hal_cpu.kernels.lookup import lookup
+from hal_cpu.kernels.suffix import suffix_lookup
+from hal_cpu.recording import recordable
 
 
 class LookupOps(Ops):
@@ -11,3 +13,10 @@ class LookupOps(Ops):
         self, tokens: Tensor, lengths: Tensor, slots: Tensor, count: int, shortest: int, longest: int
     ) -> tuple[Tensor, Tensor]:
         return lookup(tokens, lengths, slots, count, shortest, longest)
+
+    @supports("suffix_lookup")
+    @recordable
+    def suffix_lookup(
+        self, tokens: Tensor, lengths: Tensor, slots: Tensor, count: int, store: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        return suffix_lookup(tokens, lengths, slots, count, store)

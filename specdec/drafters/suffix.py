@@ -1,7 +1,6 @@
 """Drafting by a vote among the earlier places where the sequence's end occurs."""
 
 import torch
-from torch import Tensor
 
 import hal
 from specdec.drafters.base import Draft, Drafter, DrafterSpec
@@ -35,7 +34,7 @@ class Suffix(Drafter):
             self.store.add(slot)
 
     def propose(self, running: RunningBatch, depth: int) -> Draft:
-        shared: Tensor | None = self.store.tokens if self.store else None
+        shared = self.store.tokens if self.store else None
         tokens, chances = self.ops.suffix_lookup(self.slots.tokens, self.slots.lengths, running.slots, depth, shared)
         return Draft(tokens, (chances >= LEAST_CHANCE).sum(1, dtype=torch.int64), chances=chances)
 
@@ -43,5 +42,5 @@ class Suffix(Drafter):
 def drafter_spec(choice: Choice) -> DrafterSpec:
     if choice.config.model:
         raise SpecdecError("speculative_config: the suffix method takes no model.")
-    share = bool(getattr(choice.config, "share_across_requests", None))
+    share = bool(choice.config.share_across_requests)
     return DrafterSpec("suffix", 7, lambda context, target: Suffix(context, share), depths=DEPTHS)
