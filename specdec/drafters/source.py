@@ -2,7 +2,9 @@
 
 from collections.abc import Mapping
 from functools import cached_property
+from typing import Any
 
+from specdec.common import checks
 from specdec.errors import SpecdecError
 from specdec.models.architecture import Architecture
 from specdec.models.checkpoint.files import Checkpoint
@@ -21,7 +23,14 @@ _ARCHITECTURES = {
     "Eagle3Qwen3vlForCausalLM": "eagle3",
     "LlamaForCausalLMEagle": "eagle",
     "EagleLlamaForCausalLM": "eagle",
+    "DFlashDraftModel": "dflash",
+    "DFlash2DraftModel": "dflash",
+    "MuseGlimmerAssistantModel": "dflash",
+    "DSparkDraftModel": "dspark",
+    "Qwen3DSparkModel": "dspark",
 }
+_SPECULATORS = {"eagle": "eagle", "eagle3": "eagle3", "dflash": "dflash", "dflash2": "dflash", "dspark": "dspark"}
+_MARKS = ("eagle", "draft", "speculator", "medusa", "dflash", "dspark")  # in the name of some other head's class
 
 
 class HeadSource:
@@ -37,17 +46,25 @@ class HeadSource:
         """The method that the checkpoint is for, or None if it does not show."""
         if self.speculators:
             kind = self.config["speculators_model_type"]
-            if kind not in ("eagle", "eagle3"):
-                raise self._unknown_dialect("speculators_model_type", kind, "eagle, eagle3")
-            return kind
+            if not isinstance(kind, str) or kind not in _SPECULATORS:
+                raise self._unknown_dialect("speculators_model_type", kind, ", ".join(_SPECULATORS))
+            return _SPECULATORS[kind]
         if self.architecture in _ARCHITECTURES:
-            return _ARCHITECTURES[self.architecture]
-        if any(mark in self.architecture.lower() for mark in ("eagle", "draft", "speculator", "medusa")):
+            method, nested = _ARCHITECTURES[self.architecture], self.section("dflash_config")
+            return "dspark" if method == "dflash" and nested.get("projector_type") == "dspark" else method
+        if any(mark in self.architecture.lower() for mark in _MARKS) or "dflash_config" in self.config:
             raise self._unknown_dialect("architecture", self.architecture, ", ".join(_ARCHITECTURES))
         if self.config.get("draft_vocab_size"):
             return _method_of(self.tensors or {}) or "eagle3"
         depth = self.config.get("num_hidden_layers")
         return "draft_model" if isinstance(depth, int) and depth > _DEEPEST_HEAD else _method_of(self.tensors or {})
+
+    def section(self, key: str) -> dict[str, Any]:
+        """A mapping within the config, which is empty if it is not there."""
+        return checks.mapping(f"{key} of {self.name}", self.config.get(key) or {})
+
+    def has_file(self, name: str) -> bool:
+        return (self._format.checkpoint.folder / name).is_file()
 
     @cached_property
     def tensors(self) -> Mapping[str, Stored] | None:

@@ -46,9 +46,9 @@ def refused(make_llm, deep, monkeypatch):
         ({"rope_theta": "big"}, "rope_theta .* not 'big'"),
         ({"rope_scaling": {"rope_type": "longrope"}}, "longrope"),
         ({"quantization_config": {"quant_method": "hqq"}}, "quantization .*hqq"),
-        ({"architectures": ["DFlashDraftModel"]}, "unknown dialect: architecture 'DFlashDraftModel'"),
+        ({"architectures": ["DominoDraftModel"]}, "unknown dialect: architecture 'DominoDraftModel'"),
         ({"architectures": ["Eagle3DeepseekV2ForCausalLM"]}, "unknown dialect: .*Eagle3DeepseekV2"),
-        *(({"speculators_model_type": kind}, f"unknown dialect: .*'{kind}'") for kind in ("peagle", "dflash", "mtp")),
+        *(({"speculators_model_type": kind}, f"unknown dialect: .*'{kind}'") for kind in ("peagle", "xpress", "mtp")),
     ],
     ids=str,
 )
