@@ -39,6 +39,7 @@ from hal_cuda.kernels.quantized import layout, native
 from hal_cuda.kernels.quantized import linear as quantized_linear
 from hal_cuda.lookup_ops import LookupOps
 from hal_cuda.recurrent_ops import RecurrentOps
+from hal_cuda.tree_ops import TreeOps
 
 
 def has_prompt_kernels(workload: Workload) -> bool:
@@ -51,7 +52,7 @@ def has_prompt_kernels(workload: Workload) -> bool:
     )
 
 
-class CudaOps(RecurrentOps, LookupOps):
+class CudaOps(RecurrentOps, LookupOps, TreeOps):
     """The kernels accumulate in float32, so float64 is left to the reference."""
 
     def __init__(self, card: Card) -> None:
@@ -129,16 +130,27 @@ class CudaOps(RecurrentOps, LookupOps):
             return super().rope_cache(qkv, rotary, cache, batch, norms)
         return rope.rope_cache(self._card, qkv, rotary, cache, batch, norms)
 
-    @supports("ragged", "fp8_cache")
+    @supports("ragged", "fp8_cache", "bidirectional", "tree")
     def attention(
-        self, queries: Tensor, cache: KVCache, batch: Batch, scale: float, window: int | None = None
+        self,
+        queries: Tensor,
+        cache: KVCache,
+        batch: Batch,
+        scale: float,
+        window: int | None = None,
+        *,
+        bidirectional: bool = False,
+        tree: Tensor | None = None,
     ) -> Tensor:
+        call = queries, cache, batch, scale, window
         if queries.dtype == torch.float64 or queries.shape[2] > attention.MAX_HEAD_SIZE:
-            return super().attention(queries, cache, batch, scale, window)
+            return super().attention(*call, bidirectional=bidirectional, tree=tree)
+        if bidirectional or tree is not None:
+            return attention.attention(self._card, *call, bidirectional=bidirectional, tree=tree)
         if window is None and fp8_attention.takes(self._card, queries, cache, batch):
             return fp8_attention.attention(self._card, queries, cache, batch, scale)
         if not batch.spans or scale <= 0:  # The ragged kernels scale a row's highest score, not each score.
-            return attention.attention(self._card, queries, cache, batch, scale, window)
+            return attention.attention(self._card, *call)
         return ragged.attention(self._card, queries, cache, batch, batch.spans, scale, window)
 
     @supports("ragged")
@@ -149,12 +161,14 @@ class CudaOps(RecurrentOps, LookupOps):
             return super().latent_cache(queries, rows, rotary, norm, cache, batch)
         return latent.latent_cache(self._card, queries, rows, rotary, norm, cache, batch)
 
-    @supports("ragged")
-    def latent_attention(self, absorbed: Tensor, turned: Tensor, cache: Tensor, batch: Batch, scale: float) -> Tensor:
+    @supports("ragged", "latent_tree")
+    def latent_attention(
+        self, absorbed: Tensor, turned: Tensor, cache: Tensor, batch: Batch, scale: float, *, tree: Tensor | None = None
+    ) -> Tensor:
         if not latent.takes(absorbed.shape[2], turned.shape[2], absorbed.dtype):
-            return super().latent_attention(absorbed, turned, cache, batch, scale)
+            return super().latent_attention(absorbed, turned, cache, batch, scale, tree=tree)
         if not batch.spans:
-            return latent.latent_attention(self._card, absorbed, turned, cache, batch, scale)
+            return latent.latent_attention(self._card, absorbed, turned, cache, batch, scale, tree)
         whole = Share(0, absorbed.shape[1])
         return ragged_latent.latent_attention(self._card, absorbed, turned, cache, batch, batch.spans, scale, whole)[0]
 
@@ -181,12 +195,20 @@ class CudaOps(RecurrentOps, LookupOps):
             return super().experts(x, layer, chosen, shares, residual)
         return experts.experts(self._card, x, layer, chosen, shares, residual)
 
+    @supports("tree")
     def sample(
-        self, logits: Tensor, state: SamplingState, slots: Tensor, pending: Tensor, vocabulary: Tensor | None = None
+        self,
+        logits: Tensor,
+        state: SamplingState,
+        slots: Tensor,
+        pending: Tensor,
+        vocabulary: Tensor | None = None,
+        *,
+        tree: Tensor | None = None,
     ) -> Tensor:
         if logits.dtype == torch.float64:
-            return super().sample(logits, state, slots, pending, vocabulary)
-        return sampling.sample(self._card, logits, state, slots, pending, vocabulary)
+            return super().sample(logits, state, slots, pending, vocabulary, tree=tree)
+        return sampling.sample(self._card, logits, state, slots, pending, vocabulary, tree)
 
     def _layouts(self, layer: Linear | Experts) -> list[layout.Layout]:
         """One for each of its weights, or none if the kernels cannot serve them all."""
@@ -212,13 +234,22 @@ class ExactOps(CudaOps):
         tile = linear.exact_tile(self._card, len(x), layer)
         return linear.linear(self._card, tile, x, layer, residual, exact=True)
 
-    @supports("ragged")
+    @supports("ragged", "bidirectional")
     def attention(
-        self, queries: Tensor, cache: KVCache, batch: Batch, scale: float, window: int | None = None
+        self,
+        queries: Tensor,
+        cache: KVCache,
+        batch: Batch,
+        scale: float,
+        window: int | None = None,
+        *,
+        bidirectional: bool = False,
     ) -> Tensor:
+        """It takes no tree, because a node's place among the keys would change the order of its sums."""
         if queries.shape[2] > attention.MAX_HEAD_SIZE:
             raise HalError(f"Exact mode takes heads of up to {attention.MAX_HEAD_SIZE}, not {queries.shape[2]}.")
-        return attention.attention(self._card, queries, cache, batch, scale, window, exact=True)
+        call = queries, cache, batch, scale, window
+        return attention.attention(self._card, *call, exact=True, bidirectional=bidirectional)
 
     def route(self, x: Tensor, router: Router) -> tuple[Tensor, Tensor]:
         return route.route(self._card, x, router, exact=True)

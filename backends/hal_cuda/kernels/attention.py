@@ -18,11 +18,13 @@ from torch import Tensor
 from hal import Batch, KVCache
 from hal_cuda.kernels.card import Card, take_turn
 from hal_cuda.kernels.rope import as_operand, page_offsets
+from hal_cuda.kernels.tree_mask import count_marked, mask_arguments, sees
 
 MAX_HEAD_SIZE = 256
 MAX_SPLITS = 32
 _EXACT_SPLITS = 8
 _PROGRAMS_PER_PROCESSOR = 2
+_SPARING_ROWS = 32
 
 
 class Tile(NamedTuple):
@@ -54,7 +56,16 @@ def exact_workspace_bytes(rows: int, size: int) -> int:
 
 
 def attention(
-    card: Card, queries: Tensor, cache: KVCache, batch: Batch, scale: float, window: int | None, exact: bool = False
+    card: Card,
+    queries: Tensor,
+    cache: KVCache,
+    batch: Batch,
+    scale: float,
+    window: int | None,
+    *,
+    exact: bool = False,
+    bidirectional: bool = False,
+    tree: Tensor | None = None,
 ) -> Tensor:
     tokens, heads, size = queries.shape
     _, block_size, kv_heads, _ = cache.keys.shape
@@ -95,32 +106,41 @@ def attention(
         splits,
         offsets,
         requests if batch.spans else None,
+        *mask_arguments(tree),
         BLOCK_SIZE=block_size,
         SIZE=size,
         CHANNELS=channels,
         ROWS=tile.rows,
         KEYS=tile.keys,
         IN_TURN=exact,
+        BIDIRECTIONAL=bidirectional,
         enable_fp_fusion=not exact,
         num_stages=tile.stages,
         num_warps=tile.warps,
     )
     if masses is not None:
-        merge(card, parts, masses, out, exact, offsets)
+        merge(card, parts, masses, out, exact, offsets, sparing=not exact and tile.rows >= _SPARING_ROWS)
     return out
 
 
 def merge(
-    card: Card, parts: Tensor, masses: Tensor, out: Tensor, exact: bool = False, offsets: Tensor | None = None
+    card: Card,
+    parts: Tensor,
+    masses: Tensor,
+    out: Tensor,
+    exact: bool = False,
+    offsets: Tensor | None = None,
+    sparing: bool = False,
 ) -> None:
     """Average `parts`, (rows, splits, size), into `out`. `masses` are their weights' logarithms to base 2.
 
-    Given a ragged call's `offsets`, the tokens outside them are left as they are.
+    Given a ragged call's `offsets`, the tokens outside them are left as they are. `sparing` waits for the masses and
+    then reads no empty split, which pays when the parts are large.
     """
     rows, splits, size = parts.shape
     channels = max(16, triton.next_power_of_2(size))
     most, warps = (_EXACT_SPLITS, 1) if exact else (MAX_SPLITS, 4 if channels <= MAX_HEAD_SIZE else 8)
-    shape = {"SIZE": size, "CHANNELS": channels, "SPLITS": most}
+    shape = {"SIZE": size, "CHANNELS": channels, "SPLITS": most, "SPARING": sparing}
     owned = (None,) * 3 if offsets is None else (offsets, len(offsets) - 1, rows // len(out))
     card.launch(_merge, (rows,), parts, masses, out, splits, *owned, **shape, num_warps=warps)
 
@@ -140,13 +160,15 @@ def _find_request(offsets, requests, tile, group, ROWS: tl.constexpr):
 
 
 @triton.jit(
-    do_not_specialize=["table", "lengths", "width", "group", "blocks", "window", "splits", "offsets", "requests"]
-)
+    do_not_specialize=[
+        "table", "lengths", "width", "group", "blocks", "window", "splits", "offsets", "requests", "tree", "span",
+    ]
+)  # fmt: skip
 def _attend(
     queries, keys, values, key_strides, value_strides, table, lengths, out, masses,
-    scale, value_scale, width, group, blocks, window, splits, offsets, requests,
+    scale, value_scale, width, group, blocks, window, splits, offsets, requests, tree, span,
     BLOCK_SIZE: tl.constexpr, SIZE: tl.constexpr, CHANNELS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
-    IN_TURN: tl.constexpr, CHAINED: tl.constexpr,
+    IN_TURN: tl.constexpr, BIDIRECTIONAL: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     program = tl.num_programs(0) - 1 - tl.program_id(0)  # Late tokens see the most keys, so they start first.
     first_row, split = program // splits * ROWS, program % splits
@@ -170,12 +192,19 @@ def _attend(
     query = as_operand(tl.load(queries + head[:, None] * SIZE + channel, live, 0.0), keys)
     first, last = past + first_row // group, past + tl.minimum((first_row + ROWS - 1) // group, width - 1)
     oldest, high = tl.maximum(first - window + 1, 0), last + 1
+    if BIDIRECTIONAL:
+        high = tl.minimum(last + window, past + width)
+    if tree is not None:
+        root, marks = past + width - span, tree + (begin + tl.minimum(token, width - 1)) * span
+        oldest, horizon = tl.maximum(root - window + 1, 0), tl.zeros((ROWS,), tl.int32)
+        if past + width > window:  # Each row's window reaches back from where its path would end.
+            horizon = root + count_marked(marks, span) - window
     if IN_TURN:
         low = (oldest // (splits * KEYS) * splits + split) * KEYS
     else:
-        span = tl.cdiv(high - oldest, splits * KEYS) * KEYS
-        low = oldest + split * span
-        high = tl.minimum(high, low + span)
+        share = tl.cdiv(high - oldest, splits * KEYS) * KEYS
+        low = oldest + split * share
+        high = tl.minimum(high, low + share)
     part = head * splits + split
     if masses is not None:  # noqa: SIM102 (Triton settles this test when it compiles, and the next when it runs)
         if low >= high:
@@ -196,7 +225,13 @@ def _attend(
         value = tl.load(values + page_offsets(value_strides, block, offset, kv_head, channel), stored, 0.0)
         key, value = key.to(query.dtype), value.to(query.dtype)
         scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
-        if (start + KEYS - 1 > first) | (start <= last - window):  # Some row cannot see some key.
+        if tree is not None:
+            if (start + KEYS > root) | (start < past + width - window):
+                scores = tl.where(sees(marks, span, at - root, horizon - root), scores, -float("inf"))
+        elif BIDIRECTIONAL:
+            near = tl.abs((past + token)[:, None] - at[None, :]) < window
+            scores = tl.where(near & (at < high)[None, :], scores, -float("inf"))
+        elif (start + KEYS - 1 > first) | (start <= last - window):  # Some row cannot see some key.
             distance = (past + token)[:, None] - at[None, :]
             scores = tl.where((distance >= 0) & (distance < window), scores, -float("inf"))
         new_top = tl.maximum(top, tl.max(scores, 1))
@@ -215,7 +250,7 @@ def _attend(
 @triton.jit(do_not_specialize=["splits", "offsets", "requests", "heads"])
 def _merge(
     parts, masses, out, splits, offsets, requests, heads,
-    SIZE: tl.constexpr, CHANNELS: tl.constexpr, SPLITS: tl.constexpr, CHAINED: tl.constexpr,
+    SIZE: tl.constexpr, CHANNELS: tl.constexpr, SPLITS: tl.constexpr, SPARING: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     take_turn(CHAINED)
     if offsets is not None:
@@ -224,7 +259,8 @@ def _merge(
             return
     head, split, channel = tl.program_id(0).to(tl.int64), tl.arange(0, SPLITS)[:, None], tl.arange(0, CHANNELS)
     log_mass = tl.load(masses + head * splits + split, split < splits, -float("inf"))
-    part = tl.load(parts + (head * splits + split) * SIZE + channel[None, :], (split < splits) & (channel < SIZE))
+    wanted = log_mass != -float("inf") if SPARING else split < splits
+    part = tl.load(parts + (head * splits + split) * SIZE + channel[None, :], wanted & (channel < SIZE))
     weight = tl.exp2(log_mass - tl.max(log_mass))
     mixed = tl.sum(tl.where(weight == 0, 0.0, part) * weight, 0)  # An empty split has no weight, and wrote no part.
     tl.store(out + head * SIZE + channel, mixed / tl.sum(weight), channel < SIZE)

@@ -16,6 +16,7 @@ from hal import Batch, Norm
 from hal_cuda.kernels.attention import MAX_SPLITS, Tile, merge
 from hal_cuda.kernels.card import Card, take_turn
 from hal_cuda.kernels.rowwise import scaled
+from hal_cuda.kernels.tree_mask import mask_arguments, sees
 
 _MAX_LATENT, _MAX_TURNING = 512, 64
 _HEADS_AT_ONCE = 16
@@ -49,7 +50,9 @@ def choose_tile(card: Card, rows: int, dtype: torch.dtype) -> Tile:
     return Tile(32, 32, stages, 8) if rows > 128 else Tile(16, 64, stages, 8)
 
 
-def latent_attention(card: Card, absorbed: Tensor, turned: Tensor, cache: Tensor, batch: Batch, scale: float) -> Tensor:
+def latent_attention(
+    card: Card, absorbed: Tensor, turned: Tensor, cache: Tensor, batch: Batch, scale: float, tree: Tensor | None
+) -> Tensor:
     (heads, tokens, latent), block_size = absorbed.shape, cache.shape[1]
     requests, blocks = batch.block_table.shape
     tile = choose_tile(card, batch.width * heads, absorbed.dtype)
@@ -65,7 +68,7 @@ def latent_attention(card: Card, absorbed: Tensor, turned: Tensor, cache: Tensor
         _attend_latents,
         (tiles * splits, requests),
         *(absorbed, turned, cache, cache.stride(), batch.block_table, batch.lengths, parts, masses),
-        *(scale * math.log2(math.e), batch.width, heads, blocks, splits),
+        *(scale * math.log2(math.e), batch.width, heads, blocks, splits, *mask_arguments(tree)),
         **sizes(latent, turned.shape[2]),
         BLOCK_SIZE=block_size,
         ROWS=tile.rows,
@@ -116,9 +119,9 @@ def _latent_cache(
         tl.store(row + (LATENT + turn) * strides[2], key, turn < TURNING)
 
 
-@triton.jit(do_not_specialize=["table", "lengths", "width", "heads", "blocks", "splits"])
+@triton.jit(do_not_specialize=["table", "lengths", "width", "heads", "blocks", "splits", "tree", "span"])
 def _attend_latents(
-    absorbed, turned, cache, strides, table, lengths, out, masses, scale, width, heads, blocks, splits,
+    absorbed, turned, cache, strides, table, lengths, out, masses, scale, width, heads, blocks, splits, tree, span,
     LATENT: tl.constexpr, TURNING: tl.constexpr, CHANNELS: tl.constexpr, TURNS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
@@ -132,18 +135,19 @@ def _attend_latents(
     take_turn(CHAINED)
     past = tl.load(lengths + request) - width
     high = past + tl.minimum((first_row + ROWS - 1) // heads + 1, width)
-    span = tl.cdiv(high, splits * KEYS) * KEYS
-    low = split * span
-    high = tl.minimum(high, low + span)
+    share = tl.cdiv(high, splits * KEYS) * KEYS
+    low = split * share
+    high = tl.minimum(high, low + share)
     if masses is not None:  # noqa: SIM102 (Triton settles this test when it compiles, and the next when it runs)
         if low >= high:
             tl.store(masses + part, -float("inf"), token < width)
             return
     query = tl.load(absorbed + place[:, None] * LATENT + channel, live & (channel < LATENT), 0.0)
     query_turned = tl.load(turned + place[:, None] * TURNING + turn, live & (turn < TURNING), 0.0)
+    marks = None if tree is None else tree + (request * width + tl.minimum(token, width - 1)) * span
     mixed, log_mass = mix_latents(
         query, query_turned, cache, strides, table + request * blocks, past + token, low, high, scale,
-        LATENT, TURNING, BLOCK_SIZE, KEYS,
+        LATENT, TURNING, BLOCK_SIZE, KEYS, marks, span, past + width,
     )  # fmt: skip
     tl.store(out + part[:, None] * LATENT + channel, mixed, live & (channel < LATENT))
     if masses is not None:
@@ -154,8 +158,12 @@ def _attend_latents(
 def mix_latents(
     query, query_turned, cache, strides, table, index, low, high, scale,
     LATENT: tl.constexpr, TURNING: tl.constexpr, BLOCK_SIZE: tl.constexpr, KEYS: tl.constexpr,
+    marks=None, span=None, length=None,
 ):  # fmt: skip
-    """Each row's mixture of the latents from `low` to `high` up to its `index`, and its mass's logarithm to base 2."""
+    """Each row's mixture of the latents from `low` to `high` up to its `index`, and its mass's logarithm to base 2.
+
+    `marks` point to the rows of a tree's mask, which covers the `span` latents before `length`.
+    """
     channel, turn = tl.arange(0, query.shape[1])[None, :], tl.arange(0, query_turned.shape[1])[None, :]
     # A finite start keeps rows that see no key of this split free of NaN.
     top = tl.full(index.shape, -1e30, tl.float32)
@@ -169,7 +177,10 @@ def mix_latents(
         key = tl.load(rows + (LATENT + turn) * strides[2], stored & (turn < TURNING), 0.0)
         scores = tl.dot(query_turned, tl.trans(key), input_precision="ieee")
         scores = tl.dot(query, tl.trans(latent), scores, input_precision="ieee") * scale
-        scores = tl.where(at[None, :] <= index[:, None], scores, -float("inf"))
+        if marks is None:
+            scores = tl.where(at[None, :] <= index[:, None], scores, -float("inf"))
+        elif start + KEYS > length - span:
+            scores = tl.where(sees(marks, span, at - (length - span), None), scores, -float("inf"))
         new_top = tl.maximum(top, tl.max(scores, 1))
         weights, fade = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
         mixed = tl.dot(weights.to(latent.dtype), latent, mixed * fade[:, None], input_precision="ieee")

@@ -5,7 +5,6 @@
 the filters. Whatever drops a token drops every lower score too, so the next to try is the best of the higher ones.
 """
 
-from collections import namedtuple
 from functools import partial
 from typing import NamedTuple
 
@@ -16,18 +15,15 @@ from torch import Tensor
 
 from hal import SamplingState
 from hal_cuda.kernels.card import Card, take_turn
+from hal_cuda.kernels.scores import State, first_best, from_key, gumbel, is_penalised, penalised, to_key
+from hal_cuda.kernels.tree_mask import count_marked, mask_arguments
 
 _MAX_PARTS = 128
 _SCORE_BLOCK = 1024
 _CHOOSE_BLOCK, _CHOOSE_WARPS = 4096, 16
 
-_IN_PROMPT = tl.constexpr(SamplingState.IN_PROMPT)
 _STOPS = tl.constexpr(SamplingState.STOPS)
 _INF = tl.constexpr(float("inf"))
-_INT_MAX = tl.constexpr(2**31 - 1)
-
-# Kernels take named tuples of tensors, but no dataclasses.
-_State = namedtuple("_State", SamplingState.__match_args__)  # type: ignore[misc]
 
 
 class _Scratch(NamedTuple):
@@ -41,7 +37,13 @@ class _Scratch(NamedTuple):
 
 
 def sample(
-    card: Card, logits: Tensor, state: SamplingState, slots: Tensor, pending: Tensor, vocabulary: Tensor | None
+    card: Card,
+    logits: Tensor,
+    state: SamplingState,
+    slots: Tensor,
+    pending: Tensor,
+    vocabulary: Tensor | None,
+    tree: Tensor | None,
 ) -> Tensor:
     requests, width, columns = logits.shape
     rows, span = requests * width, triton.cdiv(columns, _MAX_PARTS * _SCORE_BLOCK) * _SCORE_BLOCK
@@ -55,7 +57,7 @@ def sample(
         empty(rows, parts, dtype=torch.int32),
     )
     tokens = logits.new_empty(requests, width, dtype=torch.int64)
-    shared = _State(**vars(state)), slots.contiguous(), vocabulary, scratch
+    shared = State(**vars(state)), slots.contiguous(), vocabulary, scratch
     card.launch(
         _score,
         (rows, parts),
@@ -63,6 +65,7 @@ def sample(
         logits.contiguous(),
         pending.contiguous(),
         pending.shape[1],
+        mask_arguments(tree)[0],
         width,
         columns,
         state.bias.shape[1],
@@ -86,21 +89,6 @@ def sample(
 
 
 @triton.jit
-def _mix(x):
-    x = (x ^ (x >> 16)) * 0x21F0AAAD
-    x = (x ^ (x >> 15)) * 0x735A2D97
-    return x ^ (x >> 15)
-
-
-@triton.jit
-def noise_bits(seed_low, seed_high, index, token):
-    """The same 23 bits as the reference sampler's function of this name."""
-    first = _mix(seed_low.to(tl.uint32) ^ _mix(index.to(tl.uint32)))
-    second = _mix(seed_high.to(tl.uint32) ^ _mix(first))
-    return _mix(_mix(token.to(tl.uint32) ^ first) ^ second) >> 9
-
-
-@triton.jit
 def _is_filtered(state, slot):
     limited = (tl.load(state.top_k + slot) > 0) | (tl.load(state.top_p + slot) < 1) | (tl.load(state.min_p + slot) > 0)
     return limited & (tl.load(state.temperature + slot) != 0)
@@ -111,15 +99,9 @@ def _keep_best(best, best_column, value, column):
     return tl.where(value > best, value, best), tl.where(value > best, column, best_column)
 
 
-@triton.jit
-def _first_best(best, best_column):
-    top = tl.max(best)
-    return top, tl.min(tl.where(best == top, best_column, _INT_MAX))
-
-
-@triton.jit(do_not_specialize=["slots", "pending", "pending_count", "width"])
+@triton.jit(do_not_specialize=["slots", "pending", "pending_count", "tree", "width"])
 def _score(
-    state, slots, vocabulary, scratch, logits, pending, pending_count, width, columns, table_size, span,
+    state, slots, vocabulary, scratch, logits, pending, pending_count, tree, width, columns, table_size, span,
     BLOCK: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     take_turn(CHAINED)
@@ -127,11 +109,14 @@ def _score(
     request, origin = row // width, row.to(tl.int64) * columns
     slot = tl.load(slots + request).to(tl.int64)
     ahead = pending_count - width + 1 + row % width  # the pending tokens that this row follows
+    tested = ahead
+    if tree is not None:
+        marks, tested = tree + row * pending_count, pending_count
+        ahead = tl.sum(count_marked(marks + tl.arange(0, 1), pending_count))
     index = tl.load(state.lengths + slot) - tl.load(state.prompt_lengths + slot) + ahead
     too_early = index < tl.load(state.min_tokens + slot)
     temperature, filtered = tl.load(state.temperature + slot), _is_filtered(state, slot)
-    repetition = tl.load(state.repetition_penalty + slot)
-    frequency, presence = tl.load(state.frequency_penalty + slot), tl.load(state.presence_penalty + slot)
+    penalises = is_penalised(state, slot)
 
     top = tl.full((BLOCK,), -_INF, tl.float32)
     best, best_column = top, tl.zeros((BLOCK,), tl.int32)
@@ -141,27 +126,26 @@ def _score(
         token = column if vocabulary is None else tl.load(vocabulary + column, live, 0)
         entry = slot * table_size + token
         score = tl.load(logits + origin + column, live, 0.0).to(tl.float32) + tl.load(state.bias + entry, live, 0.0)
-        counts, flags = tl.load(state.counts + entry, live, 0), tl.load(state.flags + entry, live, 0)
-        if (repetition != 1) | (frequency != 0) | (presence != 0):
-            for at in range(ahead):
-                counts += (tl.load(pending + request * pending_count + at) == token).to(tl.int32)
-            punished = tl.where(score > 0, tl.div_rn(score, repetition), score * repetition)
-            score = tl.where((counts > 0) | (flags & _IN_PROMPT != 0), punished, score)
-            score = score - frequency * counts - tl.where(counts > 0, presence, 0.0)
+        counts = tl.load(state.counts + entry, live & penalises, 0)
+        flags = tl.load(state.flags + entry, live & (penalises | too_early), 0)
+        if penalises:
+            for at in range(tested):
+                same = tl.load(pending + request * pending_count + at) == token
+                counts += (same if tree is None else same & (tl.load(marks + at) != 0)).to(tl.int32)
+            score = penalised(score, counts, flags, state, slot)
         banned = too_early & (flags & _STOPS != 0)
         score = tl.where(live & ~banned & (score == score), score, -_INF)
         noisy = score
         if temperature != 0:
             score = tl.div_rn(score, temperature)
-            bits = noise_bits(tl.load(state.seed_low + slot), tl.load(state.seed_high + slot), index, token)
-            noisy = score - tl.log(-tl.log((bits.to(tl.float32) + 0.5) * 2.0**-23))
+            noisy = score + gumbel(state, slot, index, token)
             tl.store(scratch.scores + origin + column, score, live & filtered)
             tl.store(scratch.noisy + origin + column, noisy, live & filtered)
         top = tl.maximum(top, score)
         best, best_column = _keep_best(best, best_column, noisy, column)
 
     result = row * tl.num_programs(1) + part
-    top_noisy, winner = _first_best(best, best_column)
+    top_noisy, winner = first_best(best, best_column)
     tl.store(scratch.top_noisy + result, top_noisy)
     tl.store(scratch.winner + result, winner)
     if filtered:
@@ -169,29 +153,18 @@ def _score(
 
 
 @triton.jit
-def _flip(bits):
-    """Turns a float's bits into an integer of the same order, and back."""
-    return bits ^ ((bits >> 31) & _INT_MAX)
-
-
-@triton.jit
-def _key(score):
-    return _flip(score.to(tl.int32, bitcast=True))
-
-
-@triton.jit
 def _kth_score(scores, columns, k, part_tops, BLOCK: tl.constexpr):
     """The k-th highest score, by a bisection whose bounds jump to scores that occur."""
     # The k-th highest of the parts' tops is a lower bound, and for small k a close one.
     rank = tl.sum((part_tops[None, :] >= part_tops[:, None]).to(tl.int32), 1)
-    low, high = _key(tl.max(tl.where(rank >= k, part_tops, -_INF))), _key(tl.max(part_tops))
+    low, high = to_key(tl.max(tl.where(rank >= k, part_tops, -_INF))), to_key(tl.max(part_tops))
     while low < high:
         middle = (low >> 1) + (high >> 1) + ((low | high) & 1)
         counts = tl.zeros((BLOCK,), tl.int32)
         above, below = counts + high, counts + low
         for start in tl.range(0, columns, BLOCK, num_stages=3):
             column = start + tl.arange(0, BLOCK)
-            key = _key(tl.where(column < columns, tl.load(scores + column, column < columns, 0.0), -_INF))
+            key = to_key(tl.where(column < columns, tl.load(scores + column, column < columns, 0.0), -_INF))
             counts += (key >= middle).to(tl.int32)
             above = tl.where(key >= middle, tl.minimum(above, key), above)
             below = tl.where(key >= middle, below, tl.maximum(below, key))
@@ -201,7 +174,7 @@ def _kth_score(scores, columns, k, part_tops, BLOCK: tl.constexpr):
             high = tl.where(count == k, low, high)
         else:
             high = tl.max(below)
-    return _flip(low).to(tl.float32, bitcast=True)
+    return from_key(low)
 
 
 @triton.jit
@@ -217,7 +190,7 @@ def _survey(scores, noisy, columns, top, floor, tried, BLOCK: tl.constexpr):
         total += mass
         higher += tl.where(score > tried, mass, 0.0)
         best, best_column = _keep_best(best, best_column, tl.where(kept & (score > tried), value, -_INF), column)
-    return tl.sum(higher) / tl.sum(total), _first_best(best, best_column)[1]
+    return tl.sum(higher) / tl.sum(total), first_best(best, best_column)[1]
 
 
 @triton.jit(do_not_specialize=["slots", "width", "parts"])
@@ -229,7 +202,7 @@ def _choose(
     row, part = tl.program_id(0), tl.arange(0, PARTS)
     slot = tl.load(slots + row // width)
     result, live = row * parts + part, part < parts
-    _, column = _first_best(tl.load(scratch.top_noisy + result, live, -_INF), tl.load(scratch.winner + result, live, 0))
+    _, column = first_best(tl.load(scratch.top_noisy + result, live, -_INF), tl.load(scratch.winner + result, live, 0))
 
     if _is_filtered(state, slot):
         scores, noisy = scratch.scores + row.to(tl.int64) * columns, scratch.noisy + row.to(tl.int64) * columns

@@ -29,6 +29,7 @@ def test_kernels_compile(architecture):
     layer |= {"_divide", "_attend_latent_pieces", "_finish", "_gather", "_attend_dense"}
     rest = {"_merge", "_rms_norm", "_swiglu", "_rope_cache", "_latent_cache", "_score", "_choose", "_lookup"}
     rest |= {"_conv", "_selective_scan", "_gated_delta", "_logits", "_pick", "_group", "_combine"}
+    rest |= {"_chunk_tops", "_top_columns", "_score_candidates", "_best_first", "_move_entries"}
     assert set(done.stdout.split()) >= (
         layer | rest | {"attend_pieces"} if architecture == 90 else layer | {"_attend_pieces"}
     )
@@ -74,6 +75,20 @@ def prompts(ops, cache, latents):
         ops.expanded_attention(empty(tokens, 2, 192), empty(2, tokens, 64), weight, weight, latents, batch, 0.1)
 
 
+def trees(ops, cache, latents, state):
+    """A block of 16 is drafted, and a tree of 32 nodes is verified."""
+    slots, paths = empty(1, dtype=torch.int64), empty(1, 15, dtype=torch.int64)
+    batch = hal.Batch(33, empty(1, 64, dtype=torch.int32), empty(1, dtype=torch.int32), empty(33, dtype=torch.int64))
+    tokens, logprobs = empty(1, 15, 16, dtype=torch.int64), empty(1, 15, 1, 16, dtype=torch.float32)
+    ops.attention(empty(33, 32, 128), cache, batch, 0.1, bidirectional=True)
+    ops.top_logits(empty(15, 151936), 16)
+    drafts, tree = ops.best_first(tokens, ops.sampling_scores(logprobs, tokens[:, :, None], state, slots), 32)
+    ops.attention(empty(33, 32, 128), cache, batch, 0.1, tree=tree)
+    ops.latent_attention(empty(16, 33, 512), empty(16, 33, 64), latents, batch, 0.1, tree=tree)
+    ops.sample(empty(1, 33, 4096), state, slots, drafts, tree=tree[:, :, 1:])
+    ops.move_entries([cache.keys, cache.values] * 36, paths, paths)
+
+
 def main(architecture):
     ops = compiling_ops(architecture)
     norm = hal.Norm(empty(2048), 1e-5)
@@ -104,6 +119,7 @@ def main(architecture):
     tables = (empty(1, 4096, dtype=dtype) for dtype in (torch.int32, torch.int8, torch.float32))
     state = hal.SamplingState(*[slots] * 6, *[empty(1, dtype=torch.float32)] * 6, *tables)
     ops.sample(empty(1, 4, 4096), state, slots, history)
+    trees(ops, cache, latents, state)
     ops.lookup(history, slots, slots, 3, 1, 3)
     x, wide = empty(4, 2048), empty(2048, 16, dtype=torch.float32)
     ops.route(x, hal.Router(empty(256, 2048), 8, True, wide, groups=8, kept_groups=4))
