@@ -1,6 +1,7 @@
 """The CPU's ops: Numba kernels, and the reference for float64 and for caches that were not made here."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -10,13 +11,15 @@ from hal.ops.latent import attention_by_lengths
 from hal.ops.quantized import matrices
 from hal_cpu.kernels.attention import attention
 from hal_cpu.kernels.cache import has_layout, new_cache, rope_cache, untouched_zeros
+from hal_cpu.kernels.candidates import MOST_LOGITS, best_first, top_logits
 from hal_cpu.kernels.experts import CodedExperts, PanelledExperts, experts, pack_experts
 from hal_cpu.kernels.linear import Panels, linear, pack, panel_rows
+from hal_cpu.kernels.moves import can_move, move_entries
 from hal_cpu.kernels.norm import rms_norm
 from hal_cpu.kernels.quantized import linear as quantized
 from hal_cpu.kernels.quantized.layout import packed_bytes
 from hal_cpu.kernels.quantized.rows import rows
-from hal_cpu.kernels.sampling import sample
+from hal_cpu.kernels.sampling import sample, sampling_scores
 from hal_cpu.kernels.scalars import DTYPES
 from hal_cpu.kernels.scans import gated_delta, selective_scan
 from hal_cpu.lookup_ops import LookupOps
@@ -71,15 +74,37 @@ class CpuOps(LookupOps):
         kernel = rope_cache if has_layout(cache) else super().rope_cache
         return kernel(qkv, rotary, cache, batch, norms)
 
+    @supports("bidirectional", "tree")
     @recordable
     def attention(
-        self, queries: Tensor, cache: KVCache, batch: Batch, scale: float, window: int | None = None
+        self,
+        queries: Tensor,
+        cache: KVCache,
+        batch: Batch,
+        scale: float,
+        window: int | None = None,
+        *,
+        bidirectional: bool = False,
+        tree: Tensor | None = None,
     ) -> Tensor:
-        kernel = attention if has_layout(cache) else super().attention
-        return kernel(queries, cache, batch, scale, window)
+        if has_layout(cache):
+            return attention(queries, cache, batch, scale, window, bidirectional, tree)
+        return super().attention(queries, cache, batch, scale, window, bidirectional=bidirectional, tree=tree)
 
-    def latent_attention(self, absorbed: Tensor, turned: Tensor, cache: Tensor, batch: Batch, scale: float) -> Tensor:
-        return attention_by_lengths(absorbed, turned, cache, batch, scale, batch.lengths.tolist())
+    @supports("latent_tree")
+    def latent_attention(
+        self, absorbed: Tensor, turned: Tensor, cache: Tensor, batch: Batch, scale: float, *, tree: Tensor | None = None
+    ) -> Tensor:
+        return attention_by_lengths(absorbed, turned, cache, batch, scale, batch.lengths.tolist(), tree)
+
+    @supports("tree")
+    @recordable
+    def move_entries(self, pages: Sequence[Tensor], sources: Tensor, destinations: Tensor) -> None:
+        for each in pages:
+            if can_move(each):
+                move_entries(each, sources, destinations)
+            else:
+                super().move_entries([each], sources, destinations)
 
     def selective_scan(
         self,
@@ -108,8 +133,36 @@ class CpuOps(LookupOps):
             return experts(x, layer, chosen, shares, residual)
         return super().experts(x, layer, chosen, shares, residual)
 
+    @supports("tree")
+    @recordable
     def sample(
-        self, logits: Tensor, state: SamplingState, slots: Tensor, pending: Tensor, vocabulary: Tensor | None = None
+        self,
+        logits: Tensor,
+        state: SamplingState,
+        slots: Tensor,
+        pending: Tensor,
+        vocabulary: Tensor | None = None,
+        *,
+        tree: Tensor | None = None,
     ) -> Tensor:
         kernel = sample if logits.dtype in DTYPES else super().sample
-        return kernel(logits, state, slots, pending, vocabulary)
+        return kernel(logits, state, slots, pending, vocabulary, tree=tree)
+
+    @supports("candidates")
+    @recordable
+    def top_logits(self, logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        kernel = top_logits if logits.dtype in DTYPES and count <= MOST_LOGITS else super().top_logits
+        return kernel(logits, count)
+
+    @supports("candidates")
+    @recordable
+    def sampling_scores(
+        self, logits: Tensor, tokens: Tensor, state: SamplingState, slots: Tensor, ahead: int = 0
+    ) -> Tensor:
+        kernel = sampling_scores if logits.dtype == torch.float32 else super().sampling_scores
+        return kernel(logits, tokens, state, slots, ahead)
+
+    @supports("candidates")
+    @recordable
+    def best_first(self, tokens: Tensor, logprobs: Tensor, nodes: int) -> tuple[Tensor, Tensor]:
+        return best_first(tokens, logprobs, nodes)

@@ -20,6 +20,7 @@ from hal.conformance import (
     real,
     recurrent,
     routed,
+    suffix,
     tokens,
     trees,
 )
@@ -43,6 +44,7 @@ CASES: tuple[Case, ...] = (
     *masked.CASES,
     *trees.CASES,
     *candidates.CASES,
+    *suffix.CASES,
 )
 
 __all__ = ["CASES", "Case", "Result", "Status", "select"]

@@ -66,7 +66,7 @@ def _paths(rig: Rig, blocks: int, block_size: int, requests: int, nodes: int, co
 
 def _pages(rig: Rig, kinds: Sequence[str], blocks: int, block_size: int, entry: tuple[int, int]) -> list[Tensor]:
     """The tensors of a cache of each kind, as the backend lays them out, holding random whole numbers."""
-    device, pages = rig.backend.device, []
+    device, pages = rig.backend.device, list[Tensor]()
     for kind in kinds:
         if kind == "latent":
             rows = rig.ops.new_latent_cache((blocks, block_size, 80), rig.dtype, device)

@@ -1,14 +1,16 @@
 """Paged attention over the real lengths, for decode, verify and prefill alike."""
 
+import math
+
 import torch
 from numba import float32
 from torch import Tensor
 
 from hal import Batch, HalError, KVCache
 from hal_cpu.kernels.cache import pages
-from hal_cpu.kernels.launch import Float32s, Floats, Int32s, Kernel, expect
+from hal_cpu.kernels.launch import Bools, Float32s, Floats, Int32s, Kernel, expect
 from hal_cpu.kernels.native import jit
-from hal_cpu.kernels.scalars import read, skip, write
+from hal_cpu.kernels.scalars import given, read, skip, write
 from hal_cpu.kernels.softmax import exponentiate
 from hal_cpu.kernels.tile import PANEL, ROWS, by_rows, multiply
 
@@ -16,12 +18,22 @@ from hal_cpu.kernels.tile import PANEL, ROWS, by_rows, multiply
 _TASK_ROWS = 8 * ROWS
 
 
-def attention(queries: Tensor, cache: KVCache, batch: Batch, scale: float, window: int | None) -> Tensor:
+def attention(
+    queries: Tensor,
+    cache: KVCache,
+    batch: Batch,
+    scale: float,
+    window: int | None,
+    bidirectional: bool,
+    tree: Tensor | None,
+) -> Tensor:
     blocks, block_size, kv_heads, size = cache.keys.shape
     (requests, table_width), width, dtype = batch.block_table.shape, batch.width, cache.keys.dtype
     group = max(1, queries.shape[1] // kv_heads)
     expect("queries", queries, (requests * width, kv_heads * group, size))
     expect("lengths", batch.lengths, (requests,))
+    span = width if tree is None else max(width, tree.shape[-1])
+    expect("a tree's mask", tree, (requests, width, span))
     if width < 1 or (window is not None and window < 1):
         raise HalError(f"Attention needs a width of at least 1, and a window of that or None: {width} and {window}.")
     capacity = table_width * block_size
@@ -29,10 +41,11 @@ def attention(queries: Tensor, cache: KVCache, batch: Batch, scale: float, windo
 
     step = min(width, max(1, _TASK_ROWS // group))
     out = torch.empty(requests * width, kv_heads * group * size, dtype=dtype)
-    tensors = out, queries, *pages(cache), batch.block_table, batch.lengths
-    sizes = width, step, group, kv_heads, size, blocks, block_size, table_width, window
+    tensors = out, queries, *pages(cache), batch.block_table, batch.lengths, tree
+    sizes = width, step, group, kv_heads, size, blocks, block_size, table_width, window, span, int(bidirectional)
     tasks, work = requests * kv_heads * -(-width // step), 4 * window * out.numel()
-    scratch = step * group * (1 + 2 * size + 2 * PANEL + window + step + 2 * block_size)
+    beyond = step if tree is None and not bidirectional else span  # the keys that a task sees beside one window
+    scratch = step * group * (1 + 2 * size + 2 * PANEL + window + beyond + 2 * block_size)
     fault = f"Lengths must be from the width, {width}, to the table's {capacity}, and block ids from 0 to {blocks - 1}"
     if not _attend(dtype, *tensors, scale, *sizes, tasks=tasks, work=work, scratch=scratch, fault=fault):
         low, high = batch.block_table.aminmax()
@@ -50,6 +63,7 @@ def _attend(
     values: Floats,
     tables: Int32s,
     lengths: Int32s,
+    tree: Bools,
     scale: float,
     width: int,
     step: int,
@@ -60,6 +74,8 @@ def _attend(
     block_size: int,
     table_width: int,
     window: int,
+    span: int,
+    bidirectional: int,
 ) -> bool:
     """A task is one KV head for `step` tokens of a request. Its rows are each token's `group` query heads.
 
@@ -70,10 +86,13 @@ def _attend(
     if not width <= lengths[request] <= table_width * block_size:
         return False
     tokens, index = min(step, width - token), lengths[request] - width + token
-    rows, first = tokens * group, max(0, index + 1 - window) // block_size
+    earliest = lengths[request] - span if given(tree) else index  # no row's window ends before this
+    rows, first = tokens * group, max(0, earliest + 1 - window) // block_size
     # From here on, positions count from the start of the first block in the window.
     table, index = skip(tables, request * table_width + first), index - first * block_size
-    end = index + tokens
+    length = lengths[request] - first * block_size
+    later = window if bidirectional else 1  # a row sees this many keys from its own on
+    end = min(length, index + tokens - 1 + later)
     count, page, padded = (end + block_size - 1) // block_size, block_size * size, size + PANEL
     reach = count * block_size + PANEL
     for at in range(count):
@@ -97,8 +116,12 @@ def _attend(
             multiply(by_rows, into, reach, x, size, rows, skip(here, column), block_size, size, ahead, False)
 
     for row in range(rows):
-        stop = index + row // group + 1
-        totals[row] = _weigh(skip(scores, row * reach), max(0, stop - window), stop, end)
+        own, weights = index + row // group, skip(scores, row * reach)
+        start = own + 1 - window
+        if given(tree):
+            marks, base = skip(tree, (request * width + token + row // group) * span), length - span
+            start = min(base, base + _hide(weights, marks, base, own + 1) - window)
+        totals[row] = _weigh(weights, max(0, start), min(end, own + later), end)
 
     for at in range(count):
         here, upcoming = skip(values, table[at] * block), skip(values, table[min(at + 1, count - 1)] * block)
@@ -112,6 +135,16 @@ def _attend(
         for at in range(size):
             write(out, start + at, mixed[row * padded + at] * inverse)
     return True
+
+
+@jit
+def _hide(scores: Float32s, marks: Bools, base: int, stop: int) -> int:
+    """Drop the scores in [base, stop) that are not marked, and return how many are."""
+    marked = 0
+    for at in range(max(0, base), stop):
+        marked += marks[at - base] != 0
+        scores[at] = scores[at] if marks[at - base] else float32(-math.inf)
+    return marked
 
 
 @jit

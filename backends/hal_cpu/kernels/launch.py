@@ -20,6 +20,7 @@ from hal_cpu.kernels.scalars import ELEMENTS
 # A kernel's pointer parameters. Each takes a tensor, or None for a null pointer.
 Floats = Annotated[Any, None]  # of the launch's dtype: use `read` and `write`
 Float32s = Annotated[Any, torch.float32]
+Bools = Annotated[Any, torch.bool]
 Int8s = Annotated[Any, torch.int8]
 Int32s = Annotated[Any, torch.int32]
 Int64s = Annotated[Any, torch.int64]

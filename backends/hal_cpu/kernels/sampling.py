@@ -3,22 +3,56 @@
 import math
 
 import torch
-from numba import float32, int64
+from numba import float32, int32, uint32
 from torch import Tensor
 
 from hal import HalError, SamplingState
-from hal_cpu.kernels.launch import Float32s, Floats, Int8s, Int32s, Int64s, Kernel, expect
-from hal_cpu.kernels.native import jit, jit_sum
-from hal_cpu.kernels.scalars import exp, given, rank, read, skip, unrank
-from hal_cpu.kernels.softmax import largest
+from hal_cpu.kernels.filters import least_kept
+from hal_cpu.kernels.launch import Bools, Float32s, Floats, Int8s, Int32s, Int64s, Kernel, expect
+from hal_cpu.kernels.native import jit
+from hal_cpu.kernels.scalars import given, rank, read, skip
+from hal_cpu.kernels.softmax import TILE, find, first_best, reaches
 
 _IN_PROMPT, _STOPS = SamplingState.IN_PROMPT, SamplingState.STOPS
-# The Gumbel noise of a uniform number is under 17, and under 4.7 if that number is at most 0.99.
-_MOST_NOISE, _USUAL_UNIFORM, _USUAL_NOISE = 17.0, 0.99, 4.7
+
+Key = tuple[int, int]  # of one output's noise
 
 
-def sample(logits: Tensor, state: SamplingState, slots: Tensor, pending: Tensor, vocabulary: Tensor | None) -> Tensor:
-    requests, rows, columns = logits.shape
+def sample(
+    logits: Tensor, state: SamplingState, slots: Tensor, pending: Tensor, vocabulary: Tensor | None, tree: Tensor | None
+) -> Tensor:
+    (requests, rows, columns), (capacity, size) = logits.shape, state.counts.shape
+    expect("slots", slots, (requests,))
+    expect("pending tokens", pending, (requests, max(pending.shape[-1], rows - 1)))
+    expect("a tree's mask", tree, (requests, rows, pending.shape[1]))
+    expect("a vocabulary", vocabulary, (columns,))
+    if columns < 1 or (vocabulary is None and columns > size):
+        raise HalError(f"The logits are for tokens 0 to {columns - 1}, but the sampling tables have 0 to {size - 1}.")
+    out = torch.empty(requests, rows, dtype=torch.int64)
+    arguments = out, logits, slots, pending, vocabulary, tree, *_tables(state), rows, columns, pending.shape[1]
+    work, scratch, fault = 16 * logits.numel(), 3 * columns + size, _fault(state)
+    if not _sample(logits.dtype, *arguments, tasks=requests * rows, work=work, scratch=scratch, fault=fault):
+        check_slots(slots, capacity)
+        raise _out_of_range(fault, slots if vocabulary is None else vocabulary)
+    return out
+
+
+def sampling_scores(logits: Tensor, tokens: Tensor, state: SamplingState, slots: Tensor, ahead: int) -> Tensor:
+    requests, levels, rows, count = logits.shape
+    expect("candidates", tokens, logits.shape)
+    expect("slots", slots, (requests,))
+    out, fault = torch.empty(logits.shape, dtype=torch.float32), _fault(state)
+    arguments = out, logits, tokens, slots, *_tables(state), levels, rows, count, ahead
+    if not _score(
+        out.dtype, *arguments, tasks=requests * levels, work=64 * out.numel(), scratch=2 * count, fault=fault
+    ):
+        check_slots(slots, len(state.counts))
+        raise _out_of_range(fault, tokens)
+    return out
+
+
+def _tables(state: SamplingState) -> tuple[Tensor | int, ...]:
+    """The kernels' arguments from `lengths` to `size`."""
     capacity, size = state.counts.shape
     options = (
         *(state.lengths, state.prompt_lengths, state.min_tokens, state.seed_low, state.seed_high, state.top_k),
@@ -29,18 +63,18 @@ def sample(logits: Tensor, state: SamplingState, slots: Tensor, pending: Tensor,
         expect("a sampling option", option, (capacity,))
     expect("token flags", state.flags, (capacity, size))
     expect("a logit bias", state.bias, (capacity, size))
-    expect("slots", slots, (requests,))
-    expect("pending tokens", pending, (requests, max(pending.shape[-1], rows - 1)))
-    expect("a vocabulary", vocabulary, (columns,))
-    low, high = (0, columns - 1) if vocabulary is None else map(int, vocabulary.aminmax())
-    if not 0 <= low <= high < size:
-        raise HalError(f"The logits are for tokens {low} to {high}, but the sampling tables have 0 to {size - 1}.")
-    check_slots(slots, capacity)
-    out = torch.empty(requests, rows, dtype=torch.int64)
-    tensors = out, logits, slots, pending, vocabulary, *options, state.counts, state.flags, state.bias
-    sizes = rows, columns, pending.shape[1], size
-    _sample(logits.dtype, *tensors, *sizes, tasks=requests * rows, work=16 * logits.numel(), scratch=2 * columns + size)
-    return out
+    return *options, state.counts, state.flags, state.bias, capacity, size
+
+
+def _fault(state: SamplingState) -> str:
+    capacity, size = state.counts.shape
+    return (
+        f"The sampling tables have slots 0 to {capacity - 1} and tokens 0 to {size - 1}, and an index is not among them"
+    )
+
+
+def _out_of_range(fault: str, tokens: Tensor) -> HalError:
+    return HalError(f"{fault}: the logits are for tokens {tokens.min()} to {tokens.max()}.")
 
 
 def check_slots(slots: Tensor, capacity: int) -> None:
@@ -58,6 +92,7 @@ def _sample(
     slots: Int64s,
     pending: Int64s,
     vocabulary: Int64s,
+    tree: Bools,
     lengths: Int64s,
     prompt_lengths: Int64s,
     min_tokens: Int64s,
@@ -73,48 +108,116 @@ def _sample(
     counts: Int32s,
     flags: Int8s,
     bias: Float32s,
+    capacity: int,
+    size: int,
     rows: int,
     columns: int,
     pending_width: int,
-    size: int,
 ) -> bool:
     """A task is one row of logits."""
     request, row = divmod(task, rows)
-    slot, ahead = slots[request], pending_width - rows + 1 + row
+    slot, spare, seen = slots[request], skip(scores, columns), skip(scores, 3 * columns)
+    if not 0 <= slot < capacity or (given(vocabulary) and not _within(vocabulary, columns, size)):
+        return False
+    marks, ahead = skip(tree, task * pending_width), pending_width - rows + 1 + row
+    if given(tree):
+        ahead = 0
+        for at in range(pending_width):
+            ahead += marks[at] != 0
     index = lengths[slot] - prompt_lengths[slot] + ahead
-    weights, seen = skip(scores, columns), skip(scores, 2 * columns)
-    _count(seen, skip(counts, slot * size), size, skip(pending, request * pending_width), ahead)
 
     logits, flags, bias = skip(logits, task * columns), skip(flags, slot * size), skip(bias, slot * size)
-    penalties, banned = (repetition[slot], frequency[slot], presence[slot]), _STOPS * (index < min_tokens[slot])
     if given(vocabulary):
         for at in range(columns):
-            token = vocabulary[at]
-            scores[at] = _penalise(read(logits, at) + bias[token], seen[token], flags[token], banned, penalties)
+            scores[at] = read(logits, at) + bias[vocabulary[at]]
     else:
         for at in range(columns):
-            scores[at] = _penalise(read(logits, at) + bias[at], seen[at], flags[at], banned, penalties)
+            scores[at] = read(logits, at) + bias[at]
+
+    penalties, banned = (repetition[slot], frequency[slot], presence[slot]), _STOPS * (index < min_tokens[slot])
+    if banned or repetition[slot] != 1 or frequency[slot] != 0 or presence[slot] != 0:
+        counts, pending = skip(counts, slot * size), skip(pending, request * pending_width)
+        for token in range(size):
+            seen[token] = counts[token]
+        for at in range(pending_width):
+            if (marks[at] != 0 if given(tree) else at < ahead) and 0 <= pending[at] < size:
+                seen[pending[at]] += float32(1)
+        if given(vocabulary):
+            for at in range(columns):
+                scores[at] = _penalise(scores[at], seen[vocabulary[at]], flags[vocabulary[at]], banned, penalties)
+        else:
+            for at in range(columns):
+                scores[at] = _penalise(scores[at], seen[at], flags[at], banned, penalties)
 
     heat = temperature[slot]
     if heat == 0:
-        column = _first_best(scores, columns)
+        column = first_best(scores, columns)
     else:
         for at in range(columns):
             scores[at] /= heat
-        floor = _floor(scores, weights, columns, min_p[slot], top_k[slot], top_p[slot])
-        first = _mix(seed_low[slot] ^ _mix(index))
-        column = _draw(scores, columns, floor, vocabulary, first, _mix(seed_high[slot] ^ _mix(first)))
+        floor = least_kept(scores, spare, columns, min_p[slot], top_k[slot], top_p[slot])
+        column = _draw(scores, spare, columns, floor, vocabulary, _key(seed_low[slot], seed_high[slot], index))
     out[task] = vocabulary[column] if given(vocabulary) else column
     return True
 
 
+@Kernel
+def _score(
+    task: int,
+    spare: Float32s,
+    out: Float32s,
+    logits: Float32s,
+    candidates: Int64s,
+    slots: Int64s,
+    lengths: Int64s,
+    prompt_lengths: Int64s,
+    min_tokens: Int64s,
+    seed_low: Int64s,
+    seed_high: Int64s,
+    top_k: Int64s,
+    temperature: Float32s,
+    top_p: Float32s,
+    min_p: Float32s,
+    repetition: Float32s,
+    frequency: Float32s,
+    presence: Float32s,
+    counts: Int32s,
+    flags: Int8s,
+    bias: Float32s,
+    capacity: int,
+    size: int,
+    levels: int,
+    rows: int,
+    count: int,
+    ahead: int,
+) -> bool:
+    """A task is one level of a request."""
+    slot, first = slots[task // levels], task * rows * count
+    if not (0 <= slot < capacity and _within(skip(candidates, first), rows * count, size)):
+        return False
+    index, heat = lengths[slot] - prompt_lengths[slot] + ahead + task % levels, temperature[slot]
+    penalties, banned = (repetition[slot], frequency[slot], presence[slot]), _STOPS * (index < min_tokens[slot])
+    key = _key(seed_low[slot], seed_high[slot], index)
+    for row in range(rows):
+        start = first + row * count
+        scores, tokens = skip(out, start), skip(candidates, start)
+        for at in range(count):
+            cell = slot * size + tokens[at]
+            score = _penalise(logits[start + at] + bias[cell], float32(counts[cell]), flags[cell], banned, penalties)
+            scores[at] = score / heat if heat else score
+        if heat:
+            floor = least_kept(scores, spare, count, min_p[slot], top_k[slot], top_p[slot])
+            for at in range(count):
+                scores[at] = _noisy(scores[at], tokens[at], key) * heat if scores[at] >= floor else float32(-math.inf)
+    return True
+
+
 @jit
-def _count(seen: Float32s, counts: Int32s, size: int, pending: Int64s, ahead: int) -> None:
-    for token in range(size):
-        seen[token] = counts[token]
-    for at in range(ahead):
-        if 0 <= pending[at] < size:
-            seen[pending[at]] += float32(1)
+def _within(tokens: Int64s, count: int, size: int) -> bool:
+    outside = False
+    for at in range(count):
+        outside |= (tokens[at] < 0) | (tokens[at] >= size)
+    return not outside
 
 
 @jit
@@ -127,73 +230,61 @@ def _penalise(score: float, count: float, flags: int, banned: int, penalties: tu
 
 
 @jit
-def _first_best(scores: Float32s, size: int) -> int:
-    top = largest(scores, size)
-    for at in range(size):
-        if scores[at] == top:
-            return at
-    return 0
+def _draw(scores: Float32s, bounds: Float32s, size: int, floor: float, vocabulary: Int64s, key: Key) -> int:
+    """The column whose score plus noise is highest, among scores from `floor` up.
 
-
-@jit
-def _floor(scores: Float32s, weights: Float32s, size: int, min_p: float, top_k: int, top_p: float) -> float:
-    """The least score that min-p, top-k and top-p keep."""
-    top = largest(scores, size)
-    floor = top + math.log(min_p)
-    if 0 < top_k < size:
-        for at in range(size):
-            weights[at] = 1
-        floor = _cut(scores, weights, size, floor, top, float32(top_k))
-    if top_p < 1:
-        for at in range(size):
-            weights[at] = exp(scores[at] - top)
-        floor = _cut(scores, weights, size, floor, top, top_p * _weight_from(scores, weights, size, floor))
-    return floor
-
-
-@jit
-def _cut(scores: Float32s, weights: Float32s, size: int, floor: float, top: float, wanted: float) -> float:
-    """The highest level above `floor` that has `wanted` weight at or above it, or else `floor`, by bisection."""
-    low, high = int64(rank(floor)), int64(rank(top))
-    while low < high:
-        middle = (low + high + 1) // 2
-        if _weight_from(scores, weights, size, unrank(middle)) >= wanted:
-            low = middle
+    A bound on each sum is quick to compute, and few bounds reach the best sum so far.
+    """
+    for start in range(0, size, TILE):
+        some, into, count = skip(scores, start), skip(bounds, start), min(TILE, size - start)
+        if count == TILE and not reaches(some, floor):
+            for at in range(TILE):
+                into[at] = -math.inf
+        elif given(vocabulary):
+            for at in range(count):
+                into[at] = _bound(some[at], floor, vocabulary[start + at], key)
         else:
-            high = middle - 1
-    return unrank(low)
-
-
-@jit_sum
-def _weight_from(scores: Float32s, weights: Float32s, size: int, level: float) -> float:
-    total = float32(0)
-    for at in range(size):
-        weight = weights[at]
-        total += weight if scores[at] >= level else float32(0)
-    return total
-
-
-@jit
-def _draw(scores: Float32s, size: int, floor: float, vocabulary: Int64s, first: int, second: int) -> int:
-    """The column whose score plus noise is highest, among scores from `floor` up."""
-    column, best = _first_best(scores, size), float32(-math.inf)
-    # No noise is below -3, so the winner reaches at least this.
-    floor = max(floor, scores[column] - float32(_MOST_NOISE + 3))
-    for at in range(size):
-        score = scores[at]
-        if score >= floor:
-            token = vocabulary[at] if given(vocabulary) else at
-            uniform = float32(((_mix(_mix(token ^ first) ^ second) >> 9) + 0.5) / 2**23)
-            if uniform > _USUAL_UNIFORM or score + _USUAL_NOISE > best:
-                noisy = score - math.log(-math.log(uniform))
-                if noisy > best:
-                    column, best = at, noisy
+            for at in range(count):
+                into[at] = _bound(some[at], floor, start + at, key)
+    column = first_best(bounds, size)
+    best = _noisy(scores[column], vocabulary[column] if given(vocabulary) else column, key)
+    at = find(bounds, 0, size, best)
+    while at < size:
+        noisy = _noisy(scores[at], vocabulary[at] if given(vocabulary) else at, key)
+        if noisy > best or (noisy == best and at < column):
+            column, best = at, noisy
+        at = find(bounds, at + 1, size, best)
     return column
 
 
 @jit
+def _bound(score: float, floor: float, token: int, key: Key) -> float:
+    """The noise of a uniform u is under -log(1 - u). That is at most ln 2 times minus the exponent of 1 - u."""
+    exponent = int32(rank(float32(1) - _uniform(token, key)) >> 23)
+    return score + float32(0.7) * float32(int32(127 - exponent)) if score >= floor else float32(-math.inf)
+
+
+@jit
+def _noisy(score: float, token: int, key: Key) -> float:
+    return score - math.log(-math.log(_uniform(token, key)))
+
+
+@jit
+def _uniform(token: int, key: Key) -> float:
+    bits = _mix(_mix(uint32(token) ^ key[0]) ^ key[1]) >> 9
+    return (float32(int32(bits)) + float32(0.5)) * float32(2.0**-23)
+
+
+@jit
+def _key(seed_low: int, seed_high: int, index: int) -> Key:
+    first = _mix(seed_low ^ _mix(index))
+    return first, _mix(seed_high ^ _mix(first))
+
+
+@jit
 def _mix(x: int) -> int:
-    """The reference sampler's hash."""
-    x = (x ^ (x >> 16)) * 0x21F0AAAD & 0xFFFFFFFF
-    x = (x ^ (x >> 15)) * 0x735A2D97 & 0xFFFFFFFF
-    return x ^ (x >> 15)
+    """The reference sampler's hash. Numba widens each result, and the casts keep a vector's lanes at 32 bits."""
+    y = uint32(x)
+    y = uint32((y ^ (y >> 16)) * 0x21F0AAAD)
+    y = uint32((y ^ (y >> 15)) * 0x735A2D97)
+    return uint32(y ^ (y >> 15))

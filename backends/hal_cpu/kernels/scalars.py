@@ -16,6 +16,7 @@ ELEMENTS = {
     torch.bfloat16: BFLOAT16,
     torch.float16: FLOAT16,
     torch.float32: types.float32,
+    torch.bool: types.uint8,
     torch.int8: types.int8,
     torch.int32: types.int32,
     torch.int64: types.int64,
