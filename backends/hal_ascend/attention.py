@@ -12,7 +12,7 @@ from torch.nn import functional
 import hal
 from hal_ascend.limits import BLOCK_SIZE
 
-_CAUSAL, _BAND = 3, 4  # sparse modes; both put the diagonal at the bottom right
+_WHOLE, _CAUSAL, _BAND = 0, 3, 4  # sparse modes; the diagonal is at the bottom right
 
 
 def causal_mask(device: torch.device) -> Tensor:
@@ -30,6 +30,7 @@ class AttentionCall:
     mask: Tensor
     scale: float
     window: int | None = None
+    bidirectional: bool = False
     # Latent attention's turned channels, of the queries and of the cached keys. Its output has heads first.
     turned: tuple[Tensor, Tensor] | None = None
 
@@ -98,14 +99,11 @@ class AttentionCall:
     def _arguments(self) -> dict[str, Any]:
         tokens, heads, _ = self.queries.shape
         width = self.batch.width
-        # pre_tokens counts the keys before a query, while a window includes the query's own.
-        band = {} if self.window is None else {"pre_tokens": self.window - 1, "next_tokens": 0}
         rope = {"query_rope": self.turned[0], "key_rope": self.turned[1]} if self.turned else {}
         return {
             "query": self.queries,
             "key": self.cache.keys.flatten(2),
             "value": self.cache.values.flatten(2),
-            "atten_mask": self.mask,
             "block_table": self.batch.block_table,
             "actual_seq_lengths": list(range(width, tokens + 1, width)),
             "num_heads": heads,
@@ -113,10 +111,26 @@ class AttentionCall:
             "scale": self.scale,
             "input_layout": "TND_NTD" if rope else "TND",
             "block_size": BLOCK_SIZE,
-            "sparse_mode": _BAND if band else _CAUSAL,
-            **band,
+            **self._masking(),
             **rope,
         }
+
+    def _masking(self) -> dict[str, Any]:
+        if self.window is not None:
+            others = self.window - 1  # a window includes the query's own key, and the kernel's counts do not
+            band = {"pre_tokens": others, "next_tokens": others if self.bidirectional else 0}
+            return {"sparse_mode": _BAND, "atten_mask": self.mask, **band}
+        # In the mode for whole sequences, any mask that is given would be applied.
+        return {"sparse_mode": _WHOLE} if self.bidirectional else {"sparse_mode": _CAUSAL, "atten_mask": self.mask}
+
+
+def window_alone(batch: hal.Batch, window: int) -> hal.Batch:
+    """`batch` with only the blocks that its windows reach, so that the reference op need not read whole tables."""
+    table, reach = batch.block_table, window + batch.width - 1
+    first = (batch.lengths - reach).clamp(min=0) // BLOCK_SIZE
+    columns = first[:, None] + torch.arange(min(table.shape[1], -(-reach // BLOCK_SIZE) + 1), device=table.device)
+    table = table.gather(1, columns.clamp(max=table.shape[1] - 1))
+    return hal.Batch(batch.width, table, batch.lengths - first * BLOCK_SIZE, batch.cache_slots)
 
 
 def address_of(x: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Which kernel serves each op. The reference `conv`, `selective_scan` and `lookup` serve as they are."""
+"""Which kernel serves each op. Where there is no override, the reference serves as it is."""
 
 import logging
 
@@ -11,7 +11,7 @@ from hal.ops import quantized, sampling
 from hal.ops.latent import attention_by_lengths
 from hal.ops.types import LatentCache
 from hal_ascend import delta, experts, rope, w8a8
-from hal_ascend.attention import AttentionCall, causal_mask
+from hal_ascend.attention import AttentionCall, causal_mask, window_alone
 from hal_ascend.filters import filtered
 from hal_ascend.graphs import Recorder
 from hal_ascend.limits import BLOCK_SIZE, DTYPES, MAX_DRAFT_TOKENS, check_heads
@@ -133,11 +133,29 @@ class AscendOps(hal.Ops):
     ) -> Tensor:
         return rope.rope_cache(qkv, cache, norms, rope.Prepared(*prepared or rope.prepare(rotary, batch, qkv.dtype)))
 
+    @hal.supports("bidirectional")
     def attention(
-        self, queries: Tensor, cache: hal.KVCache, batch: hal.Batch, scale: float, window: int | None = None
+        self,
+        queries: Tensor,
+        cache: hal.KVCache,
+        batch: hal.Batch,
+        scale: float,
+        window: int | None = None,
+        *,
+        bidirectional: bool = False,
     ) -> Tensor:
-        self.check_attention((queries.shape[1], cache.keys.shape[2], queries.shape[2]), queries.dtype)
-        return self._attend(AttentionCall(queries, cache, batch, self._mask, scale, window)).flatten(1)
+        shape = queries.shape[1], cache.keys.shape[2], queries.shape[2]
+        self.check_attention(shape, queries.dtype)
+        bidirectional = bidirectional and batch.width > 1
+        if bidirectional and (failure := self._trials.block_attention(shape, queries.dtype, bool(window)).failure):
+            if window is None:
+                raise hal.HalError(
+                    "This CANN's attention kernel cannot run the bidirectional attention of a block drafter. "
+                    f"Update CANN, or use another drafter. {failure}"
+                )
+            self._say(f"This CANN's attention kernel has no bidirectional window, so the reference op runs. {failure}")
+            return super().attention(queries, cache, window_alone(batch, window), scale, window, bidirectional=True)
+        return self._attend(AttentionCall(queries, cache, batch, self._mask, scale, window, bidirectional)).flatten(1)
 
     @hal.supports("prepared_rope", "split_latent_cache")
     def latent_cache(
@@ -207,6 +225,12 @@ class AscendOps(hal.Ops):
         if small_top_k:
             return sample_from_top(logits, state, slots, pending, vocabulary, self._noise)
         return sampling.sample(logits, state, slots, pending, vocabulary, filtered, self._noise)
+
+    @hal.supports("candidates")
+    def sampling_scores(
+        self, logits: Tensor, tokens: Tensor, state: hal.SamplingState, slots: Tensor, ahead: int = 0
+    ) -> Tensor:
+        return sampling.sampling_scores(logits, tokens, state, slots, ahead, self._noise)
 
     def _attend(self, call: AttentionCall) -> Tensor:
         recording = self._recorder.active

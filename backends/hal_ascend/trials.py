@@ -17,6 +17,7 @@ _REFERENCE = hal.Ops()
 _TOLERANCE = 2**-4  # of an element's size plus the tensor's root mean square
 _STEP_WIDTHS = (1, 1 + MAX_DRAFT_TOKENS)
 _PROMPT_WIDTH = 33  # some versions take 16 or 32 tokens a request in latent attention, and no more
+_BLOCK_WIDTHS, _BLOCK_WINDOW = (8, 33), 11  # within a window and a verify pass's 16 tokens, and past both
 _DELTA_PROMPT_WIDTH = 70  # more than one of the kernel's chunks
 _INT8_TOKENS = (1, 8, 130)  # CANN picks among several kernels by the number of rows
 
@@ -38,6 +39,10 @@ class Trials:
     def attention(self, shape: Shape, dtype: torch.dtype) -> Outcome:
         """`shape` is heads, KV heads and head size."""
         return self._once(_attention, shape, dtype, (1, 2))
+
+    def block_attention(self, shape: Shape, dtype: torch.dtype, windowed: bool) -> Outcome:
+        """Attention that is bidirectional over a call's own tokens."""
+        return self._once(_block_window if windowed else _block, shape, dtype, _BLOCK_WIDTHS)
 
     def latent_attention(self, shape: Shape, dtype: torch.dtype, width: int = 1) -> Outcome:
         """`shape` is heads, latent size and turned key size."""
@@ -113,12 +118,18 @@ class _Bench:
             raise RuntimeError("The kernel ran, and its result was wrong.")
 
 
-def _attention(bench: _Bench, shape: Shape, width: int) -> int:
+def _attention(bench: _Bench, shape: Shape, width: int, window: int | None = None, bidirectional: bool = False) -> int:
     (heads, kv_heads, size), (host, batch) = shape, bench.batches(width)
     queries, pages = bench.randn(2 * width, heads, size), [bench.randn(4, BLOCK_SIZE, kv_heads, size) for _ in range(2)]
-    call = AttentionCall(bench.put(queries), hal.KVCache(*map(bench.put, pages)), batch, bench.mask, size**-0.5)
-    bench.check(call.run().flatten(1), _REFERENCE.attention(queries, hal.KVCache(*pages), host, call.scale))
+    cache, scale = hal.KVCache(*map(bench.put, pages)), size**-0.5
+    call = AttentionCall(bench.put(queries), cache, batch, bench.mask, scale, window, bidirectional)
+    expected = _REFERENCE.attention(queries, hal.KVCache(*pages), host, scale, window, bidirectional=bidirectional)
+    bench.check(call.run().flatten(1), expected)
     return call.new_workspace(call.lengths()).nbytes
+
+
+_block = partial(_attention, bidirectional=True)
+_block_window = partial(_block, window=_BLOCK_WINDOW)
 
 
 def _latent_attention(bench: _Bench, shape: Shape, width: int) -> int:

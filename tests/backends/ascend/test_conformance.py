@@ -9,7 +9,7 @@ from hal.conformance import CASES, Status, select
 
 create = partial(hal.load_backend, "ascend")
 UNSUPPORTED = ("/float32", "/float64", "/overlapped")
-UNDECLARED = {"ragged", "fp8_cache", "quantized_rows"}
+UNDECLARED = {"ragged", "fp8_cache", "quantized_rows", "tree", "latent_tree"}
 MARKED = [pytest.param(case, marks=[pytest.mark.slow] if "/real-" in case.name else []) for case in CASES]
 
 

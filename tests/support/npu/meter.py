@@ -5,6 +5,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from unittest import mock
 
+import torch
+
 import hal
 from hal.ops.reference import intercept
 from specdec import LLM
@@ -92,5 +94,6 @@ def _bytes(launch):
         sizes[-2] = 2 * len(tensors[0]) * tensors[-2][0].nbytes
     elif name == attention.NAME:
         pages = {x.data_ptr(): x for x in tensors if x.shape[:2] == tensors[1].shape[:2]}
-        return 2 * sizes[0] + sum(len(tensors[4]) * CONTEXT * x[0, 0].nbytes for x in pages.values())
+        table = next(x for x in tensors if x.dtype == torch.int32)
+        return 2 * sizes[0] + sum(len(table) * CONTEXT * x[0, 0].nbytes for x in pages.values())
     return sum(sizes)

@@ -43,7 +43,7 @@ def checked_attention(
     latent = query_rope is not None or key_rope is not None
     layout = "TND_NTD" if latent else "TND"
     need(input_layout == layout and query.ndim == 3, f"the emulator takes layout {layout}")
-    need(sparse_mode == 3 or (sparse_mode == 4 and pre_tokens >= 0), "the emulator takes sparse modes 3 and 4")
+    need(sparse_mode in (0, 3, 4) and min(pre_tokens, next_tokens) >= 0, "the emulator takes sparse modes 0, 3 and 4")
     one_dtype(HALVES, query, key, value)
     tokens, heads, size = query.shape
     kv_heads = num_key_value_heads or num_heads
@@ -59,8 +59,11 @@ def checked_attention(
         need(heads == num_heads <= 256 and heads % kv_heads == 0 and heads // kv_heads <= 64, "head counts")
     need(block_size == 128, f"block size {block_size}")
     need(key.shape == value.shape == (len(key), block_size, kv_heads * size), "the cache must be 3-D")
-    need(atten_mask is not None and atten_mask.shape == (2048, 2048), "the mask must be 2048 x 2048")
-    one_dtype((torch.bool, torch.int8, torch.uint8), atten_mask)
+    if sparse_mode == 0:
+        need(atten_mask is None, "sparse mode 0 would apply the mask as it stands, and layout TND takes no such mask")
+    else:
+        need(atten_mask is not None and atten_mask.shape == (2048, 2048), "the mask must be 2048 x 2048")
+        one_dtype((torch.bool, torch.int8, torch.uint8), atten_mask)
     need(block_table is not None and block_table.ndim == 2, "the emulator takes a paged cache")
     one_dtype((torch.int32,), block_table)
     ends, lengths = actual_seq_lengths, actual_seq_lengths_kv
@@ -72,7 +75,7 @@ def checked_attention(
     need(sum(-(-length // block_size) for length in lengths) <= len(key), "the lengths need more blocks than exist")
     widest = max(end - start for start, end in pairwise([0, *ends]))
     need(not (latent and device.old_cann and widest > 16), f"{widest} tokens a request")
-    band = (pre_tokens, next_tokens) if sparse_mode == 4 else (_UNLIMITED, 0)
+    band = {0: (_UNLIMITED, _UNLIMITED), 3: (_UNLIMITED, 0), 4: (pre_tokens, next_tokens)}[sparse_mode]
     return (
         query,
         key,
@@ -122,7 +125,8 @@ def _output_shape(query, options):
 
 def _attend(query, key, value, mask, table, ends, lengths, scale, band, rope, output, workspace):
     """Lengths come from the host lists alone. A row that sees no key is NaN."""
-    require(torch.equal(mask[::127].bool(), _causal_rows()), "The mask must be 1 strictly above the diagonal.")
+    if mask is not None:
+        require(torch.equal(mask[::127].bool(), _causal_rows()), "The mask must be 1 strictly above the diagonal.")
     if workspace is not None:
         workspace.fill_(0xFF)
     _, heads, size = query.shape
