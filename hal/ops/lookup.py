@@ -4,14 +4,14 @@
 
 1. A *place* is an index into the store, or into the sequence short of its last token. Its *match* is how many of the
    sequence's last tokens end there too, up to `LONGEST`. The store's places count as earlier than the sequence's.
-2. Places are dealt into `VOTERS` lanes by their index, modulo `VOTERS`. In each lane the longest match votes, the latest
-   of equals. That takes one maximum and no sort, and the longest match of all is always among the voters.
+2. Places are dealt into `VOTERS` lanes by their index, modulo `VOTERS`. In each lane the longest match votes, the
+   latest of equals. That takes one maximum and no sort, and the longest match of all is always a voter.
 3. A voter proposes the tokens that follow it. One in the sequence goes round from its end, since a match means that the
    text repeats. One in the store stops at a -1 or at the store's end.
 4. Each draft is the token with the most weight, and of equals the one with the latest voter. Those who proposed another
    drop out. A weight is the square of the match, the drafts so far included, times `OWN_WEIGHT` in the sequence.
-5. Given those before it, a draft's chance is `its weight / (total + DOUBT * sqrt(total))`. With no voter left, the token
-   and the chance are 0.
+5. Given those before it, a draft's chance is `its weight / (total + DOUBT * sqrt(total))`. With no voter left, the
+   token and the chance are 0.
 """
 
 import torch

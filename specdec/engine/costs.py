@@ -5,14 +5,27 @@ from collections import defaultdict, deque
 from collections.abc import Mapping
 from statistics import median_low
 
-_SAMPLES = 5  # kept for each batch class and depth
-_SETTLING = 2  # steps after a change of depth or class that time the depth; later ones time the pace
+_SAMPLES = 5  # kept for each batch class and kind of step
+_SETTLING = 2  # steps after a change of kind or class that time the kind; later ones time the pace
 _PACES = 3  # so that one stall is outvoted
+
+_Kind = tuple[int, int]  # of step: the least depth that costs the drafter as much as the one planned; the one verified
 
 
 def size_class(requests: int) -> int:
     """Batches of one class differ by under a quarter."""
     return round(3 * math.log2(requests))
+
+
+class _Median:
+    """Of the latest few samples."""
+
+    def __init__(self, count: int, *samples: float) -> None:
+        self.samples, self.value = deque(samples, maxlen=count), median_low(samples)
+
+    def add(self, sample: float) -> None:
+        self.samples.append(sample)
+        self.value = median_low(self.samples)
 
 
 class StepCosts:
@@ -21,39 +34,56 @@ class StepCosts:
     Steps drift: contexts grow, a card throttles, a neighbour takes a core. A change within a run of like steps is
     put down to their batch class's pace, which moves every depth, so one that has not run for a while stays comparable.
 
-    `floors` maps each depth to the bytes that its step reads, which bounds how cheap an untried depth can be.
+    `floors` maps each depth to the bytes that its step reads, which bounds how cheap an untried depth can be. Depths
+    with one floor are taken to cost the drafter the same, as they do a lookup or a block drafter.
     """
 
     def __init__(self, floors: Mapping[int, float]) -> None:
         self._floors = floors
-        self._times: dict[int, dict[int, deque[float]]] = defaultdict(dict)  # class -> depth -> seconds at a pace of 1
-        self._paces: dict[int, deque[float]] = defaultdict(lambda: deque([1.0] * _PACES, maxlen=_PACES))
-        self._last, self._run = (-1, -1), 0  # the latest step's class and depth, and how many in a row had them
+        least = {floors[depth]: depth for depth in sorted(floors, reverse=True) if depth}
+        self._drafting = {depth: depth and least[floor] for depth, floor in floors.items()}
+        self._times: dict[int, dict[_Kind, _Median]] = {}  # class -> kind -> seconds at a pace of 1
+        self._paces: dict[int, _Median] = defaultdict(lambda: _Median(_PACES, *[1.0] * _PACES))
+        self._guesses: dict[tuple[int, _Kind], tuple[_Median, float]] = {}  # a measured time, and its multiplier
+        self._last, self._run = (-1, (0, 0)), 0  # the latest step's class and kind, and how many in a row had them
 
     def __bool__(self) -> bool:
         return bool(self._times)
 
-    def add(self, size: int, depth: int, seconds: float) -> None:
-        self._last, self._run = (size, depth), 1 + self._run * (self._last == (size, depth))
-        times, paces = self._times[size].setdefault(depth, deque(maxlen=_SAMPLES)), self._paces[size]
-        if self._run <= _SETTLING:
-            times.append(seconds / median_low(paces))
+    def add(self, size: int, planned: int, verified: int, seconds: float) -> None:
+        kind = self._drafting[planned], verified
+        self._last, self._run = (size, kind), 1 + self._run * (self._last == (size, kind))
+        known, pace = self._times.setdefault(size, {}), self._paces[size]
+        if self._run > _SETTLING:
+            pace.add(seconds / known[kind].value)
+            return
+        if kind in known:
+            known[kind].add(seconds / pace.value)
         else:
-            paces.append(seconds / median_low(times))
+            known[kind] = _Median(_SAMPLES, seconds / pace.value)
+        if len(known[kind].samples) < _SAMPLES:
+            self._guesses.clear()
 
-    def seconds(self, size: int, depth: int) -> float:
-        """Measured; else scaled as at a nearby batch size; else as low as it could be, so that it gets tried."""
+    def seconds(self, size: int, planned: int, verified: int) -> float:
+        """Measured; else scaled as at another batch size; else as low as it could be, so that it gets tried."""
         if size not in self._times:
             size = min(self._times, key=lambda other: abs(other - size))
-        known = self._times[size]
-        anchor = min(known, key=lambda other: abs(other - depth))
-        return median_low(self._paces[size]) * median_low(known[anchor]) * self._ratio(size, depth, anchor)
+        known, kind = self._times[size], (self._drafting[planned], verified)
+        if kind in known:
+            return self._paces[size].value * known[kind].value
+        if (size, kind) not in self._guesses:
+            anchor = min(known, key=lambda other: (abs(other[1] - verified), abs(other[0] - kind[0])))
+            self._guesses[size, kind] = known[anchor], self._ratio(size, kind, anchor)
+        time, ratio = self._guesses[size, kind]
+        return self._paces[size].value * time.value * ratio
 
-    def _ratio(self, size: int, depth: int, anchor: int) -> float:
-        if depth == anchor:
-            return 1
-        for other in (size - 1, size + 1, size - 2, size + 2, size - 3, size + 3):
-            if (near := self._times.get(other, {})).keys() >= {depth, anchor}:
-                return median_low(near[depth]) / median_low(near[anchor])
-        ratio = self._floors[depth] / self._floors[anchor]
-        return ratio if depth > anchor else min(ratio, (1 + depth) / (1 + anchor))
+    def _ratio(self, size: int, kind: _Kind, anchor: _Kind) -> float:
+        shallower = min((1 + own) / (1 + other) for own, other in zip(kind, anchor, strict=True))
+        others = [size - 1, size + 1, size - 2, size + 2, size - 3, size + 3]
+        if shallower >= 1:  # What depth costs a smaller batch, it costs this one at least.
+            others += range(size - 4, -1, -1)
+        for other in others:
+            if (near := self._times.get(other, {})).keys() >= {kind, anchor}:
+                return near[kind].value / near[anchor].value
+        ratio = self._floors[kind[0]] / self._floors[anchor[0]]
+        return ratio if shallower >= 1 else min(ratio, shallower)

@@ -77,13 +77,13 @@ def test_plain_decoding_is_left_only_if_the_catch_up_pays_off_in_time(behind, le
 
 
 def test_catch_ups_that_seem_free_do_not_make_probes_frequent():
-    chooser, idled, caught_up = fresh(), 0, 0
+    chooser, idled, total = fresh(), 0, 0
     for _ in range(2000):
         depth = chooser.choose(256, DEPTHS, idled * 256)
         caught_up, idled = (idled * 256, 0) if depth else (0, idled + 1)
         chooser.observe(depth, 256, [0] * 256, 1 + 0.5 * depth, caught_up)
-        caught_up += caught_up
-    assert caught_up < 0.1 * 2000 * 256
+        total += caught_up
+    assert total < 0.1 * 2000 * 256
 
 
 @pytest.mark.parametrize("overlap", [False, True])
@@ -118,8 +118,8 @@ def test_a_useless_drafter_is_switched_off(make_llm, tiny, tmp_path, monkeypatch
     """The engine reports to the chooser as usual, but each draft is said to cost as much as the target."""
     observe = DepthChooser.observe
 
-    def on_a_pretend_clock(self, depth, requests, accepted, seconds, caught_up):
-        observe(self, depth, requests, accepted, seconds and 1.0 + depth, caught_up)
+    def on_a_pretend_clock(self, depth, requests, accepted, seconds, caught_up, planned):
+        observe(self, depth, requests, accepted, seconds and 1.0 + planned, caught_up, planned)
 
     monkeypatch.setattr(DepthChooser, "observe", on_a_pretend_clock)
     llm = make_llm(tiny, False, speculative_config={"model": make_model(tmp_path, seed=5)})
