@@ -25,8 +25,8 @@ class Shifted(hal.Norm):
 def _made_up_features(monkeypatch):
     plain_attention, plain_norm = hal.Ops.attention, hal.Ops.rms_norm
 
-    def attention(self, queries, cache, batch, scale, window=None, *, gain=1):
-        return plain_attention(self, queries, cache, batch, scale, window) * gain
+    def attention(self, queries, cache, batch, scale, window=None, *, gain=1, **mask):
+        return plain_attention(self, queries, cache, batch, scale, window, **mask) * gain
 
     def rms_norm(self, x, norm):
         return plain_norm(self, x, norm) + getattr(norm, "shift", 0)
