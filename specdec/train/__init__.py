@@ -1,1 +1,1 @@
-"""Making an EAGLE-3 head for a target, within a time budget."""
+"""Making a drafter for a target, within a time budget."""

@@ -1,13 +1,17 @@
 """The acceptance that the engine would reach with a head, worked out from stored answers."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from specdec.train.head import Batch, Chains, HeadShape
-from specdec.train.samples import Sample
+from specdec.train.batch import Batch
+from specdec.train.chains import Weights
+from specdec.train.samples import Sample, grouped
+from specdec.train.student import LOOKUPS, Student
+
+_BATCH_TOKENS = 2048
 
 
 @dataclass
@@ -27,29 +31,31 @@ class Acceptance:
 
 
 @torch.no_grad()
-def measure(
-    shape: HeadShape, weights: Mapping[str, Tensor], embedding: Tensor, samples: Iterable[Sample], count: int
-) -> Acceptance:
-    """With `count` drafts a step. `weights` has `lm_head` too, and the target id of each of its rows as `ids`."""
-    total = Acceptance(0, [0] * count)
-    for sample in samples:
-        runs, at = _runs(shape, weights, embedding, sample, count), 0
-        while at < len(runs):  # a step starts only where the one before it ended
-            accepted = min(runs[at], len(runs) - at - 1)  # an answer's last token counts as the target's own
-            total.steps += 1
-            for position in range(accepted):
-                total.accepted_per_position[position] += 1
-            at += accepted + 1
+def measure(student: Student, weights: Weights, samples: Iterable[Sample]) -> Acceptance:
+    """`weights` are the student's `whole_weights`, in any type."""
+    total = Acceptance(0, [0] * student.shape.drafts)
+    weights = {name: weight if name in LOOKUPS else weight.float() for name, weight in weights.items()}
+    for group in grouped(samples, _BATCH_TOKENS):
+        for sample, row in zip(group, _runs(student, weights, group), strict=True):
+            runs, at = row[sample.prompt_length - 1 : -2].tolist(), 0
+            while at < len(runs):  # a step starts only where the one before it ended
+                accepted = min(runs[at], len(runs) - at - 1)  # an answer's last token counts as the target's own
+                total.steps += 1
+                for position in range(accepted):
+                    total.accepted_per_position[position] += 1
+                at += accepted + 1
     return total
 
 
-def _runs(shape: HeadShape, weights: Mapping[str, Tensor], embedding: Tensor, sample: Sample, count: int) -> list[int]:
-    """For each answer token but the last, how many right drafts would follow it."""
-    rows = torch.arange(sample.prompt_length - 1, len(sample) - 2, device=embedding.device)
-    chains = Chains(shape, weights, embedding, Batch([sample], embedding.device), rows)
-    runs = rows.new_zeros(len(sample))
+def _runs(student: Student, weights: Weights, samples: list[Sample]) -> tuple[Tensor, ...]:
+    """For each row of each sample's answer, how many right drafts would start there."""
+    ids = student.fixed["vocabulary"]
+    batch = Batch(samples, ids.device)
+    looked_up = {name: weights[name][batch.tokens] for name in LOOKUPS if name in weights}
+    rows, runs = (batch.answering & (batch.ahead > 0)).nonzero()[:, 0], torch.zeros_like(batch.tokens)
+    chains = student.chains(student.shape, {**weights, **looked_up}, batch, rows)
     while True:
-        right = weights["ids"][(chains.output @ weights["lm_head"].T).argmax(-1)] == chains.wanted
+        right = ids[chains.logits().argmax(-1)] == chains.wanted
         runs[chains.rows] += right
-        if chains.step + 1 == count or not chains.advance(right):
-            return runs[rows].tolist()
+        if chains.step + 1 == student.shape.drafts or not chains.advance(right):
+            return runs.cpu().split([len(sample) for sample in samples])

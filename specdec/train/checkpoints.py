@@ -5,10 +5,13 @@ from dataclasses import asdict
 
 import torch
 
+from specdec.train.arithmetic import Arithmetic
 from specdec.train.distil import Distiller, Tally
 from specdec.train.folder import CHECKPOINT, FORMAT_VERSION, Folder, check_version, damaged
-from specdec.train.head import HeadShape
-from specdec.train.student import Student, TargetTables
+from specdec.train.methods import METHODS
+from specdec.train.shapes import Shape
+from specdec.train.student import TargetTables
+from specdec.train.team import Team
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -24,7 +27,7 @@ def save_checkpoint(folder: Folder, distiller: Distiller) -> None:
     folder.write_tensors(CHECKPOINT, tensors, {"specdec": json.dumps(header)})
 
 
-def load_checkpoint(folder: Folder, tables: TargetTables) -> Distiller | None:
+def load_checkpoint(folder: Folder, tables: TargetTables, arithmetic: Arithmetic, team: Team) -> Distiller | None:
     path = folder.path / CHECKPOINT
     if not path.exists():
         return None
@@ -37,8 +40,9 @@ def load_checkpoint(folder: Folder, tables: TargetTables) -> Distiller | None:
     try:
         header = json.loads(metadata["specdec"])
         check_version(path, header["format_version"])
-        shape = HeadShape(**header["shape"] | {"taps": tuple(header["shape"]["taps"])})
-        distiller = Distiller(Student(shape, group("parameters"), group("fixed")), tables, Tally(**header["tally"]))
+        shape = Shape(**header["shape"] | {"taps": tuple(header["shape"]["taps"])})
+        student = METHODS[folder.run.method](shape, tables, group("parameters"), group("fixed"))
+        distiller = Distiller(student, Tally(**header["tally"]), arithmetic, team)
         moments = {moment: group(moment) for moment in _MOMENTS}
         for name, parameter in distiller.student.parameters.items():
             state = {moment: moments[moment][name] for moment in _MOMENTS}

@@ -1,42 +1,52 @@
 """The second phase of a run: training on the stored answers until the budget ends."""
 
 import logging
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
 
 import torch
 
+import hal
 from specdec.errors import SpecdecError
+from specdec.models.context import BuildContext
 from specdec.models.source import ModelSource
 from specdec.train.acceptance import Acceptance, measure
+from specdec.train.arithmetic import Arithmetic
+from specdec.train.batch import Batch
 from specdec.train.budget import Budget
 from specdec.train.checkpoints import load_checkpoint, save_checkpoint
-from specdec.train.distil import DRAFT_STEPS, Distiller, Tally
+from specdec.train.distil import Distiller, Tally
 from specdec.train.export import export
 from specdec.train.folder import Folder
-from specdec.train.head import Batch, HeadShape
-from specdec.train.initial import initial_student
-from specdec.train.samples import Sample
-from specdec.train.shards import Shards, grouped
+from specdec.train.methods import METHODS
+from specdec.train.samples import Sample, grouped
+from specdec.train.shards import Shards
 from specdec.train.student import TargetTables
+from specdec.train.team import Team
 
 log = logging.getLogger(__name__)
 
 MOST_PASSES = 16  # over the data: more would only overfit
 _SAVE_EVERY = 60  # seconds, or this many times what saving takes:
 _SAVE_RATIO = 25
-_STEPS_A_PASS, _LEAST_BATCH, _MOST_BATCH_CHANNELS = 256, 900, 2**22
+_STEPS_A_PASS, _LEAST_BATCH, _MOST_BATCH = 256, 900, 8192
+_BYTES_A_CHANNEL, _BATCH_BYTES = 1024, 2**32  # for each token of a batch; for a batch, if free memory is unknown
 _INITIAL_TOKENS_PER_CHANNEL = 64
 
 
 class Fitting:
     def __init__(
-        self, folder: Folder, shards: Shards, budget: Budget, source: ModelSource, tables: TargetTables
+        self, folder: Folder, shards: Shards, budget: Budget, team: Team, source: ModelSource, backend: hal.Backend
     ) -> None:
-        self._folder, self._shards, self._budget, self._source, self._tables = folder, shards, budget, source, tables
-        most = _MOST_BATCH_CHANNELS // source.arch.hidden
-        self._batch_tokens = max(_LEAST_BATCH, min(folder.run.tokens // _STEPS_A_PASS, most, 8192))
-        stored = load_checkpoint(folder, tables)
+        self._folder, self._shards, self._budget, self._team, self._source = folder, shards, budget, team, source
+        context = BuildContext(hal.Ops(), backend.device, source.arch.dtype, 0, lambda count: None)
+        self._tables, self.arithmetic = TargetTables.read(source, context), Arithmetic.on(backend, shards.dtype())
+        memory = backend.memory()
+        most = (memory.free // 2 if memory else _BATCH_BYTES) // (_BYTES_A_CHANNEL * source.arch.hidden)
+        wanted = folder.run.tokens // (_STEPS_A_PASS * team.size)
+        self._batch_tokens = max(_LEAST_BATCH, min(wanted, *team.gather(most), _MOST_BATCH))  # on each rank
+        stored = load_checkpoint(folder, self._tables, self.arithmetic, team)
         self._distiller = stored if stored and stored.tally.steps else self._new_distiller()
         self.tally = self._distiller.tally
         self._saving_takes = self._step_takes = 0.0
@@ -74,28 +84,33 @@ class Fitting:
 
     def _new_distiller(self) -> Distiller:
         self._check_time()
-        target, device = self._source.arch, self._tables.head.device
-        shape = replace(HeadShape.for_target(target), taps=tuple(self._folder.run.taps))
-        wanted = -(-_INITIAL_TOKENS_PER_CHANNEL * target.hidden // self._batch_tokens)
-        batches = (
-            Batch(each, device) for each in islice(grouped(self._shards.shuffled(0), self._batch_tokens), wanted)
-        )
-        student = initial_student(shape, self._tables, self._shards.token_counts(target.vocabulary), batches)
-        return Distiller(student, self._tables, Tally())
+        run, target = self._folder.run, self._source.arch
+        method, counts = METHODS[run.method], self._shards.token_counts(target.vocabulary)
+        shape = replace(method.shape_for(target, run.tokens), taps=tuple(run.taps))
+        student = method.initial(shape, self._tables, counts, self._first_batches)
+        for tensor in student.fixed.values():  # devices may round differently, and axes may then differ in sign
+            self._team.copy_from_leader(tensor)
+        student = method(shape, self._tables, student.parameters, student.fixed)
+        return Distiller(student, Tally(), self.arithmetic, self._team)
+
+    def _first_batches(self) -> Iterator[Batch]:
+        count = -(-_INITIAL_TOKENS_PER_CHANNEL * self._source.arch.hidden // self._batch_tokens)
+        for samples in islice(grouped(self._shards.shuffled(0), self._batch_tokens), count):
+            yield Batch(samples, self._tables.head.device)
 
     @torch.no_grad()
     def _save(self) -> Acceptance:
         """Write the checkpoint and the head, and measure the head as it is written: rounded to the target's type."""
-        began, student, tables = self._budget.spent(), self._distiller.student, self._tables
-        exact, ids = student.weights() | {"lm_head": student.lm_head(tables)}, student.fixed["vocabulary"]
-        weights = {name: weight.to(self._source.arch.dtype) for name, weight in exact.items()}
+        began, student = self._budget.spent(), self._distiller.student
+        weights = {name: weight.to(self._source.arch.dtype) for name, weight in student.whole_weights().items()}
         if not all(weight.isfinite().all() for weight in weights.values()):
             raise SpecdecError("The head's weights are no longer finite, so they were not saved. Run again to retry.")
-        save_checkpoint(self._folder, self._distiller)
-        # The embedding is the target's, but speculators leaves it random if the file lacks it.
-        export(self._folder, student.shape, weights | {"embed_tokens": tables.embedding}, ids, self._source)
-        rounded = {name: weight.float() for name, weight in weights.items()} | {"ids": ids}
-        acceptance = measure(student.shape, rounded, tables.embedding, self._shards.held_out(), DRAFT_STEPS)
+        if self._team.leads:
+            save_checkpoint(self._folder, self._distiller)
+            export(self._folder, student, weights, self._source)
+        own = measure(student, weights, self._shards.held_out())
+        steps, *accepted = map(sum, zip(*self._team.gather([own.steps, *own.accepted_per_position]), strict=True))
+        acceptance = Acceptance(steps, accepted)
         self._saving_takes = self._budget.spent() - began
         self._folder.save_run()
         passes = self.tally.tokens / self._folder.run.tokens

@@ -2,9 +2,10 @@
 
 import json
 import os
+import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +16,9 @@ from torch import Tensor
 
 from specdec.common.textfiles import read_json_object
 from specdec.errors import SpecdecError
+from specdec.train.team import Team
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 CONFIG, WEIGHTS, WORK = "config.json", "model.safetensors", "training"
 RUN, CHECKPOINT = f"{WORK}/run.json", f"{WORK}/checkpoint.safetensors"
 _LOCK, _PARTIAL = f"{WORK}/lock", f"{WORK}/partial"
@@ -40,17 +42,20 @@ class Run:
     shard_bytes: int = 0
     shards: dict[str, int] = field(default_factory=lambda: {"train": 0, "held-out": 0})
     report: dict[str, Any] | None = None  # of the last budget that was seen through
+    method: str = "eagle3"  # the only one in format 1
     format_version: int = FORMAT_VERSION
 
 
 class Folder:
     """Each file is replaced in one step, and run.json names a shard only once that is whole."""
 
-    def __init__(self, path: Path, run: Run) -> None:
-        self.path, self.run = path, run
+    def __init__(self, path: Path, run: Run, rank: int = 0) -> None:
+        self.path, self.run, self._rank = path, run, rank
 
     def save_run(self) -> None:
-        self.write_json(RUN, asdict(self.run))
+        """Every rank keeps the same `run`, and the first writes it."""
+        if self._rank == 0:
+            self.write_json(RUN, asdict(self.run))
 
     def write_json(self, name: str, value: dict[str, Any]) -> None:
         self._replace(name, lambda path: path.write_text(json.dumps(value, indent=2) + "\n"))
@@ -67,12 +72,20 @@ class Folder:
         except (SafetensorError, OSError) as error:
             raise damaged(self.path / name, error) from error
 
+    def link(self, name: str, original: Path) -> None:
+        """Take another run's file, which never changes. It is copied only where it cannot be linked."""
+        try:
+            os.link(original, self.path / name)
+        except OSError:
+            self._replace(name, lambda path: shutil.copyfile(original, path))
+
     def remove_partial_files(self) -> None:
         for leftover in (self.path / _PARTIAL).iterdir():
             leftover.unlink()
 
     def _replace(self, name: str, write: Callable[[Path], object]) -> None:
-        partial = self.path / _PARTIAL / "file"  # safetensors puts a temporary file of its own beside this one
+        # safetensors puts a temporary file of its own beside this one.
+        partial = self.path / _PARTIAL / f"file{self._rank or ''}"
         try:
             write(partial)
             partial.chmod(partial.parent.stat().st_mode & 0o666)
@@ -89,8 +102,23 @@ class Folder:
 
 
 @contextmanager
-def open_folder(path: Path, fresh: Run) -> Iterator[Folder]:
+def open_folder(path: Path, fresh: Run, team: Team) -> Iterator[Folder]:
     """Start `fresh` in an empty folder, or resume the same run. Anything else is refused and left as it is."""
+    if team.leads:
+        with _locked(path, fresh) as folder:
+            team.gather(None)  # the others may look now
+            team.gather(None)  # and they have
+            yield folder
+        return
+    team.gather(None)
+    if not (run := _stored_run(path, fresh)):
+        raise SpecdecError(f"Rank {team.rank} finds no run in {path}. --output must be a folder that all ranks share.")
+    team.gather(None)
+    yield Folder(path, run, team.rank)
+
+
+@contextmanager
+def _locked(path: Path, fresh: Run) -> Iterator[Folder]:
     try:
         _stored_run(path, fresh)
         (path / _PARTIAL).mkdir(parents=True, exist_ok=True)
@@ -118,10 +146,8 @@ def damaged(path: Path, cause: object) -> SpecdecError:
     return SpecdecError(f"{path} is missing or damaged ({cause}). Restore it, or start afresh with another --output.")
 
 
-def _stored_run(path: Path, fresh: Run) -> Run | None:
-    if not (path / RUN).is_file():
-        _check_empty(path)
-        return None
+def read_run(path: Path, fresh: Run) -> Run:
+    """In today's format. Each field must have the type that it has in `fresh`."""
     stored = read_json_object(path / RUN)
     if "format_version" not in stored:
         raise _occupied(path, RUN)
@@ -134,8 +160,20 @@ def _stored_run(path: Path, fresh: Run) -> Run | None:
         kind = int | float if isinstance(default, int | float) else type(default)
         if name not in ("data", "report") and not isinstance(getattr(run, name), kind):
             raise damaged(path / RUN, f"{name} is {getattr(run, name)!r:.40}")
+    return replace(run, format_version=FORMAT_VERSION)
+
+
+def _stored_run(path: Path, fresh: Run) -> Run | None:
+    if not (path / RUN).is_file():
+        _check_empty(path)
+        return None
+    run = read_run(path, fresh)
     if run.target != fresh.target:
         raise SpecdecError(f"{path} holds a run for another target, {run.model!r:.200}. Choose another --output.")
+    if run.method != fresh.method:
+        raise SpecdecError(
+            f"{path} holds a run of --method {run.method:.40}, not {fresh.method}. Give that, or another --output."
+        )
     if run.data != fresh.data:
         raise SpecdecError(
             f"{path} holds a run on other prompts. Give the same --data and --chat as before, or another --output."

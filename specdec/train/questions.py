@@ -41,13 +41,17 @@ class Questions:
         self._inputs = InputProcessor(source, 2**24)
         self.fingerprint = None if path is None else self._check(path)
 
-    def remaining(self, asked: int, unanswered: Collection[int]) -> Iterator[tuple[int, Question]]:
-        """Those after number `asked`, and the `unanswered` ones before it."""
+    def remaining(
+        self, asked: int, unanswered: Collection[int], rank: int = 0, ranks: int = 1
+    ) -> Iterator[tuple[int, Question]]:
+        """One rank's share of those after number `asked`, and of the `unanswered` ones before it."""
         if self._path is None:
-            yield from ((number, self._invented(number)) for number in chain(unanswered, count(asked + 1)))
+            numbers = chain(unanswered, count(asked + 1))
+            yield from ((number, self._invented(number)) for number in numbers if number % ranks == rank)
             return
+        unanswered = set(unanswered)
         for line in read_prompts(self._path):
-            if line.line > asked or line.line in unanswered:
+            if line.line % ranks == rank and (line.line > asked or line.line in unanswered):
                 try:
                     yield line.line, self._read(line)
                 except SpecdecError as error:

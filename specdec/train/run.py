@@ -17,17 +17,18 @@ from specdec.common.progress import progress
 from specdec.config import EngineConfig
 from specdec.errors import SpecdecError
 from specdec.models.checkpoint.tensors import stored_tensors
-from specdec.models.context import BuildContext
 from specdec.models.source import ModelSource
 from specdec.train.answering import Answerer
+from specdec.train.borrowing import borrow_answers, lending_run
 from specdec.train.budget import Budget
 from specdec.train.collecting import Collecting
 from specdec.train.fitting import Fitting
 from specdec.train.folder import CONFIG, WEIGHTS, Folder, Run, open_folder
-from specdec.train.head import HeadShape
+from specdec.train.methods import METHODS
 from specdec.train.questions import Questions
+from specdec.train.shapes import taps_for
 from specdec.train.shards import LEAST_ANSWERS, Shards
-from specdec.train.student import TargetTables
+from specdec.train.team import Team, join
 from specdec.worker.memory import is_out_of_memory
 from specdec.worker.revisions import pinned
 
@@ -50,11 +51,17 @@ class Job:
     chat: bool
     max_tokens: int
     max_disk: float  # GiB
+    method: str = "eagle3"
+    answers_from: Path | None = None
 
 
 def train(job: Job, started: float | None = None) -> dict[str, Any]:
-    """Returns a JSON-ready report. The budget runs from `started`, a reading of `time.monotonic`."""
+    """Returns a JSON-ready report. The budget runs from `started`, a reading of `time.monotonic`.
+
+    Under torchrun every rank calls this, and gets the same report.
+    """
     started = started or time.monotonic()
+    job = replace(job, method=checks.choice("--method", job.method, list(METHODS)))
     checks.number("--minutes", job.minutes, 0, 10**6, above=True)
     checks.number("--max-disk", job.max_disk, 0, 10**6, above=True)
     checks.integer("--max-tokens", job.max_tokens, 4, 2**24)
@@ -62,27 +69,28 @@ def train(job: Job, started: float | None = None) -> dict[str, Any]:
     if config.speculative_config:
         raise SpecdecError("Training takes no speculative_config: the target answers on its own.")
     if config.tensor_parallel_size > 1:
-        raise SpecdecError("Training runs on one device. Leave tensor_parallel_size out.")
+        raise SpecdecError("Leave tensor_parallel_size out. To use several devices, train under torchrun.")
     config = pinned(config)  # the engine that answers opens the model again
     source = ModelSource.open(config)
     context = checks.integer("max_model_len", config.max_model_len or _context(source), _LEAST_CONTEXT, 2**24)
     job = replace(job, max_tokens=min(job.max_tokens, context // 2))
     questions = Questions(source, job.data, job.chat, context - job.max_tokens)
-    backend = config.backend
-    if not isinstance(backend, hal.Backend):
-        backend = hal.load_backend(backend, **(config.backend_options or {}))
-    config = replace(config, backend=backend, backend_options=None, max_model_len=context)
-    fresh = Run(config.model, _fingerprint(source), questions.fingerprint, [*HeadShape.for_target(source.arch).taps])
+    taps = list(taps_for(source.arch))
+    fresh = Run(config.model, _fingerprint(source), questions.fingerprint, taps, method=job.method)
+    lender = None if job.answers_from is None else lending_run(job.answers_from, fresh)
 
-    with open_folder(job.output, fresh) as folder:
+    with join(config) as (team, backend), open_folder(job.output, fresh, team) as folder:
+        if lender and not folder.run.answers:
+            borrow_answers(folder, lender, team)
+        config = replace(config, backend=backend, backend_options=None, max_model_len=context)
         report, saved = folder.run.report, all((job.output / name).exists() for name in (CONFIG, WEIGHTS))
-        if report and report["training_steps"] and report["minutes"] >= job.minutes and saved:
+        if report and report["training_steps"] and report["minutes"] >= job.minutes and all(team.gather(saved)):
             log.info("This run is finished. A larger --minutes continues it.")
             return report
-        with progress("Training", 60 * job.minutes) as advance, torch.inference_mode(False):
-            budget = Budget(folder.run, 60 * job.minutes, started, advance)
+        with progress("Training", 60 * job.minutes, team.leads) as advance, torch.inference_mode(False):
+            budget = Budget(folder.run, team, 60 * job.minutes, started, advance)
             try:
-                return _work(job, folder, budget, source, questions, config, backend)
+                return _work(job, folder, budget, team, source, questions, config, backend)
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
@@ -93,17 +101,18 @@ def _work(
     job: Job,
     folder: Folder,
     budget: Budget,
+    team: Team,
     source: ModelSource,
     questions: Questions,
     config: EngineConfig,
     backend: hal.Backend,
 ) -> dict[str, Any]:
-    run, shards = folder.run, Shards(folder)
+    run, shards = folder.run, Shards(folder, team)
     run.report = None
     if run.answers:
         log.info("%s Resuming with %d answers.", budget, run.answers)
     config = replace(config, max_num_seqs=config.max_num_seqs or _max_num_seqs(backend, source, config, len(run.taps)))
-    Collecting(folder, shards, budget, int(job.max_disk * 2**30)).collect(
+    Collecting(folder, shards, budget, team, int(job.max_disk * 2**30)).collect(
         questions, lambda: Answerer(config, tuple(run.taps), questions, job.max_tokens)
     )
     if run.answers < LEAST_ANSWERS:
@@ -115,22 +124,23 @@ def _work(
             "Give more prompts in --data, with another --output."
         )
     gc.collect()  # the engine's cycles hold the target's weights
+    backend.close()  # and the device keeps what they freed
 
-    tables = TargetTables.read(
-        source, BuildContext(hal.Ops(), backend.device, source.arch.dtype, 0, lambda count: None)
-    )
-    fitting = Fitting(folder, shards, budget, source, tables)
+    fitting = Fitting(folder, shards, budget, team, source, backend)
     steps_before = fitting.tally.steps
     acceptance = fitting.train()
-    if fitting.tally.steps == steps_before:
+    if team.leads and fitting.tally.steps == steps_before:
         log.warning("This attempt added no training step, so the head is that of step %d.", steps_before)
-    if acceptance.steps < _ENOUGH_HELD_OUT_STEPS or fitting.tally.tokens < run.tokens:
+    if team.leads and (acceptance.steps < _ENOUGH_HELD_OUT_STEPS or fitting.tally.tokens < run.tokens):
         more = "More prompts in --data" if run.exhausted and fitting.tally.tokens >= run.tokens else "More --minutes"
         log.warning("The head has had little training, so expect little of it. %s would give a better one.", more)
     run.report = {
+        "method": job.method,
         "minutes": job.minutes,
         "seconds": round(budget.spent(), 1),
         "backend": backend.name,
+        "ranks": team.size,
+        "dtype": str(fitting.arithmetic.dtype).removeprefix("torch."),
         "answers": run.answers,
         "tokens": run.tokens,
         "training_steps": fitting.tally.steps,

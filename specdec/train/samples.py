@@ -1,10 +1,12 @@
 """Answered prompts with the target's hidden states, and their files."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+
+_MOST_PADDING = 4  # attention pads a group to its longest sample, which may multiply its tokens by this
 
 
 @dataclass(frozen=True)
@@ -29,3 +31,18 @@ def pack(samples: Sequence[Sample]) -> dict[str, Tensor]:
 def unpack(tensors: dict[str, Tensor]) -> list[Sample]:
     lengths, prompts, boilerplates = tensors["spans"].T.tolist()
     return list(map(Sample, tensors["tokens"].split(lengths), tensors["states"].split(lengths), prompts, boilerplates))
+
+
+def grouped(samples: Iterable[Sample], tokens: int) -> Iterator[list[Sample]]:
+    """Groups that reach `tokens` unless padding would take too much memory, and what is left over."""
+    group: list[Sample] = []
+    for sample in samples:
+        if group and (len(group) + 1) * max(map(len, [*group, sample])) > _MOST_PADDING * tokens:
+            yield group
+            group = []
+        group.append(sample)
+        if sum(map(len, group)) >= tokens:
+            yield group
+            group = []
+    if group:
+        yield group

@@ -2,12 +2,14 @@
 
 import itertools
 import json
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
 
 from safetensors.torch import load_file
 
 from specdec.train import budget, fitting, run
+from specdec.train.methods import METHODS
 from specdec.train.samples import unpack
 
 TICK = 0.1  # seconds
@@ -17,9 +19,19 @@ ENGINE = {"dtype": "float32", "max_num_seqs": 8, "memory_utilization": 0.5}
 def train(target, output, backend="cpu", engine=None, passes=2, **flags):
     defaults = {"minutes": 60, "data": None, "chat": False, "max_tokens": 12, "max_disk": 1}
     options = ENGINE | {"model": target, "backend": backend} | (engine or {})
-    clock = SimpleNamespace(monotonic=itertools.count(1, TICK).__next__)
-    with mock.patch.object(budget, "time", clock), mock.patch.object(fitting, "MOST_PASSES", passes):
+    with mock.patch.object(budget, "time", ticking(TICK)), mock.patch.object(fitting, "MOST_PASSES", passes):
         return run.train(run.Job(engine=options, output=output, **defaults | flags), started=1)
+
+
+def ticking(tick):
+    """A stand-in for the module `time`."""
+    return SimpleNamespace(monotonic=itertools.count(1, tick).__next__)
+
+
+def reshape(monkeypatch, method, **sizes):
+    """New heads of `method` get these sizes."""
+    usual = METHODS[method].shape_for
+    monkeypatch.setattr(METHODS[method], "shape_for", staticmethod(lambda *given: replace(usual(*given), **sizes)))
 
 
 def write_prompts(path, prompts):

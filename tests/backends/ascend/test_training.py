@@ -8,10 +8,12 @@ from tests.support import eagle, models, training
 from tests.support.npu import emulated
 
 
-def test_a_head_trains_as_on_the_cpu_and_then_drafts(tmp_path, monkeypatch):
+@pytest.mark.parametrize("method", ["eagle3", pytest.param("dspark", marks=pytest.mark.slow)])
+def test_a_head_trains_as_on_the_cpu_and_then_drafts(tmp_path, monkeypatch, method):
     target = models.add_tokenizer(models.make_model(tmp_path / "target", head_dim=64, num_hidden_layers=4))
     data = training.write_prompts(tmp_path / "prompts.jsonl", models.random_prompts(range(3, 27)))
     options = {"data": data, "passes": 12, "engine": {"dtype": "float16", "graph_config": {"capture_sizes": [8]}}}
+    options["method"] = method
     losses, learn = [], Distiller.learn
     monkeypatch.setattr(Distiller, "learn", lambda *arguments: losses.append(learn(*arguments)) or losses[-1])
 
@@ -22,5 +24,5 @@ def test_a_head_trains_as_on_the_cpu_and_then_drafts(tmp_path, monkeypatch):
             llm.generate(models.random_prompts([5]), eagle.hot(20))
             assert llm.stats()["accepted_tokens"] > 0
     assert (report["backend"], report["training_steps"]) == ("ascend", steps)
-    assert losses[steps:] == pytest.approx(losses[:steps], rel=1e-3)
+    assert losses[steps:] == pytest.approx(losses[:steps], rel=1e-2)  # a near-tie may end a chain sooner
     assert losses[-1] < 0.99 * losses[steps]

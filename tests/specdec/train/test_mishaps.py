@@ -31,7 +31,7 @@ def slowly(tiny, tmp_path, monkeypatch):
         monkeypatch.setattr(owner, name, charged)
 
     charge(Engine, "step", lambda engine: costs["request in a step"] * len(engine._live))
-    charge(fitting, "initial_student", lambda *_: costs["initialising"])
+    charge(fitting.Fitting, "_new_distiller", lambda *_: costs["initialising"])
     charge(distil.Distiller, "learn", lambda *_: costs["learning"])
     for module in (budget, command):
         monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: clock.now))
@@ -118,13 +118,13 @@ def test_a_target_with_a_nan_trains_nothing(tiny, tmp_path, tensor, at, words):
 
 @pytest.mark.parametrize("step", [1, 3])
 def test_a_loss_that_is_not_finite_is_not_saved(tiny, prompts, tmp_path, monkeypatch, step):
-    losses, output, saved = distil.Distiller._losses, tmp_path / "head", {}
+    loss, output, saved = distil.Loss.forward, tmp_path / "head", {}
 
-    def diverging(self, batch):
+    def diverging(self, batch, at):
         saved.update(contents(output))
-        return [loss * (torch.nan if self.tally.steps == step else 1) for loss in losses(self, batch)]
+        return loss(self, batch, at) * (torch.nan if at == step else 1)
 
-    monkeypatch.setattr(distil.Distiller, "_losses", diverging)
+    monkeypatch.setattr(distil.Loss, "forward", diverging)
     with pytest.raises(SpecdecError, match=f"not finite at step {step}"):
         train(tiny, output, data=prompts, max_tokens=4, passes=100)
     assert (contents(output), has_head(output)) == (saved, step > 1)

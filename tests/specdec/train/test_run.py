@@ -12,7 +12,8 @@ from safetensors.torch import load_file, save_file
 from specdec import SamplingParams, SpecdecError
 from specdec.models.checkpoint.files import Checkpoint
 from specdec.train import collecting, fitting, folder, run, shards
-from specdec.train.samples import Sample
+from specdec.train.samples import Sample, grouped
+from specdec.train.team import Team
 from tests.support import cli, models, training
 from tests.support.training import contents, stored_run, stored_samples, train
 
@@ -81,8 +82,8 @@ def test_memory_holds_only_a_few_shards(tmp_path, monkeypatch):
         return samples
 
     monkeypatch.setattr(shards, "unpack", watched)
-    with folder.open_folder(tmp_path, folder.Run("model", "target", None, [0])) as opened:
-        store, seen = shards.Shards(opened), []
+    with folder.open_folder(tmp_path, folder.Run("model", "target", None, [0]), Team()) as opened:
+        store, seen = shards.Shards(opened, Team()), []
         for at in range(40):
             store.add(Sample(torch.tensor([at] * 4), torch.zeros(4, 2, 2), 1, 0))
             store.flush()
@@ -183,6 +184,33 @@ def test_a_folder_with_something_else_is_left_alone(tiny, tmp_path, name):
     assert (sorted(tmp_path.rglob("*")), contents(tmp_path)) == before
 
 
+def test_a_run_keeps_its_method_and_can_lend_its_answers_to_another(tiny, copy, finished, tmp_path):
+    before, output = contents(copy), tmp_path / "dspark"
+    with pytest.raises(SpecdecError, match="--method eagle3, not dspark"):
+        train(tiny, copy, method="dspark")
+    report = train(tiny, output, method="dspark", minutes=0.3, answers_from=copy, passes=1)
+    assert contents(copy) == before
+    assert (report["method"], report["answers"]) == ("dspark", finished[1]["answers"])
+    assert report["seconds"] > stored_run(output)["answering_seconds"] == stored_run(copy)["answering_seconds"]
+
+    shutil.rmtree(copy)
+    later = train(tiny, output, method="dspark", minutes=0.301, passes=3)
+    assert later["training_steps"] > report["training_steps"]
+    assert json.loads((output / "config.json").read_text())["speculators_model_type"] == "dspark"
+
+
+def test_only_answers_of_the_same_target_and_prompts_are_borrowed(tiny, tiny_draft, prompts, finished, tmp_path):
+    for target, data in ((tiny_draft, None), (tiny, prompts)):
+        with pytest.raises(SpecdecError, match="another target or to other prompts"):
+            train(target, tmp_path / "head", data=data, answers_from=finished[0])
+    assert not (tmp_path / "head").exists()
+
+
+def test_groups_are_cut_where_padding_would_waste_memory():
+    samples = [Sample(torch.zeros(length), torch.zeros(length, 1, 1), 1, 0) for length in [5] * 8 + [50] + [5] * 30]
+    assert [len(group) for group in grouped(samples, 100)] == [8, 8, 20, 3]
+
+
 def test_a_run_belongs_to_its_target_and_prompts(tiny, tiny_draft, prompts, copy, finished, tmp_path):
     before = contents(copy)
     with pytest.raises(SpecdecError, match="another target"):
@@ -198,7 +226,7 @@ def test_a_run_belongs_to_its_target_and_prompts(tiny, tiny_draft, prompts, copy
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format_version": 2}, "format version 2.*Upgrade"),
+        ({"format_version": 3}, "format version 3.*Upgrade"),
         ({"tokens": "many"}, "tokens is 'many'"),
         ({"x": 1}, "damaged"),
     ],
@@ -220,6 +248,7 @@ def test_a_damaged_file_is_named(tiny, copy, name):
     ("flags", "message"),
     [
         (["--method", "medusa"], "medusa"),
+        (["--answers-from", "."], "holds no training run"),
         (["--minutes", "0"], "--minutes must be"),
         (["--minutes", "nan"], "--minutes must be"),
         (["--max-disk", "-1"], "--max-disk must be"),
@@ -227,7 +256,7 @@ def test_a_damaged_file_is_named(tiny, copy, name):
         (["--max-model-len", "8"], "max_model_len must be"),
         (["--backend", "abacus"], "abacus"),
         (["--speculative-config", '{"method": "ngram"}'], "no speculative_config"),
-        (["--tensor-parallel-size", "2"], "runs on one device"),
+        (["--tensor-parallel-size", "2"], "train under torchrun"),
         (["--data", "absent.jsonl"], "absent.jsonl"),
         (["--data", "."], "not a regular file"),
         (["--data", "bad.jsonl"], "bad.jsonl, line 2"),

@@ -1,0 +1,1 @@
+"""DFlash and DSpark: a few layers that run once for a whole block of drafts."""

@@ -1,0 +1,1 @@
+"""EAGLE-3: one layer that runs once for each draft."""
