@@ -13,12 +13,14 @@ from torch.nn import functional
 
 from specdec.drafters.block.backbone import Backbone
 from specdec.drafters.block.drafter import BlockDrafter
+from specdec.drafters.block.markov import DSpark
+from specdec.drafters.block.selector import DFlash2
 from specdec.worker.runner import Runner
 from tests.support import eagle, models
 
 KINDS = ("dflash", "dflash2", "dspark")
 HEADS, KV_HEADS, HEAD_SIZE, MLP, EPS = 2, 1, 64, 40, 1e-5
-RANK, GROUP, TOP_K = 12, 8, 5
+RANK, GROUP, TOP_K, CANDIDATES = 12, 8, 5, 7
 TOLERANCE = 2e-3  # for float32 logits of up to 10; any mis-wiring moves them by over 0.05
 _CLASSES = {"dflash": "DFlashDraftModel", "dflash2": "DFlash2DraftModel", "dspark": "DSparkDraftModel"}
 _MUSE = {"fc.weight": "encoder.fc.weight", "hidden_norm.weight": "encoder.output_norm_enc.weight"}
@@ -51,6 +53,7 @@ class Block:
     markov: str | None = "vanilla"
     confidence: str | None = "markov"  # or "alone"
     conv_taps: int = 2
+    top_k: int = TOP_K
     tensors: dict = field(init=False, repr=False)
 
     def __post_init__(self):
@@ -153,7 +156,7 @@ class Block:
         keys |= {"final_logit_softcapping": self.logit_cap} if self.logit_cap else {}
         if self.kind == "dflash2":
             keys |= {"conv_kernel_size": self.conv_taps, "conv_group_size": GROUP}
-            keys |= {"selector_rank": RANK, "selector_top_k": TOP_K}
+            keys |= {"selector_rank": RANK, "selector_top_k": self.top_k}
         if self.kind == "dspark":
             keys |= {"markov_rank": RANK * bool(self.markov), "markov_head_type": self.markov or "vanilla"}
             keys["enable_confidence_head"] = bool(self.confidence)
@@ -328,5 +331,44 @@ def watch_drafts(monkeypatch):
     monkeypatch.setattr(BlockDrafter, "_block", watched_block)
     monkeypatch.setattr(BlockDrafter, "extend", watched_extend)
     monkeypatch.setattr(Backbone, "logits", watched_logits)
+    monkeypatch.setattr(Runner, "_run", watched_run)
+    return seen
+
+
+@dataclass
+class Extra:
+    """What else a drafter would have said in the step of an `eagle.Draft`."""
+
+    chances: torch.Tensor  # (depth,)
+    tokens: torch.Tensor  # the lattice's, (depth, CANDIDATES)
+    logprobs: torch.Tensor  # (depth, parents, CANDIDATES)
+
+
+def watch_extras(monkeypatch):
+    """Like `watch_drafts`, for engines that run one request at a time."""
+    seen, tables, run = [], [], Runner._run
+
+    def watching(propose):
+        def watched(self, running, depth):
+            self.wants_chances = True
+            lattice, draft = self.lattice(running, depth, CANDIDATES), propose(self, running, depth)
+            parts = [each[0] for each in (draft.chances, *lattice)]
+            if not tables:  # the first pass is not captured
+                tables.extend(map(torch.empty_like, parts))
+            for table, part in zip(tables, parts, strict=True):
+                table.copy_(part)
+            self.wants_chances = False
+            return draft._replace(chances=None)
+
+        return watched
+
+    def watched_run(runner, plan):
+        result = run(runner, plan)
+        if plan.depth and plan.decode_slots:
+            seen.append(Extra(*(table.cpu().clone() for table in tables)))
+        return result
+
+    for kind in (BlockDrafter, DFlash2, DSpark):
+        monkeypatch.setattr(kind, "propose", watching(kind.propose))
     monkeypatch.setattr(Runner, "_run", watched_run)
     return seen

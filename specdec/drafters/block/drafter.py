@@ -43,7 +43,9 @@ class BlockDrafter(Drafter):
 
     def propose(self, running: RunningBatch, depth: int) -> Draft:
         _, states = self._block(running, depth)
-        return Draft.full(self._independent(states, running))
+        logits = self._backbone.logits(states)
+        draft = Draft.full(self._independent(logits, running))
+        return self.with_chances(draft, logits, running, self._vocabulary) if self.wants_chances else draft
 
     def lattice(self, running: RunningBatch, height: int, candidates: int) -> Lattice:
         _, states = self._block(running, height)
@@ -52,7 +54,8 @@ class BlockDrafter(Drafter):
         return Lattice(tokens[:, :, 0], self.weigh(logits, tokens, running))
 
     def reach(self, depth: int, tree: bool = False) -> int:
-        return self._wiring.rows if depth else 0
+        """Always more than the step can accept, so that rows past a request's limit get entries: others see them."""
+        return max(self._wiring.rows, depth + 2) if depth else 0
 
     def passes(self, depth: int) -> int:
         return min(depth, 1)
@@ -71,11 +74,11 @@ class BlockDrafter(Drafter):
         anchors = self.slots.read(running.slots, running.starts[:, None])
         return anchors, self._backbone(anchors, running, depth)
 
-    def _independent(self, states: Tensor, running: RunningBatch) -> Tensor:
+    def _independent(self, logits: Tensor, running: RunningBatch) -> Tensor:
         """Sample all places at once. The penalties see masks where the earlier drafts will be."""
-        requests, depth, _ = states.shape
+        requests, depth, _ = logits.shape
         pending = self._masks[: requests * (depth - 1)].view(requests, depth - 1)
-        return self.slots.sample(self.ops, self._backbone.logits(states), running, pending, self._vocabulary)
+        return self.slots.sample(self.ops, logits, running, pending, self._vocabulary)
 
 
 def parents_of(anchors: Tensor, tokens: Tensor) -> Tensor:

@@ -52,6 +52,8 @@ class _Place(NamedTuple):
 
 
 class DSpark(BlockDrafter):
+    """It has a Markov head, a confidence head or both."""
+
     def _take_heads(self, weights: Weights) -> None:
         wiring, arch = self._wiring, self._wiring.arch
         self._markov: MarkovHead | None = None
@@ -66,11 +68,15 @@ class DSpark(BlockDrafter):
     def propose(self, running: RunningBatch, depth: int) -> Draft:
         anchors, states = self._block(running, depth)
         if self._markov:
-            drafts, _ = self._chain(self._markov, anchors, states, running)
+            drafts, places = self._chain(self._markov, anchors, states, running)
         else:
-            drafts = self._independent(states, running)
-        rated = self.wants_chances and self._wiring.confidence
-        return Draft.full(drafts)._replace(chances=self._chances(anchors, drafts, states) if rated else None)
+            drafts = self._independent(self._backbone.logits(states), running)
+        draft = Draft.full(drafts)
+        if not self.wants_chances:
+            return draft
+        if self._wiring.confidence:
+            return draft._replace(chances=self._chances(anchors, drafts, states))
+        return self.with_chances(draft, torch.stack([place.logits for place in places], 1), running, self._vocabulary)
 
     def lattice(self, running: RunningBatch, height: int, candidates: int) -> Lattice:
         """The candidates are the best under the chain's own bias: the backbone alone would miss many likely tokens."""

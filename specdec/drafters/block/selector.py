@@ -1,6 +1,7 @@
 """DFlash 2: each place has a few candidates, and a selector scores each of them after each of those before."""
 
 from torch import Tensor
+from torch.nn import functional
 
 from specdec.drafters.base import Draft, Lattice
 from specdec.drafters.block.drafter import BlockDrafter, for_each_parent, parents_of
@@ -25,7 +26,13 @@ class DFlash2(BlockDrafter):
     def propose(self, running: RunningBatch, depth: int) -> Draft:
         tokens, logits = self._scored(running, depth, self._candidates)
         scores = self.ops.sampling_scores(logits, for_each_parent(tokens), self.slots.sampling, running.slots)
-        return Draft.full(tokens.gather(2, _walk(scores.argmax(-1)))[:, :, 0])
+        path = _walk(scores.argmax(-1))
+        draft = Draft.full(tokens.gather(2, path)[:, :, 0])
+        if not self.wants_chances:
+            return draft
+        parents = functional.pad(path[:, :-1], (0, 0, 1, 0))
+        logprobs = scores.log_softmax(-1).amax(-1).gather(2, parents)[:, :, 0]
+        return draft._replace(chances=logprobs.cumsum(1).exp().float())
 
     def lattice(self, running: RunningBatch, height: int, candidates: int) -> Lattice:
         tokens, logits = self._scored(running, height, max(candidates, self._candidates))

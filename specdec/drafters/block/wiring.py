@@ -109,11 +109,13 @@ def _layers(
     count = checks.integer(f"num_hidden_layers of {source.name}", given.get("num_hidden_layers"), 1, MAX_LAYERS)
     declared = _layer_types(source, given, count)
     kinds = [_SLIDING] * count if keys.flag("use_swa") and _SLIDING not in declared else declared
-    given |= {"layer_types": kinds, "sliding_window": keys.get("swa_window_size") or given.get("sliding_window")}
-    arch = read_layers(source, given, target, options.rope_theta)
+    window = keys.get("swa_window_size") or given.get("sliding_window")
+    if _SLIDING in kinds:
+        checks.integer(f"sliding_window of {source.name}", window, 1, 2**31 - 2)
+    arch = read_layers(source, given | {"layer_types": kinds, "sliding_window": window}, target, options.rope_theta)
     for size in (arch.hidden, keys.get("target_hidden_size") or arch.hidden):
         check_hidden_size(source, size, target)
-    windows = tuple(window and window + dialect.window_slack for window in arch.windows)
+    windows = tuple(each and each + dialect.window_slack for each in arch.windows)
 
     stated = next((key for key in ("is_causal", "causal", "causal_head") if keys.get(key) is not None), None)
     sliding_causal = not keys.flag("sliding_window_non_causal")
@@ -177,6 +179,10 @@ def _with_dspark(wiring: BlockWiring, source: HeadSource, keys: Keys) -> BlockWi
     with_markov = confidence and keys.flag("confidence_head_with_markov")
     if with_markov and not rank:
         raise SpecdecError(f"{source.name} sets confidence_head_with_markov, but its markov_rank is 0.")
+    if rank and kind == "rnn" and wiring.first_row:
+        raise SpecdecError(
+            f"{source.name} has markov_head_type rnn without sample_from_anchor, which is not supported."
+        )
     markov = Markov(rank, kind) if rank else None
     return replace(wiring, markov=markov, confidence=confidence, confidence_with_markov=with_markov)
 

@@ -150,6 +150,6 @@ def test_overrides_that_do_not_apply(refused, deep, tmp_path):
     refused("rope_theta must be a number", third, rope_theta=0)
     refused("prompt_lookup_max is for the ngram method, not for eagle3", third, prompt_lookup_max=3)
     refused("norm_output is for the eagle3 method, not for eagle", first, norm_output=False)
-    refused("rope_theta is for the eagle or eagle3 method, not for draft_model", deep, rope_theta=100)
-    refused("feature_layers is for the eagle3 method, not for ngram", None, method="ngram", feature_layers=[1])
+    refused("rope_theta is for the eagle.* method, not for draft_model", deep, rope_theta=100)
+    refused("feature_layers is for the eagle3.* method, not for ngram", None, method="ngram", feature_layers=[1])
     refused("only the target's final", Head(taps=None).save(tmp_path / "0", "specforge"), feature_layers=[1])
