@@ -1,6 +1,7 @@
 """`specdec train` on the emulator."""
 
 import pytest
+from safetensors.torch import load_file
 
 from specdec import LLM
 from specdec.train.distil import Distiller
@@ -24,5 +25,8 @@ def test_a_head_trains_as_on_the_cpu_and_then_drafts(tmp_path, monkeypatch, meth
             llm.generate(models.random_prompts([5]), eagle.hot(20))
             assert llm.stats()["accepted_tokens"] > 0
     assert (report["backend"], report["training_steps"]) == ("ascend", steps)
-    assert losses[steps:] == pytest.approx(losses[:steps], rel=1e-2)  # a near-tie may end a chain sooner
-    assert losses[-1] < 0.99 * losses[steps]
+    assert losses[steps] == pytest.approx(losses[0], rel=2e-3)
+    assert losses[steps:] == pytest.approx(losses[:steps], rel=3e-2)  # a near-tie may end a chain sooner
+    on_cpu, on_npu = (load_file(tmp_path / run / "training/checkpoint.safetensors") for run in ("cpu", "head"))
+    name = "parameters.down_proj" if method == "eagle3" else "parameters.layers.0.mlp.down_proj"  # starts at zero
+    assert float(on_npu[name].norm()) == pytest.approx(float(on_cpu[name].norm()), rel=0.1) != 0

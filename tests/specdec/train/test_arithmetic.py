@@ -26,6 +26,11 @@ def test_the_type_follows_the_capabilities(capabilities, answered_in, expected):
     assert Arithmetic.on(backend_with("cpu", **capabilities), answered_in).dtype == expected
 
 
+def moved(run):
+    """The size of the gradients that reached `fc`, which would show a scale that was not divided out."""
+    return float(load_file(run / "training/checkpoint.safetensors")["exp_avg_sq.fc"].sum().sqrt())
+
+
 @pytest.mark.parametrize(
     ("method", "dtype"), [("eagle3", "float16"), pytest.param("dspark", "bfloat16", marks=pytest.mark.slow)]
 )
