@@ -18,13 +18,12 @@ from torch import Tensor
 from hal import Batch, KVCache
 from hal_cuda.kernels.card import Card, take_turn
 from hal_cuda.kernels.rope import as_operand, page_offsets
-from hal_cuda.kernels.tree_mask import count_marked, mask_arguments, sees
+from hal_cuda.kernels.tree_mask import all_seen, count_marked, hide_unseen, mask_arguments, seen_bits
 
 MAX_HEAD_SIZE = 256
 MAX_SPLITS = 32
 _EXACT_SPLITS = 8
 _PROGRAMS_PER_PROCESSOR = 2
-_SPARING_ROWS = 32
 
 
 class Tile(NamedTuple):
@@ -32,15 +31,20 @@ class Tile(NamedTuple):
     keys: int
     stages: int
     warps: int = 4
+    splits: int = MAX_SPLITS  # at most
+    merging_warps: int = 4
 
 
-def choose_tile(card: Card, rows: int, channels: int, dtype: torch.dtype) -> Tile:
+def choose_tile(card: Card, rows: int, channels: int, dtype: torch.dtype, groups: int | None = None) -> Tile:
+    """`groups` is how many times there are that many rows: once for each request and KV head."""
     if dtype == torch.float32:
         return Tile(16, 32 if channels <= 128 else 16, 2)
     # The block table is read ahead of the keys, so five stages hold only two or three tiles of them.
     keys, stages = 64 if channels <= 128 else 32, 5 if card.shared_bytes > 160 * 1024 else 3
     if rows <= 32:
         return Tile(16 if rows <= 16 else 32, keys, stages)
+    if groups and channels <= 128 and triton.cdiv(rows, 32) * groups <= card.processors:
+        return Tile(32, 64, 3, splits=16, merging_warps=1)  # Latency counts, and small programs start sooner.
     return Tile(128, keys, stages, 8) if rows > 256 and stages == 5 and channels <= 128 else Tile(64, keys, 3)
 
 
@@ -71,7 +75,8 @@ def attention(
     _, block_size, kv_heads, _ = cache.keys.shape
     requests, blocks = batch.block_table.shape
     group, capacity, channels = heads // kv_heads, blocks * block_size, max(16, triton.next_power_of_2(size))
-    tile = choose_tile(card, 64 if exact else batch.width * group, channels, queries.dtype)
+    groups = None if exact or batch.spans else requests * kv_heads
+    tile = choose_tile(card, 64 if exact else batch.width * group, channels, queries.dtype, groups)
     if cache.scales and tile.rows == 16:  # A tile has half the bytes, so more programs must share a processor.
         tile = tile._replace(warps=2)
     tiles, layers, offsets = triton.cdiv(batch.width * group, tile.rows), requests, None
@@ -79,7 +84,7 @@ def attention(
         tiles, layers, offsets = tokens * group // tile.rows + requests, 1, batch.spans.offsets.contiguous()
     window = capacity if window is None else min(window, capacity)
     spare = _PROGRAMS_PER_PROCESSOR * card.processors // (tiles * kv_heads * layers)
-    splits = _EXACT_SPLITS if exact else max(1, min(spare, MAX_SPLITS, window // tile.keys))
+    splits = _EXACT_SPLITS if exact else max(1, min(spare, tile.splits, window // tile.keys))
 
     out = (queries.new_zeros if batch.spans else queries.new_empty)(tokens, heads * size)
     parts, masses = out, None
@@ -114,33 +119,26 @@ def attention(
         KEYS=tile.keys,
         IN_TURN=exact,
         BIDIRECTIONAL=bidirectional,
+        WINDOWED_TREE=tree is not None and window < capacity,
         enable_fp_fusion=not exact,
         num_stages=tile.stages,
         num_warps=tile.warps,
     )
     if masses is not None:
-        merge(card, parts, masses, out, exact, offsets, sparing=not exact and tile.rows >= _SPARING_ROWS)
+        merge(card, parts, masses, out, *((_EXACT_SPLITS, 1) if exact else (tile.splits, tile.merging_warps)), offsets)
     return out
 
 
 def merge(
-    card: Card,
-    parts: Tensor,
-    masses: Tensor,
-    out: Tensor,
-    exact: bool = False,
-    offsets: Tensor | None = None,
-    sparing: bool = False,
+    card: Card, parts: Tensor, masses: Tensor, out: Tensor, most: int, warps: int, offsets: Tensor | None = None
 ) -> None:
     """Average `parts`, (rows, splits, size), into `out`. `masses` are their weights' logarithms to base 2.
 
-    Given a ragged call's `offsets`, the tokens outside them are left as they are. `sparing` waits for the masses and
-    then reads no empty split, which pays when the parts are large.
+    Given a ragged call's `offsets`, the tokens outside them are left as they are.
     """
     rows, splits, size = parts.shape
     channels = max(16, triton.next_power_of_2(size))
-    most, warps = (_EXACT_SPLITS, 1) if exact else (MAX_SPLITS, 4 if channels <= MAX_HEAD_SIZE else 8)
-    shape = {"SIZE": size, "CHANNELS": channels, "SPLITS": most, "SPARING": sparing}
+    shape = {"SIZE": size, "CHANNELS": channels, "SPLITS": triton.next_power_of_2(most)}
     owned = (None,) * 3 if offsets is None else (offsets, len(offsets) - 1, rows // len(out))
     card.launch(_merge, (rows,), parts, masses, out, splits, *owned, **shape, num_warps=warps)
 
@@ -168,7 +166,7 @@ def _attend(
     queries, keys, values, key_strides, value_strides, table, lengths, out, masses,
     scale, value_scale, width, group, blocks, window, splits, offsets, requests, tree, span,
     BLOCK_SIZE: tl.constexpr, SIZE: tl.constexpr, CHANNELS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
-    IN_TURN: tl.constexpr, BIDIRECTIONAL: tl.constexpr, CHAINED: tl.constexpr,
+    IN_TURN: tl.constexpr, BIDIRECTIONAL: tl.constexpr, WINDOWED_TREE: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     program = tl.num_programs(0) - 1 - tl.program_id(0)  # Late tokens see the most keys, so they start first.
     first_row, split = program // splits * ROWS, program % splits
@@ -196,9 +194,8 @@ def _attend(
         high = tl.minimum(last + window, past + width)
     if tree is not None:
         root, marks = past + width - span, tree + (begin + tl.minimum(token, width - 1)) * span
-        oldest, horizon = tl.maximum(root - window + 1, 0), tl.zeros((ROWS,), tl.int32)
-        if past + width > window:  # Each row's window reaches back from where its path would end.
-            horizon = root + count_marked(marks, span) - window
+        oldest = tl.maximum(root - window + 1, 0)
+        horizon = count_marked(marks, span) - window if WINDOWED_TREE else None  # from where a row's path would end
     if IN_TURN:
         low = (oldest // (splits * KEYS) * splits + split) * KEYS
     else:
@@ -224,10 +221,13 @@ def _attend(
         key = tl.load(keys + page_offsets(key_strides, block, offset, kv_head, channel), stored, 0.0)
         value = tl.load(values + page_offsets(value_strides, block, offset, kv_head, channel), stored, 0.0)
         key, value = key.to(query.dtype), value.to(query.dtype)
+        if tree is not None:
+            seen = all_seen(marks, KEYS)
+            if (start + KEYS > root) | (start < past + width - window):
+                seen = seen_bits(marks, span, start - root, horizon, KEYS)
         scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
         if tree is not None:
-            if (start + KEYS > root) | (start < past + width - window):
-                scores = tl.where(sees(marks, span, at - root, horizon - root), scores, -float("inf"))
+            scores = hide_unseen(scores, seen)
         elif BIDIRECTIONAL:
             near = tl.abs((past + token)[:, None] - at[None, :]) < window
             scores = tl.where(near & (at < high)[None, :], scores, -float("inf"))
@@ -250,7 +250,7 @@ def _attend(
 @triton.jit(do_not_specialize=["splits", "offsets", "requests", "heads"])
 def _merge(
     parts, masses, out, splits, offsets, requests, heads,
-    SIZE: tl.constexpr, CHANNELS: tl.constexpr, SPLITS: tl.constexpr, SPARING: tl.constexpr, CHAINED: tl.constexpr,
+    SIZE: tl.constexpr, CHANNELS: tl.constexpr, SPLITS: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     take_turn(CHAINED)
     if offsets is not None:
@@ -259,8 +259,7 @@ def _merge(
             return
     head, split, channel = tl.program_id(0).to(tl.int64), tl.arange(0, SPLITS)[:, None], tl.arange(0, CHANNELS)
     log_mass = tl.load(masses + head * splits + split, split < splits, -float("inf"))
-    wanted = log_mass != -float("inf") if SPARING else split < splits
-    part = tl.load(parts + (head * splits + split) * SIZE + channel[None, :], wanted & (channel < SIZE))
+    part = tl.load(parts + (head * splits + split) * SIZE + channel[None, :], (split < splits) & (channel < SIZE))
     weight = tl.exp2(log_mass - tl.max(log_mass))
     mixed = tl.sum(tl.where(weight == 0, 0.0, part) * weight, 0)  # An empty split has no weight, and wrote no part.
     tl.store(out + head * SIZE + channel, mixed / tl.sum(weight), channel < SIZE)

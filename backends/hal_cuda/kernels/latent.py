@@ -13,10 +13,10 @@ import triton.language as tl
 from torch import Tensor
 
 from hal import Batch, Norm
-from hal_cuda.kernels.attention import MAX_SPLITS, Tile, merge
+from hal_cuda.kernels.attention import MAX_HEAD_SIZE, MAX_SPLITS, Tile, merge
 from hal_cuda.kernels.card import Card, take_turn
 from hal_cuda.kernels.rowwise import scaled
-from hal_cuda.kernels.tree_mask import mask_arguments, sees
+from hal_cuda.kernels.tree_mask import hide_unseen, mask_arguments, seen_bits
 
 _MAX_LATENT, _MAX_TURNING = 512, 64
 _HEADS_AT_ONCE = 16
@@ -77,7 +77,7 @@ def latent_attention(
         num_warps=tile.warps,
     )
     if masses is not None:
-        merge(card, parts, masses, out)
+        merge(card, parts, masses, out, MAX_SPLITS, 4 if latent <= MAX_HEAD_SIZE else 8)
     return out
 
 
@@ -180,7 +180,7 @@ def mix_latents(
         if marks is None:
             scores = tl.where(at[None, :] <= index[:, None], scores, -float("inf"))
         elif start + KEYS > length - span:
-            scores = tl.where(sees(marks, span, at - (length - span), None), scores, -float("inf"))
+            scores = hide_unseen(scores, seen_bits(marks, span, start - (length - span), None, KEYS))
         new_top = tl.maximum(top, tl.max(scores, 1))
         weights, fade = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
         mixed = tl.dot(weights.to(latent.dtype), latent, mixed * fade[:, None], input_precision="ieee")

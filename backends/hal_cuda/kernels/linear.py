@@ -91,13 +91,13 @@ def _fastest_tile(processors: int, tokens: int, rows: int, inputs: int) -> Tile:
 
 
 def _tile_for_dozens(processors: int, tokens: int, layer: Linear) -> Tile | None:
-    """We beat cuBLAS where a gate is fused, and where a layer's programs just fill the card."""
+    """We beat cuBLAS where a gate is fused, on an output head, and where a layer's programs about fill the card."""
     rows = len(layer.weight)
-    if layer.gated and rows >= 12288:
+    if (layer.gated and rows >= 12288) or (rows >= 65536 and tokens <= 64):
         return Tile(128, 64, 1, 128, 4) if tokens <= 64 else Tile(128, 128, 1, 64, 3, 8)
     for tile in (Tile(64, 32, 1, 128, 7), Tile(64, 64, 1, 128, 6)):
         programs = triton.cdiv(rows, tile.rows) * triton.next_power_of_2(tokens) // tile.tokens
-        if 0.75 * processors < programs <= processors:
+        if 0.7 * processors < programs <= processors:
             return tile
     return None
 

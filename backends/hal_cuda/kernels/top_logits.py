@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from hal_cuda.kernels.card import Card, take_turn
-from hal_cuda.kernels.scores import first_best, to_key
+from hal_cuda.kernels.scores import to_key
 
 MAX_COUNT = 128
 _COLUMNS_AT_ONCE = 4096
@@ -33,9 +33,10 @@ def top_logits(card: Card, logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
         (rows,),
         *(logits, tops, values, found, columns, count),
         SIZE=size,
-        CHUNKS=max(16, triton.next_power_of_2(chunks)),
+        CHUNKS=max(most, triton.next_power_of_2(chunks)),
         COUNT=most,
         num_warps=min(16, max(1, most * size // _KEYS_PER_WARP)),
+        maxnreg=128,
     )
     return values, found
 
@@ -58,13 +59,22 @@ def _chunk_tops(logits, tops, columns, SIZE: tl.constexpr, CHUNKS: tl.constexpr,
 
 
 @triton.jit
-def _best_places(keys, places, count, COUNT: tl.constexpr):
-    """The places of the `count` highest keys, falling, and then -1s."""
-    rank, found = tl.arange(0, COUNT), tl.full((COUNT,), -1, tl.int32)
-    for at in range(count):
-        _, place = first_best(keys, places)
-        found, keys = tl.where(rank == at, place, found), tl.where(places == place, _ABSENT, keys)
-    return found
+def _best_places(keys, places, COUNT: tl.constexpr):
+    """The places of the highest keys, falling, and then -1s.
+
+    The keys are dealt into as many piles as there are winners. In each round every pile offers its highest, until no
+    offer wins. That takes about four rounds, since neighbours go to different piles.
+    """
+    NONE: tl.constexpr = -(2**63)
+    distinct = tl.where(keys == _ABSENT, NONE, (keys.to(tl.int64) << 32) - places - 1)
+    piles, rank = tl.reshape(distinct, (keys.shape[0] // COUNT, COUNT)), tl.arange(0, COUNT)
+    best, offers = tl.full((COUNT,), NONE, tl.int64), tl.max(piles, 0)
+    while tl.max(offers) > tl.min(best):
+        both = tl.reshape(tl.join(best, offers), (2 * COUNT,))
+        beaten_by = tl.sum((both[:, None] > both[None, :]).to(tl.int32), 0)
+        best = tl.max(tl.where(beaten_by[:, None] == rank[None, :], both[:, None], NONE), 0)
+        offers = tl.max(tl.where(piles < offers[None, :], piles, NONE), 0)
+    return -best.to(tl.int32) - 1
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -76,9 +86,9 @@ def _top_columns(
     row, chunks, chunk = tl.program_id(0).to(tl.int64), tl.cdiv(columns, SIZE), tl.arange(0, CHUNKS)
     logits += row * columns
     keys = tl.load(tops + row * chunks + chunk, chunk < chunks, _ABSENT)
-    chosen = _best_places(keys, chunk, tl.minimum(count, chunks), COUNT)
+    chosen = _best_places(keys, chunk, COUNT)
     column = tl.reshape(chosen[:, None] * SIZE + tl.arange(0, SIZE)[None, :], (COUNT * SIZE,))
-    best = _best_places(_keys(logits, column, (column >= 0) & (column < columns)), column, count, COUNT)
+    best = _best_places(_keys(logits, column, (column >= 0) & (column < columns)), column, COUNT)
     rank = tl.arange(0, COUNT)
     tl.store(values + row * count + rank, tl.load(logits + best, rank < count).to(tl.float32), rank < count)
     tl.store(found + row * count + rank, best, rank < count)

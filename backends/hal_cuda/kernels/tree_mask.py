@@ -21,8 +21,27 @@ def count_marked(marks, span):
 
 
 @triton.jit
-def sees(marks, span, places, horizon):
-    """(rows, places). Keys before the mask have negative places, and a row sees those from its `horizon` on."""
-    place = places[None, :]
-    before = place < 0 if horizon is None else (place < 0) & (place >= horizon[:, None])
-    return before | (tl.load(marks[:, None] + place, (place >= 0) & (place < span), 0) != 0)
+def seen_bits(marks, span, first, horizon, KEYS: tl.constexpr):
+    """For each row, a bit for each of the keys from place `first` on. A tile of bytes would spill registers.
+
+    Keys before the mask have negative places, and a row sees those from its `horizon` on, or with None all of them.
+    """
+    tl.static_assert(KEYS <= 64)
+    eighth = 8 * tl.arange(0, KEYS // 8)[None, :]
+    bits = tl.zeros((marks.shape[0], KEYS // 8), tl.int32)
+    for bit in tl.static_range(8):
+        place = first + eighth + bit
+        before = place < 0 if horizon is None else (place < 0) & (place >= horizon[:, None])
+        bits |= tl.load(marks[:, None] + place, (place >= 0) & (place < span), before.to(tl.int8)).to(tl.int32) << bit
+    return tl.sum(bits.to(tl.int64 if KEYS > 32 else tl.int32) << eighth, 1)
+
+
+@triton.jit
+def all_seen(marks, KEYS: tl.constexpr):
+    return tl.full(marks.shape, -1, tl.int64 if KEYS > 32 else tl.int32)
+
+
+@triton.jit
+def hide_unseen(scores, bits):
+    key = tl.arange(0, scores.shape[1])[None, :]
+    return tl.where((bits[:, None] >> key) & 1 != 0, scores, -float("inf"))

@@ -36,7 +36,7 @@ def test_the_kits_cases(case, create):
 def test_prompts_agree_with_few_tokens(create, monkeypatch, name, dtype):
     monkeypatch.setattr("hal_cuda.kernels.quantized.linear.SCRATCH_BYTES", 1)
     shape = {
-        "tokens": (2, 17, 130, 1100) if GPU else (2, 130),
+        "tokens": (2, 17, 33, 41, 130, 1100) if GPU else (2, 130),
         "inputs": 384,
         "outputs": 96,
         "fused": "norm bias gate residual",
@@ -44,13 +44,24 @@ def test_prompts_agree_with_few_tokens(create, monkeypatch, name, dtype):
     passes(Case("", partial(quantized.linear, weights=FORMATS[name], **shape), dtype), create)
 
 
-@pytest.mark.parametrize("tile", [(8, 4, 1, 3, 64), (32, 2, 2, 1, 64), (16, 16, 2)])
+@pytest.mark.parametrize("tile", [(8, 4, 1, 3, 64, True), (32, 2, 2, 1, 64), (16, 16, 2), (40, 2, 4, 1, 32, True)])
 def test_each_shape_of_block(create, monkeypatch, tile):
     from hal_cuda.kernels.quantized import native
 
     monkeypatch.setattr(native, "choose_tile", lambda *_: native.Tile(*tile))
     shape = {"tokens": (9,), "inputs": 640, "outputs": 40, "fused": "bias gate residual"}
     passes(Case("", partial(quantized.linear, weights=FORMATS["int4-128"], **shape), DTYPES[-1]), create)
+
+
+@pytest.mark.parametrize("outputs", [4096, 6144, 24576])
+def test_warming_up_meets_every_tile(create, outputs):
+    from hal_cuda.kernels.card import Card
+    from hal_cuda.kernels.quantized import layout, native
+
+    card = Card(-1, 132, 227 * 1024, chains=True)
+    weight = layout.Layout("int4", torch.bfloat16, 4096, outputs, gated=False, groups=1, offsets=False, rounds=False)
+    warmed = {native.choose_tile(card, weight, tokens) for tokens in (1, 9, 17, 33, 65)}
+    assert {native.choose_tile(card, weight, tokens) for tokens in range(1, 129)} == warmed
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -13,7 +13,7 @@ from hal_cuda.kernels.quantized.layout import Layout, Matrix
 
 _HERE = Path(__file__).parent
 PRODUCT, EXPAND = (Source.of(_HERE / "codes.cuh", _HERE / own) for own in ("product.cu", "expand.cu"))
-MOST_TOKENS = 32  # of a block
+MOST_TOKENS = 32  # of a block, as a rule
 _EXPANDING_WARPS = 4
 
 
@@ -23,6 +23,7 @@ class Tile(NamedTuple):
     ahead: int  # steps that a warp has in flight
     resident: int = 1  # blocks that a processor must have registers for
     rows: int = 32
+    early: bool = False  # whether a warp loads its inputs a step ahead
 
 
 class Routes(NamedTuple):
@@ -30,23 +31,40 @@ class Routes(NamedTuple):
     order: Tensor | None  # (blocks, tile's tokens): pairs of one expert, then -1s. With none, a block takes one pair.
 
 
-def choose_tile(card: Card, layout: Layout, tokens: int, blocks: int = 1) -> Tile:
-    """`blocks` is how many take the same rows, of this matrix or of other experts."""
-    tokens = min(max(8, triton.next_power_of_2(tokens)), MOST_TOKENS)
-    load = blocks * layout.padded * (1 + layout.gated) / (32 * card.processors)  # blocks for each processor
+def choose_tile(card: Card, layout: Layout, tokens: int, blocks: int | None = None) -> Tile:
+    """For experts, `blocks` is how many take the same rows, of this matrix or of the others'."""
+    load = (blocks or 1) * layout.padded * (1 + layout.gated) / (32 * card.processors)  # blocks for each processor
     lean = layout.groups <= 1 and not layout.offsets and layout.bits != 6  # else its scales take many registers
-    # Tuned on Hopper. A block that has a processor to itself needs more loads in flight, and tall ones share inputs.
-    if tokens == MOST_TOKENS:
-        tile = Tile(tokens, 8, 1 + lean) if load <= 1 else Tile(tokens, 4, 1, rows=64 if lean and load > 4 else 32)
-    elif load <= 1:
-        tile = Tile(tokens, 16, 1 + lean) if lean or tokens == 8 else Tile(tokens, 8, 2)
-    elif load <= 2 and (lean or tokens == 8):
-        tile = Tile(tokens, 8, 1, 2)
-    elif lean and tokens == 8 and layout.bits == 4 and load > 4:
-        tile = Tile(tokens, 4, 1, 3, 64)
-    else:
-        tile = Tile(tokens, 4, 1, 4 if lean or tokens == 8 else 3)
+    drafted = _tile_for_drafts(tokens, load) if lean and layout.bits == 4 and blocks is None else None
+    tile = drafted or _general_tile(min(max(8, triton.next_power_of_2(tokens)), MOST_TOKENS), load, lean, layout.bits)
     return tile._replace(warps=min(tile.warps, max(2, triton.next_power_of_2(layout.steps))))
+
+
+def _general_tile(tokens: int, load: float, lean: bool, bits: int) -> Tile:
+    """Tuned on Hopper. A block with a processor to itself needs more loads in flight, and tall ones share inputs."""
+    if tokens == MOST_TOKENS:
+        return Tile(tokens, 8, 1 + lean) if load <= 1 else Tile(tokens, 4, 1, rows=64 if lean and load > 4 else 32)
+    if load <= 1:
+        return Tile(tokens, 16, 1 + lean) if lean or tokens == 8 else Tile(tokens, 8, 2)
+    if load <= 2 and (lean or tokens == 8):
+        return Tile(tokens, 8, 1, 2)
+    if lean and tokens == 8 and bits == 4 and load > 4:
+        return Tile(tokens, 4, 1, 3, 64)
+    return Tile(tokens, 4, 1, 4 if lean or tokens == 8 else 3)
+
+
+def _tile_for_drafts(tokens: int, load: float) -> Tile | None:
+    """With 4 bits, time follows a block's tokens, so 17 and 33 are not rounded up to a power of two.
+
+    Warming up at one past each power of two still meets every tile: 65 tokens take that of 25 to 32.
+    """
+    if tokens <= 16:
+        return Tile(8 if tokens <= 8 else 16, 4, 1, 3, 64, early=tokens <= 8) if load > 4 else None
+    if tokens <= 24 or 40 < tokens <= 48:
+        return Tile(24, 8, 2) if load <= 1 else Tile(24, 8, 1, 2) if load <= 2 else Tile(24, 2, 2, 6)
+    if 32 < tokens <= 40:
+        return Tile(40, 8, 4, early=True) if load <= 1 else Tile(40, 8, 2) if load <= 2 else Tile(40, 4, 1, 3)
+    return None
 
 
 def product(
@@ -76,6 +94,7 @@ def product(
         AHEAD=tile.ahead,
         RESIDENT=tile.resident,
         TALL=tile.rows // 16,
+        EARLY=tile.early,
         NORMED=norm is not None,
         ROUNDS=layout.rounds and layout.kind == "e4m3",
         CHOICES=0 if chosen is None else chosen.shape[1],

@@ -37,17 +37,28 @@ __device__ inline Pairs pairs_at(const unsigned short* row, int channel) {
   return is_stored(channel) ? *(const Pairs*)(row + channel) : Pairs{};
 }
 
-__device__ inline void take_step(
-    Sums& sums, const Stage& stage, const unsigned short* (&x)[TILES], const unsigned short* gain, int step, int lane) {
+// Where a lane's tokens and the norm's gain start, and its share of one step of them.
+struct Inputs {
+  const unsigned short *rows[TILES], *gain;
+  Pairs values[TILES][16 / AT_ONCE], gains[16 / AT_ONCE];
+};
+
+__device__ inline void fetch(Inputs& to, int step, int run, int lane) {
+  int channel = step * STEP + channel_of(run * AT_ONCE, lane % 4);
+  if constexpr (NORMED) to.gains[run] = pairs_at(to.gain, channel);
+#pragma unroll
+  for (int some = 0; some < TILES; some++) to.values[some][run] = pairs_at(to.rows[some], channel);
+}
+
+__device__ inline void fetch(Inputs& to, int step, int lane) {
+#pragma unroll
+  for (int run = 0; run < 16 / AT_ONCE; run++) fetch(to, step, run, lane);
+}
+
+// If EARLY, `inputs` hold this step already, and each run is replaced by the next step's as soon as it has been used.
+__device__ inline void take_step(Sums& sums, const Stage& stage, Inputs& inputs, int step, int lane) {
   constexpr int GROUP_PAIRS = 16 / (GROUPS ? GROUPS : 1);
-  Pairs inputs[TILES][16 / AT_ONCE], gains[16 / AT_ONCE];
-#pragma unroll
-  for (int run = 0; run < 16 / AT_ONCE; run++) {
-    int channel = step * STEP + channel_of(run * AT_ONCE, lane % 4);
-    if constexpr (NORMED) gains[run] = pairs_at(gain, channel);
-#pragma unroll
-    for (int some = 0; some < TILES; some++) inputs[some][run] = pairs_at(x[some], channel);
-  }
+  if constexpr (!EARLY) fetch(inputs, step, lane);
 #pragma unroll
   for (int first = 0; first < 16; first += GROUP_PAIRS) {
     float parts[TALL][TILES][4] = {}, totals[TILES][4] = {};
@@ -59,12 +70,12 @@ __device__ inline void take_step(
         weights[at / 4][at % 4] = decode(stage.codes[at / 4][at % 2], pair + at % 4 / 2);
 #pragma unroll
       for (int some = 0; some < TILES; some++) {
-        const unsigned* given = inputs[some][pair / AT_ONCE].at + pair % AT_ONCE;
+        const unsigned* given = inputs.values[some][pair / AT_ONCE].at + pair % AT_ONCE;
         Pair low = given[0], high = given[1];
         if constexpr (NORMED) {
           mma(sums.squares[some], {low, 0, high, 0}, low, high);  // Its diagonal has each token's sum of squares.
-          low = times(low, gains[pair / AT_ONCE].at[pair % AT_ONCE]);
-          high = times(high, gains[pair / AT_ONCE].at[pair % AT_ONCE + 1]);
+          low = times(low, inputs.gains[pair / AT_ONCE].at[pair % AT_ONCE]);
+          high = times(high, inputs.gains[pair / AT_ONCE].at[pair % AT_ONCE + 1]);
         }
         if constexpr (ROUNDS) low = rounded(low), high = rounded(high);
         if constexpr (OFFSETS) mma(totals[some], {ONES, ONES, ONES, ONES}, low, high);
@@ -72,6 +83,7 @@ __device__ inline void take_step(
         for (int tile = 0; tile < TALL; tile++)
           mma(GROUPS ? parts[tile][some] : sums.products[tile][some], weights[tile], low, high);
       }
+      if (EARLY && (pair + 2) % AT_ONCE == 0 && step + WARPS < STEPS) fetch(inputs, step + WARPS, pair / AT_ONCE, lane);
     }
     if constexpr (GROUPS) {
 #pragma unroll
@@ -116,12 +128,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) kernel(
     wait_for_previous();
   }
 
-  const unsigned short* inputs[TILES];
+  Inputs inputs;
+  inputs.gain = gain;
 #pragma unroll
   for (int some = 0; some < TILES; some++) {
     int row = row_of(some * 8 + lane / 4, order, tokens);
-    inputs[some] = x + (long long)((row < 0 ? lead : row) / (CHOICES && GATED ? CHOICES : 1)) * INPUTS;
+    inputs.rows[some] = x + (long long)((row < 0 ? lead : row) / (CHOICES && GATED ? CHOICES : 1)) * INPUTS;
   }
+  if (EARLY && warp < STEPS) fetch(inputs, warp, lane);
   const int output = blockIdx.y * WIDTH + column;
   int targets[RESULTS];
   unsigned short carried[RESULTS] = {};
@@ -139,7 +153,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) kernel(
     for (int at = 0; at < AHEAD; at++) {
       int step = start + at * WARPS;
       if (step >= STEPS) break;
-      take_step(sums, ring[at], inputs, gain, step, lane);
+      take_step(sums, ring[at], inputs, step, lane);
       if (step + AHEAD * WARPS < STEPS) fetch(ring[at], matrix, first, step + AHEAD * WARPS, lane);
     }
   }
