@@ -65,17 +65,26 @@ class StepCosts:
             self._guesses.clear()
 
     def seconds(self, size: int, planned: int, verified: int) -> float:
-        """Measured; else scaled as at another batch size; else as low as it could be, so that it gets tried."""
+        """Measured; else scaled as at another batch size; else as low as it could be, so that it gets tried.
+
+        A lone sample may be a stall, so it counts only where it is under that guess.
+        """
         if size not in self._times:
             size = min(self._times, key=lambda other: abs(other - size))
-        known, kind = self._times[size], (self._drafting[planned], verified)
-        if kind in known:
-            return self._paces[size].value * known[kind].value
+        kind, pace = (self._drafting[planned], verified), self._paces[size].value
+        own = self._times[size].get(kind)
+        if own and (len(own.samples) > 1 or len(self._times[size]) == 1):
+            return pace * own.value
+        return pace * min(self._guess(size, kind), own.value if own else math.inf)
+
+    def _guess(self, size: int, kind: _Kind) -> float:
+        """From the most similar other kind that has been timed."""
         if (size, kind) not in self._guesses:
-            anchor = min(known, key=lambda other: (abs(other[1] - verified), abs(other[0] - kind[0])))
+            known = self._times[size]
+            anchor = min(known.keys() - {kind}, key=lambda other: (abs(other[1] - kind[1]), abs(other[0] - kind[0])))
             self._guesses[size, kind] = known[anchor], self._ratio(size, kind, anchor)
         time, ratio = self._guesses[size, kind]
-        return self._paces[size].value * time.value * ratio
+        return time.value * ratio
 
     def _ratio(self, size: int, kind: _Kind, anchor: _Kind) -> float:
         shallower = min((1 + own) / (1 + other) for own, other in zip(kind, anchor, strict=True))

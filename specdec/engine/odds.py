@@ -4,7 +4,8 @@ import math
 from dataclasses import dataclass, field
 
 _JUMP = math.log(4)  # the change in log odds that is watched for, up and down
-_PROOF = 5.0  # the log likelihood ratio at which a change is believed
+# The log likelihood ratio at which a change is believed. A false rise brings more trials, which soon correct it.
+_PROOF_OF_RISE, _PROOF_OF_FALL = 3.0, 5.0
 _CARRIED = 4.0  # trials' worth of the old odds that a fresh start keeps
 _LEAST = 0.1  # hits and misses that there always are, so that odds stay finite
 
@@ -47,6 +48,7 @@ class _Suspicion:
     """Page's CUSUM test for a `jump` in the log odds, and the evidence since the jump would have come."""
 
     jump: float
+    needed: float
     proof: float = 0
     since: Evidence = field(default_factory=Evidence)
 
@@ -56,7 +58,7 @@ class Level:
 
     def __init__(self, prior: Evidence) -> None:
         self.evidence = prior
-        self._suspicions = _Suspicion(_JUMP), _Suspicion(-_JUMP)
+        self._suspicions = _Suspicion(_JUMP, _PROOF_OF_RISE), _Suspicion(-_JUMP, _PROOF_OF_FALL)
 
     def add(self, step: Evidence, kept: float, surplus: float, variance: float) -> None:
         """`surplus` is the step's hits less those expected, and `variance` is that of its hits."""
@@ -65,8 +67,8 @@ class Level:
         for each in self._suspicions:
             each.proof += each.jump * (surplus - each.jump * variance / 2)
             each.since.add(step)
-            if each.proof > _PROOF:
+            if each.proof > each.needed:
                 self.evidence = Evidence.worth(_CARRIED, before)
                 self.evidence.add(each.since)
-            if not 0 < each.proof <= _PROOF:
+            if not 0 < each.proof <= each.needed:
                 each.proof, each.since = 0, Evidence()

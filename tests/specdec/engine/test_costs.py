@@ -18,12 +18,12 @@ def test_a_depth_timed_in_a_slow_spell_is_cheap_again_after_it():
 
 
 def test_a_slow_spell_does_not_flatter_the_depths_that_missed_it():
-    costs = costs_after((3, 110), *[(2, 90)] * 3, *[(2, 108)] * 5)
+    costs = costs_after(*[(3, 110)] * 2, *[(2, 90)] * 3, *[(2, 108)] * 5)
     assert [costs.seconds(0, depth, depth) for depth in (2, 3)] == pytest.approx([108, 132])
 
 
 def test_one_stall_leaves_no_trace():
-    costs = costs_after((3, 110), *[(2, 90)] * 3, (2, 5000))
+    costs = costs_after(*[(3, 110)] * 2, *[(2, 90)] * 3, (2, 5000))
     assert [costs.seconds(0, depth, depth) for depth in (2, 3)] == pytest.approx([90, 110])
 
 
@@ -39,3 +39,8 @@ def test_a_depth_that_was_dear_for_a_small_batch_is_not_taken_as_cheap_for_a_lar
     for size, depth, seconds in ((0, 3, 10), (0, 32, 25), (12, 3, 40)):
         costs.add(size, depth, depth, seconds)
     assert costs.seconds(12, 32, 32) == 100
+
+
+def test_a_depth_whose_first_step_stalled_is_tried_again():
+    assert costs_after(*[(2, 90)] * 2, (3, 5000)).seconds(0, 3, 3) == pytest.approx(99)
+    assert costs_after(*[(2, 90)] * 2, (3, 5000), (3, 120)).seconds(0, 3, 3) == 120

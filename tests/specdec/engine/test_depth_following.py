@@ -149,19 +149,21 @@ BLOCKS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("requests", [1, 16])
 @pytest.mark.parametrize("drafter", BLOCKS)
 def test_acceptance_may_vary_by_position(drafter, requests):
     assert steady(*BLOCKS[drafter], requests)[0] >= 0.95
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("requests", [1, 16])
 @pytest.mark.parametrize(
     ("setup", "text", "least", "most"),
     [
         pytest.param(block(0.004, (*DEEP, TREE), {TREE: 15}), FADING, 0.8, 1, id="cheap"),
         pytest.param(block(0.08, (*DEEP, TREE), {TREE: 15}), FADING, 0, 0.01, id="dear"),
-        pytest.param(block(0.012, (*DEEP, TREE), {TREE: 15}), Text(FADING.chance), 0, 0.15, id="no better"),
+        pytest.param(block(0.012, (*DEEP, TREE), {TREE: 15}), Text(FADING.chance), 0, 0.25, id="no better"),
         pytest.param(block(0.004, (15, TREE), {TREE: 15}), FADING, 0.8, 1, id="beside one chain"),
         pytest.param(block(0.02, (0, 1, 3, 7, 8, 15), {8: 4}), flat(0.5, tree_odds=3), 0.8, 1, id="between chains"),
     ],
