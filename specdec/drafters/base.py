@@ -94,8 +94,11 @@ class Drafter:
         return Draft.full(*self.ops.best_first(*lattice, min(nodes, lattice.tokens[0].numel())))
 
     def reach(self, depth: int, tree: bool = False) -> int:
-        """How many cache entries it writes to draft that deep, from that of the token which the target has not read."""
-        return depth
+        """How many cache entries it writes to draft that deep, from that of the token which the target has not read.
+
+        It is 0 for a plain chain, which has one for each draft and needs none past a request's limit.
+        """
+        return 0
 
     def passes(self, depth: int) -> int:
         """How often each of its layers attends in a step that drafts that deep."""

@@ -106,7 +106,7 @@ class Chain(Drafter):
         return self.grow(self._search(running, height, candidates_for(height, nodes), beam), nodes)
 
     def reach(self, depth: int, tree: bool = False) -> int:
-        return _WIDEST_BEAM * (depth - 1) if tree else depth
+        return _WIDEST_BEAM * (depth - 1) if tree else 0
 
     def _search(self, running: RunningBatch, height: int, count: int, beam: int) -> Lattice:
         """A beam search. Each level keeps its `count` likeliest paths, and the head reads the first `beam` of them."""

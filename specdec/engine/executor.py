@@ -42,7 +42,7 @@ class Depth:
     mixes: bool = True  # a step that also reads prompts loses no graph by it
     mixed_sizes: tuple[int, ...] = ()  # the tokens that such a step is padded to, rising
     tree_height: int = 0  # if the drafts are a tree's nodes, the most of them on one path
-    reach: int = 0  # if a step writes more entries past a request's tokens than it can accept drafts, how many
+    reach: int = 0  # the cache entries that a tree or a block takes past a request's tokens, whatever its limit
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -55,15 +55,20 @@ class MemoryBudget:
             logits = rows * (vocabulary * (item + settings.sampler_bytes) + model.caches.pending_bytes)
             return tokens * values * settings.activation_bytes + logits + settings.workspace_bytes
 
-        graphs = [(size, size) for plan in settings.plans.values() for size in plan.sizes] * 2
+        # A block drafter runs its whole block at any depth.
+        graphs = 2 * [
+            (size // (1 + depth) * (1 + max(depth, settings.reaches[depth])), size)
+            for depth, plan in settings.plans.items()
+            for size in plan.sizes
+        ]
         graphs += [(graph.tokens, graph.decodes * graph.width + graph.chunks) for graph in settings.prompt_graphs]
         self.graphs = max((working(*graph) for graph in graphs), default=0)
         self.graphs += len(graphs) * (1 + len(settings.promises)) * _BYTES_PER_GRAPH
-        rows = _most_rows(settings)
+        rows, blocks = _most_rows(settings), min(filter(None, settings.reaches.values()), default=0)
         self._fixed = (
             Slots.bytes_needed(settings.max_num_seqs, settings.capacity, vocabulary, self._groups)
             + settings.result_rows * (1 + settings.max_height) * vocabulary * item
-            + working(settings.pass_tokens, rows)
+            + working(max(settings.pass_tokens, settings.max_num_seqs * blocks), rows)
             + min(rows, SCORED_ROWS) * vocabulary * SCORING_BYTES
             + self.graphs
             + image_bytes

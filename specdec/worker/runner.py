@@ -98,7 +98,7 @@ class Runner:
         passes += [self.packer.eager([chunk]) for chunk in plan.prefills if chunk.alone]
         if real:
             self.counters.decode_steps += 1
-            self.counters.steps_per_depth[self._settings.height(depth)] += 1
+            self.counters.steps_per_depth[depth and self._settings.height(plan.depth)] += 1
             self.counters.tree_steps += depth in self._settings.trees
             if not passes[0].chunks:
                 requests = (depth in self._settings.plans and self._graph_size(real, depth)) or padded

@@ -46,7 +46,7 @@ class Settings:
     graph_mode: str
     plans: Mapping[int, hal.CapturePlan]  # for each depth that a step may draft to, in rising order
     trees: Mapping[int, int]  # the depths that are trees' nodes, each with the tree's height
-    reaches: Mapping[int, int]  # for each depth, how many entries past a request's tokens its step writes
+    reaches: Mapping[int, int]  # each depth's `Depth.reach`
     narrows: bool  # a step verifies only the drafts whose chances merit it
     ragged: bool  # a pass's chunks are one segment, and need no rectangles
     prompt_graphs: tuple[Layout, ...]  # smallest first
@@ -71,7 +71,7 @@ class Settings:
 
     @property
     def max_reach(self) -> int:
-        return max(self.reaches.values())
+        return max(self.max_depth, *self.reaches.values())
 
     def height(self, depth: int) -> int:
         """The most drafts that a step at `depth` can accept."""
@@ -206,7 +206,8 @@ def _max_model_len(config: EngineConfig, arch: Architecture) -> int:
 
 
 def _reach(drafter: Drafter, depths: Depths, depth: int) -> int:
-    return depth and max(depth, drafter.reach(depths.height(depth), depth in depths.trees) - 1)
+    own = drafter.reach(depths.height(depth), depth in depths.trees)
+    return max(depth, own - 1) if own or depth in depths.trees else 0
 
 
 def _attention_calls(target: Caches, drafter: Drafter, depths: Depths) -> list[CacheSpec]:

@@ -39,7 +39,7 @@ class Worker:
                 mixes=not mixed or any(width == 1 + depth for width, _ in mixed),
                 mixed_sizes=tuple(tokens for width, tokens in mixed if width == 1 + depth),
                 tree_height=settings.trees.get(depth, 0),
-                reach=reach if (reach := settings.reaches[depth]) > settings.height(depth) else 0,
+                reach=settings.reaches[depth],
             )
             for depth, plan in settings.plans.items()
         }

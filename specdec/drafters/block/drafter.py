@@ -54,8 +54,7 @@ class BlockDrafter(Drafter):
         return Lattice(tokens[:, :, 0], self.weigh(logits, tokens, running))
 
     def reach(self, depth: int, tree: bool = False) -> int:
-        """Always more than the step can accept, so that rows past a request's limit get entries: others see them."""
-        return max(self._wiring.rows, depth + 2) if depth else 0
+        return self._wiring.rows if depth else 0
 
     def passes(self, depth: int) -> int:
         return min(depth, 1)
