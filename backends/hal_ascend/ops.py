@@ -228,9 +228,9 @@ class AscendOps(hal.Ops):
 
     @hal.supports("candidates")
     def sampling_scores(
-        self, logits: Tensor, tokens: Tensor, state: hal.SamplingState, slots: Tensor, ahead: int = 0
+        self, logits: Tensor, state: hal.SamplingState, slots: Tensor, vocabulary: Tensor | None = None, ahead: int = 0
     ) -> Tensor:
-        return sampling.sampling_scores(logits, tokens, state, slots, ahead, self._noise)
+        return sampling.sampling_scores(logits, state, slots, vocabulary, ahead, filtered, self._noise)
 
     def _attend(self, call: AttentionCall) -> Tensor:
         recording = self._recorder.active

@@ -157,10 +157,10 @@ class CpuOps(LookupOps):
     @supports("candidates")
     @recordable
     def sampling_scores(
-        self, logits: Tensor, tokens: Tensor, state: SamplingState, slots: Tensor, ahead: int = 0
+        self, logits: Tensor, state: SamplingState, slots: Tensor, vocabulary: Tensor | None = None, ahead: int = 0
     ) -> Tensor:
-        kernel = sampling_scores if logits.dtype == torch.float32 else super().sampling_scores
-        return kernel(logits, tokens, state, slots, ahead)
+        kernel = sampling_scores if logits.dtype in DTYPES else super().sampling_scores
+        return kernel(logits, state, slots, vocabulary, ahead)
 
     @supports("candidates")
     @recordable

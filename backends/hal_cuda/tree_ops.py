@@ -21,11 +21,11 @@ class TreeOps(Ops):
 
     @supports("candidates")
     def sampling_scores(
-        self, logits: Tensor, tokens: Tensor, state: SamplingState, slots: Tensor, ahead: int = 0
+        self, logits: Tensor, state: SamplingState, slots: Tensor, vocabulary: Tensor | None = None, ahead: int = 0
     ) -> Tensor:
-        if logits.dtype == torch.float64 or logits.shape[3] > sampling_scores.MAX_CANDIDATES:
-            return super().sampling_scores(logits, tokens, state, slots, ahead)
-        return sampling_scores.sampling_scores(self._card, logits, tokens, state, slots, ahead)
+        if logits.dtype == torch.float64:
+            return super().sampling_scores(logits, state, slots, vocabulary, ahead)
+        return sampling_scores.sampling_scores(self._card, logits, state, slots, vocabulary, ahead)
 
     @supports("candidates")
     def best_first(self, tokens: Tensor, logprobs: Tensor, nodes: int) -> tuple[Tensor, Tensor]:

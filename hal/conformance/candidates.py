@@ -1,6 +1,7 @@
 """Cases for the ops that shortlist, weigh and choose drafts: `top_logits`, `sampling_scores` and `best_first`."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,6 +14,8 @@ from hal.conformance.real.tokens import QWEN, token_edges
 from hal.conformance.rig import REFERENCE, Rig, require, widened
 from hal.conformance.tokens import MIXED, SLOTS, VOCABULARY, Options, random_state
 from hal.ops.arithmetic import wide
+
+_ROUNDING = 1e-4
 
 Get = Callable[[Tensor, torch.dtype], Tensor]  # a result, which must have that type, on the host
 
@@ -53,30 +56,34 @@ def top_logits(rig: Rig, rows: int, size: int, count: int, kind: str = "random")
 def sampling_scores(
     rig: Rig,
     options: Options,
-    shape: tuple[int, int, int, int] = (8, 3, 2, 16),
+    shape: tuple[int, int, int, int] = (8, 3, 2, VOCABULARY),
     ahead: int = 0,
-    size: int = VOCABULARY,
+    size: int | None = None,
     bias: bool = False,
     kind: str = "random",
 ) -> Call:
-    """With NaN among the first request's logits, its scores may be anything."""
-    logits, broken = wide(rig.randn(*shape, scale=2)), int(kind == "nan")
+    """A `size` over the columns makes them a draft vocabulary. With NaN in a request, its scores may be anything."""
+    logits, broken = rig.randn(*shape, scale=2), int(kind == "nan")
     if kind == "tied":
         logits = logits.round()
     elif kind == "nan":
         logits[0, 0], logits[0, 1, :, ::3], logits[1:, ..., ::4] = torch.nan, torch.nan, -torch.inf
-    tokens = (rig.randint(size, *shape[:3], 1) + rig.shuffled(size)[: shape[3]]) % size
-    slots = max(SLOTS, shape[0] + 1)
-    arguments = tokens, random_state(rig, options, size, bias, slots), rig.shuffled(slots)[: shape[0]], ahead
+    vocabulary, slots = rig.shuffled(size)[: shape[3]] if size else None, max(SLOTS, shape[0] + 1)
+    state = random_state(rig, options, size or shape[3], bias, slots)
+    arguments = rig.shuffled(slots)[: shape[0]], vocabulary, ahead
+
+    def expected(change: float) -> Tensor:
+        top_p = torch.where(state.top_p < 1, state.top_p * (1 + change), 1)
+        return REFERENCE.sampling_scores(widened(logits), replace(state, top_p=top_p), *arguments)[broken:]
 
     def check(result: Tensor, get: Get) -> None:
-        actual = get(result, logits.dtype)[broken:]
-        expected = REFERENCE.sampling_scores(widened(logits), *arguments)[broken:]
-        dropped = expected.isneginf()
-        rig.same("Whether a candidate is dropped", actual.isneginf(), dropped)
-        rig.close_to("The score", actual.masked_fill(dropped, 0), expected.masked_fill(dropped, 0))
+        """Top-p's cut is a long sum, so it may move by rounding."""
+        actual, fewest, most = get(result, wide(logits).dtype)[broken:], expected(-_ROUNDING), expected(_ROUNDING)
+        dropped = actual.isneginf()
+        rig.same("Whether a candidate is dropped", dropped, most.isneginf() | (dropped & fewest.isneginf()))
+        rig.close_to("The score", actual.masked_fill(dropped, 0), most.masked_fill(dropped, 0))
 
-    return Call("sampling_scores", (logits, *arguments), check)
+    return Call("sampling_scores", (logits, state, *arguments), check)
 
 
 def best_first(rig: Rig, shape: tuple[int, int, int, int], nodes: int, kind: str = "random") -> Call:
@@ -154,20 +161,29 @@ CASES = [
             "1050-rows": {"rows": 1050, "size": 2003, "count": 16},
         },
     ),
-    *_cases(
-        sampling_scores,
+    *small_cases(
+        "ops/sampling_scores",
+        partial(eager, sampling_scores),
+        "candidates",
         {
-            "every-option": {"options": MIXED, "bias": True},
+            "every-option": {"bias": True},
             "greedy": {"options": _GREEDY},
             "ahead": {"options": {"temperature": [1, 0.3, 2], "min_tokens": [0, 6, 7]}, "ahead": 2},
             "filters": {"options": {"top_k": [0, 5, 40], "top_p": [0.6, 1, 0.9, 1], "min_p": [0, 0, 0, 0, 0.2]}},
             "filter-ties": {"options": {"top_k": [2, 0], "top_p": [1, 0.11]}, "kind": "tied"},
-            "one-candidate": {"options": MIXED, "shape": (8, 1, 1, 1)},
-            "odd-sizes": {"options": MIXED, "shape": (5, 2, 3, 19), "ahead": 1, "bias": True},
-            "nan": {"options": MIXED, "kind": "nan"},
-            f"{REAL}block": {"options": MIXED, "shape": (4, 15, 16, 16), "size": QWEN, "bias": True},
-            f"{REAL}128-candidates": {"options": MIXED, "shape": (8, 1, 1, 128), "size": QWEN},
-            f"{REAL}260-requests": {"options": MIXED, "shape": (260, 2, 1, 16), "bias": True},
+            "one-column": {"shape": (8, 1, 1, 1), "size": 5},
+            "draft-vocabulary": {"shape": (5, 2, 1, 4099), "size": 5000, "ahead": 1, "bias": True},
+            "nan": {"kind": "nan"},
+        },
+        options=MIXED,
+    ),
+    *real_cases(
+        "ops/sampling_scores",
+        partial(eager, sampling_scores),
+        "candidates",
+        {
+            "vocabulary": {"options": MIXED, "shape": (4, 2, 1, QWEN), "bias": True},
+            "260-requests": {"options": MIXED, "shape": (260, 2, 2, 67), "bias": True},
         },
     ),
     *_cases(

@@ -369,15 +369,14 @@ class Ops:
         return wide(values), columns
 
     def sampling_scores(
-        self, logits: Tensor, tokens: Tensor, state: SamplingState, slots: Tensor, ahead: int = 0
+        self, logits: Tensor, state: SamplingState, slots: Tensor, vocabulary: Tensor | None = None, ahead: int = 0
     ) -> Tensor:
-        """What `sample` would rank a few candidates by -> processed logits + temperature * noise, or -inf if dropped.
+        """What `sample` ranks columns by -> wide: processed logits + temperature * noise, or -inf where filters drop.
 
-        `logits` are wide and `tokens` are int64 target ids, both (requests, levels, rows, candidates). Level d is for
-        the token that follows each request's history after `ahead` + d more, which penalties do not count. Filters
-        take a row's candidates for the whole vocabulary.
+        `logits` is (requests, levels, rows, columns). Level d is for the token that follows each request's history
+        after `ahead` + d more, which penalties do not count.
         """
-        return sampling.sampling_scores(logits, tokens, state, slots, ahead)
+        return sampling.sampling_scores(logits, state, slots, vocabulary, ahead)
 
     def best_first(self, tokens: Tensor, logprobs: Tensor, nodes: int) -> tuple[Tensor, Tensor]:
         """The `nodes` likeliest paths' ends, best first -> their tokens (requests, nodes), and their `tree` mask.

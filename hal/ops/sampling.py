@@ -31,29 +31,39 @@ def sample(
     if tree is not None:
         index = index - ahead + tree.sum(2, keepdim=True)
 
-    def by_column(table: Tensor) -> Tensor:
-        return table[slots][:, None, slice(size) if vocabulary is None else vocabulary]
-
-    counts = by_column(state.counts).expand(-1, rows, -1)
+    bias, counts, flags = _by_column(state, slots, size, vocabulary)
+    counts = counts.expand(-1, rows, -1)
     for at in range(pending.shape[1]):
         follows = at < ahead if tree is None else tree[:, :, at, None]
         counts = counts + ((pending[:, at, None, None] == ids) & follows)
-    scores = _penalised(wide(logits) + by_column(state.bias), counts, by_column(state.flags), index, state, slots)
+    scores = _penalised(wide(logits) + bias, counts, flags, index, state, slots)
     return ids[draw(scores, ids, index, state, slots, filters, noise)]
 
 
 def sampling_scores(
-    logits: Tensor, tokens: Tensor, state: SamplingState, slots: Tensor, ahead: int, noise: Noise | None = None
+    logits: Tensor,
+    state: SamplingState,
+    slots: Tensor,
+    vocabulary: Tensor | None,
+    ahead: int,
+    filters: Filters | None = None,
+    noise: Noise | None = None,
 ) -> Tensor:
-    shape, ids = logits.shape, tokens.flatten(1, 2)
-    level = torch.arange(shape[1] * shape[2], device=slots.device)[:, None] // shape[2]
+    _, levels, rows, size = logits.shape
+    ids = torch.arange(size, device=logits.device) if vocabulary is None else vocabulary
+    level = torch.arange(levels * rows, device=slots.device)[:, None] // rows
     index = (state.lengths[slots] - state.prompt_lengths[slots])[:, None, None] + (level + ahead)
-    cells = torch.add(ids, slots[:, None, None], alpha=state.bias.shape[1])
-    bias, counts, flags = (table.view(-1)[cells] for table in (state.bias, state.counts, state.flags))
-    scores = _penalised(logits.flatten(1, 2) + bias, counts, flags, index, state, slots)
+    bias, counts, flags = _by_column(state, slots, size, vocabulary)
+    scores = _penalised(wide(logits).flatten(1, 2) + bias, counts, flags, index, state, slots)
     temperature = state.temperature[slots][:, None, None]
-    noisy = _noisy(scores, ids, index, state, slots, None, noise)
-    return torch.where(temperature == 0, scores, noisy * temperature).view(shape)
+    noisy = _noisy(scores, ids, index, state, slots, filters, noise)
+    return torch.where(temperature == 0, scores, noisy * temperature).view(logits.shape)
+
+
+def _by_column(state: SamplingState, slots: Tensor, size: int, vocabulary: Tensor | None) -> list[Tensor]:
+    """The bias, the counts and the flags, each (requests, 1, columns)."""
+    columns = slice(size) if vocabulary is None else vocabulary
+    return [table[slots][:, None, columns] for table in (state.bias, state.counts, state.flags)]
 
 
 def _penalised(

@@ -83,7 +83,7 @@ class Drafter:
         raise NotImplementedError
 
     def lattice(self, running: RunningBatch, height: int, candidates: int) -> Lattice:
-        """At least `candidates` tokens for each of the next `height` places. Build it with `shortlist` and `weigh`."""
+        """At least `candidates` tokens for each of the next `height` places. Build it with `shortlist`."""
         raise NotImplementedError
 
     def propose_tree(self, running: RunningBatch, height: int, nodes: int) -> Draft:
@@ -120,24 +120,26 @@ class Drafter:
             sampled = torch.where(forced < 0, sampled, forced)
         return torch.cat([drafts, sampled], 1)
 
-    def shortlist(self, logits: Tensor, count: int, vocabulary: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """(rows, columns) -> each row's `count` highest logits, or all if there are fewer, and the target's ids."""
-        values, columns = self.ops.top_logits(logits, min(count, logits.shape[1]))
-        return values, columns if vocabulary is None else vocabulary[columns]
+    def shortlist(
+        self, logits: Tensor, running: RunningBatch, count: int, vocabulary: Tensor | None = None, ahead: int = 0
+    ) -> tuple[Tensor, Tensor]:
+        """Each row's `count` best scores and their columns, with the options and the noise that the target will use.
 
-    def weigh(self, logits: Tensor, tokens: Tensor, running: RunningBatch, ahead: int = 0) -> Tensor:
-        """The log of each candidate's chance to be the target's sample, given the noise that the target will use.
-
-        The arguments are as for `Ops.sampling_scores`.
+        `logits` and `ahead` are as for `Ops.sampling_scores`. A softmax of the scores estimates each one's chance.
         """
-        scores = self.ops.sampling_scores(logits, tokens, self.slots.sampling, running.slots, ahead)
-        return scores.log_softmax(-1)
+        scores = self.ops.sampling_scores(logits, self.slots.sampling, running.slots, vocabulary, ahead)
+        best, columns = self.ops.top_logits(scores.flatten(0, 2), min(count, logits.shape[3]))
+        return best.view(*logits.shape[:3], -1), columns.view(*logits.shape[:3], -1)
 
     def with_chances(self, draft: Draft, logits: Tensor, running: RunningBatch, vocabulary: Tensor | None) -> Draft:
         """A chain, with chances by how far each draft leads in its `logits`, which are (requests, depth, columns)."""
-        candidates = self.shortlist(logits.flatten(0, 1), CANDIDATES, vocabulary)
-        values, tokens = (each.view(*logits.shape[:2], 1, -1) for each in candidates)
-        return draft._replace(chances=self.weigh(values, tokens, running).amax((2, 3)).cumsum(1).exp().float())
+        scores, _ = self.shortlist(logits[:, :, None], running, CANDIDATES, vocabulary)
+        return draft._replace(chances=scores.softmax(-1)[:, :, 0, 0].cumprod(1).float())
+
+
+def tokens_at(columns: Tensor, vocabulary: Tensor | None) -> Tensor:
+    """The target's ids."""
+    return columns if vocabulary is None else vocabulary[columns]
 
 
 def candidates_for(height: int, nodes: int) -> int:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import hal
-from specdec.drafters.base import Draft, Drafter, Lattice, candidates_for
+from specdec.drafters.base import Draft, Drafter, Lattice, candidates_for, tokens_at
 from specdec.engine.executor import CacheNeeds, CatchUp
 from specdec.models.caches import Caches
 from specdec.models.layers.layer import Layer
@@ -117,10 +117,11 @@ class Chain(Drafter):
         itself = torch.eye(beam, dtype=torch.bool, device=request.device).expand(requests, -1, -1)
         mask, totals, levels = itself[:, :1, :0], None, []
         for level in range(height):
-            values, ids = (x.view(requests, 1, -1, count) for x in self.shortlist(logits, count, head.vocabulary))
-            logprobs = self.weigh(values, ids, running, level)[:, 0]
+            logits = logits.view(requests, 1, -1, logits.shape[1])
+            scores, columns = self.shortlist(logits, running, count, head.vocabulary, level)
+            logprobs = scores[:, 0].log_softmax(-1)
             totals, best = (logprobs if totals is None else logprobs + totals[:, :beam, None]).flatten(1).topk(count)
-            parents, tokens = best // count, ids.flatten(1).gather(1, best)
+            parents, tokens = best // count, tokens_at(columns.flatten(1).gather(1, best), head.vocabulary)
             levels.append((tokens, parents, logprobs.flatten(1).gather(1, best)))
             if level + 1 < height:
                 rows = request, parents[:, :beam]

@@ -22,12 +22,9 @@ def sample(
     logits: Tensor, state: SamplingState, slots: Tensor, pending: Tensor, vocabulary: Tensor | None, tree: Tensor | None
 ) -> Tensor:
     (requests, rows, columns), (capacity, size) = logits.shape, state.counts.shape
-    expect("slots", slots, (requests,))
+    _check_columns(logits, state, slots, vocabulary)
     expect("pending tokens", pending, (requests, max(pending.shape[-1], rows - 1)))
     expect("a tree's mask", tree, (requests, rows, pending.shape[1]))
-    expect("a vocabulary", vocabulary, (columns,))
-    if columns < 1 or (vocabulary is None and columns > size):
-        raise HalError(f"The logits are for tokens 0 to {columns - 1}, but the sampling tables have 0 to {size - 1}.")
     out = torch.empty(requests, rows, dtype=torch.int64)
     arguments = out, logits, slots, pending, vocabulary, tree, *_tables(state), rows, columns, pending.shape[1]
     work, scratch, fault = 16 * logits.numel(), 3 * columns + size, _fault(state)
@@ -37,18 +34,26 @@ def sample(
     return out
 
 
-def sampling_scores(logits: Tensor, tokens: Tensor, state: SamplingState, slots: Tensor, ahead: int) -> Tensor:
-    requests, levels, rows, count = logits.shape
-    expect("candidates", tokens, logits.shape)
-    expect("slots", slots, (requests,))
-    out, fault = torch.empty(logits.shape, dtype=torch.float32), _fault(state)
-    arguments = out, logits, tokens, slots, *_tables(state), levels, rows, count, ahead
-    if not _score(
-        out.dtype, *arguments, tasks=requests * levels, work=64 * out.numel(), scratch=2 * count, fault=fault
-    ):
+def sampling_scores(
+    logits: Tensor, state: SamplingState, slots: Tensor, vocabulary: Tensor | None, ahead: int
+) -> Tensor:
+    (requests, levels, rows, columns), fault = logits.shape, _fault(state)
+    _check_columns(logits, state, slots, vocabulary)
+    out = torch.empty(logits.shape, dtype=torch.float32)
+    arguments = out, logits, slots, vocabulary, *_tables(state), levels, rows, columns, ahead
+    tasks, work = requests * levels * rows, 16 * logits.numel()
+    if not _score(logits.dtype, *arguments, tasks=tasks, work=work, scratch=2 * columns, fault=fault):
         check_slots(slots, len(state.counts))
-        raise _out_of_range(fault, tokens)
+        raise _out_of_range(fault, slots if vocabulary is None else vocabulary)
     return out
+
+
+def _check_columns(logits: Tensor, state: SamplingState, slots: Tensor, vocabulary: Tensor | None) -> None:
+    columns, size = logits.shape[-1], state.counts.shape[1]
+    expect("slots", slots, (len(logits),))
+    expect("a vocabulary", vocabulary, (columns,))
+    if columns < 1 or (vocabulary is None and columns > size):
+        raise HalError(f"The logits are for tokens 0 to {columns - 1}, but the sampling tables have 0 to {size - 1}.")
 
 
 def _tables(state: SamplingState) -> tuple[Tensor | int, ...]:
@@ -126,13 +131,8 @@ def _sample(
             ahead += marks[at] != 0
     index = lengths[slot] - prompt_lengths[slot] + ahead
 
-    logits, flags, bias = skip(logits, task * columns), skip(flags, slot * size), skip(bias, slot * size)
-    if given(vocabulary):
-        for at in range(columns):
-            scores[at] = read(logits, at) + bias[vocabulary[at]]
-    else:
-        for at in range(columns):
-            scores[at] = read(logits, at) + bias[at]
+    flags = skip(flags, slot * size)
+    _add_bias(scores, skip(logits, task * columns), skip(bias, slot * size), vocabulary, columns)
 
     penalties, banned = (repetition[slot], frequency[slot], presence[slot]), _STOPS * (index < min_tokens[slot])
     if banned or repetition[slot] != 1 or frequency[slot] != 0 or presence[slot] != 0:
@@ -166,9 +166,9 @@ def _score(
     task: int,
     spare: Float32s,
     out: Float32s,
-    logits: Float32s,
-    candidates: Int64s,
+    logits: Floats,
     slots: Int64s,
+    vocabulary: Int64s,
     lengths: Int64s,
     prompt_lengths: Int64s,
     min_tokens: Int64s,
@@ -188,28 +188,39 @@ def _score(
     size: int,
     levels: int,
     rows: int,
-    count: int,
+    columns: int,
     ahead: int,
 ) -> bool:
-    """A task is one level of a request."""
-    slot, first = slots[task // levels], task * rows * count
-    if not (0 <= slot < capacity and _within(skip(candidates, first), rows * count, size)):
+    """A task is one row of logits."""
+    slot, scores = slots[task // rows // levels], skip(out, task * columns)
+    if not 0 <= slot < capacity or (given(vocabulary) and not _within(vocabulary, columns, size)):
         return False
-    index, heat = lengths[slot] - prompt_lengths[slot] + ahead + task % levels, temperature[slot]
+    index, heat = lengths[slot] - prompt_lengths[slot] + ahead + task // rows % levels, temperature[slot]
+    _add_bias(scores, skip(logits, task * columns), skip(bias, slot * size), vocabulary, columns)
     penalties, banned = (repetition[slot], frequency[slot], presence[slot]), _STOPS * (index < min_tokens[slot])
-    key = _key(seed_low[slot], seed_high[slot], index)
-    for row in range(rows):
-        start = first + row * count
-        scores, tokens = skip(out, start), skip(candidates, start)
-        for at in range(count):
-            cell = slot * size + tokens[at]
-            score = _penalise(logits[start + at] + bias[cell], float32(counts[cell]), flags[cell], banned, penalties)
-            scores[at] = score / heat if heat else score
-        if heat:
-            floor = least_kept(scores, spare, count, min_p[slot], top_k[slot], top_p[slot])
-            for at in range(count):
-                scores[at] = _noisy(scores[at], tokens[at], key) * heat if scores[at] >= floor else float32(-math.inf)
+    if banned or repetition[slot] != 1 or frequency[slot] != 0 or presence[slot] != 0:
+        for at in range(columns):
+            cell = slot * size + (vocabulary[at] if given(vocabulary) else at)
+            scores[at] = _penalise(scores[at], float32(counts[cell]), flags[cell], banned, penalties)
+    if heat:
+        for at in range(columns):
+            scores[at] /= heat
+        floor = least_kept(scores, spare, columns, min_p[slot], top_k[slot], top_p[slot])
+        key = _key(seed_low[slot], seed_high[slot], index)
+        for at in range(columns):
+            token = vocabulary[at] if given(vocabulary) else at
+            scores[at] = _noisy(scores[at], token, key) * heat if scores[at] >= floor else float32(-math.inf)
     return True
+
+
+@jit
+def _add_bias(scores: Float32s, logits: Floats, bias: Float32s, vocabulary: Int64s, columns: int) -> None:
+    if given(vocabulary):
+        for at in range(columns):
+            scores[at] = read(logits, at) + bias[vocabulary[at]]
+    else:
+        for at in range(columns):
+            scores[at] = read(logits, at) + bias[at]
 
 
 @jit

@@ -18,9 +18,9 @@ from hal_cuda.kernels.card import Card, take_turn
 from hal_cuda.kernels.scores import State, first_best, from_key, gumbel, is_penalised, penalised, to_key
 from hal_cuda.kernels.tree_mask import count_marked, mask_arguments
 
-_MAX_PARTS = 128
-_SCORE_BLOCK = 1024
-_CHOOSE_BLOCK, _CHOOSE_WARPS = 4096, 16
+MAX_PARTS = 128
+SCORE_BLOCK = 1024
+ROW_BLOCK, ROW_WARPS = 4096, 16  # of a program that takes a whole row
 
 _STOPS = tl.constexpr(SamplingState.STOPS)
 _INF = tl.constexpr(float("inf"))
@@ -46,7 +46,7 @@ def sample(
     tree: Tensor | None,
 ) -> Tensor:
     requests, width, columns = logits.shape
-    rows, span = requests * width, triton.cdiv(columns, _MAX_PARTS * _SCORE_BLOCK) * _SCORE_BLOCK
+    rows, span = requests * width, triton.cdiv(columns, MAX_PARTS * SCORE_BLOCK) * SCORE_BLOCK
     parts = triton.cdiv(columns, span)
     empty = partial(logits.new_empty, dtype=torch.float32)
     scratch = _Scratch(
@@ -70,7 +70,7 @@ def sample(
         columns,
         state.bias.shape[1],
         span,
-        BLOCK=_SCORE_BLOCK,
+        BLOCK=SCORE_BLOCK,
         enable_fp_fusion=False,  # Scores that tie in the reference must tie here.
     )
     card.launch(
@@ -81,15 +81,15 @@ def sample(
         width,
         columns,
         parts,
-        PARTS=_MAX_PARTS,
-        BLOCK=_CHOOSE_BLOCK,
-        num_warps=_CHOOSE_WARPS,
+        PARTS=MAX_PARTS,
+        BLOCK=ROW_BLOCK,
+        num_warps=ROW_WARPS,
     )
     return tokens
 
 
 @triton.jit
-def _is_filtered(state, slot):
+def is_filtered(state, slot):
     limited = (tl.load(state.top_k + slot) > 0) | (tl.load(state.top_p + slot) < 1) | (tl.load(state.min_p + slot) > 0)
     return limited & (tl.load(state.temperature + slot) != 0)
 
@@ -115,7 +115,7 @@ def _score(
         ahead = tl.sum(count_marked(marks + tl.arange(0, 1), pending_count))
     index = tl.load(state.lengths + slot) - tl.load(state.prompt_lengths + slot) + ahead
     too_early = index < tl.load(state.min_tokens + slot)
-    temperature, filtered = tl.load(state.temperature + slot), _is_filtered(state, slot)
+    temperature, filtered = tl.load(state.temperature + slot), is_filtered(state, slot)
     penalises = is_penalised(state, slot)
 
     top = tl.full((BLOCK,), -_INF, tl.float32)
@@ -178,6 +178,15 @@ def _kth_score(scores, columns, k, part_tops, BLOCK: tl.constexpr):
 
 
 @triton.jit
+def rank_floor(state, slot, scores, columns, part_tops, BLOCK: tl.constexpr):
+    """The lowest score that min-p and top-k keep."""
+    floor, top_k = tl.max(part_tops) + tl.log(tl.load(state.min_p + slot)), tl.load(state.top_k + slot)
+    if (top_k > 0) & (top_k < columns):
+        floor = tl.maximum(floor, _kth_score(scores, columns, top_k, part_tops, BLOCK))
+    return floor
+
+
+@triton.jit
 def _survey(scores, noisy, columns, top, floor, tried, BLOCK: tl.constexpr):
     """Of the scores from `floor` up: the share of their mass above `tried`, and the winner there, or -1 for none."""
     total, higher = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
@@ -204,14 +213,10 @@ def _choose(
     result, live = row * parts + part, part < parts
     _, column = first_best(tl.load(scratch.top_noisy + result, live, -_INF), tl.load(scratch.winner + result, live, 0))
 
-    if _is_filtered(state, slot):
+    if is_filtered(state, slot):
         scores, noisy = scratch.scores + row.to(tl.int64) * columns, scratch.noisy + row.to(tl.int64) * columns
-        top_k, top_p = tl.load(state.top_k + slot), tl.load(state.top_p + slot)
-        part_tops = tl.load(scratch.top_score + result, live, -_INF)
-        top = tl.max(part_tops)
-        floor = top + tl.log(tl.load(state.min_p + slot))
-        if (top_k > 0) & (top_k < columns):
-            floor = tl.maximum(floor, _kth_score(scores, columns, top_k, part_tops, BLOCK))
+        part_tops, top_p = tl.load(scratch.top_score + result, live, -_INF), tl.load(state.top_p + slot)
+        top, floor = tl.max(part_tops), rank_floor(state, slot, scores, columns, part_tops, BLOCK)
         tried = tl.load(scores + column)
         while (tried < floor) | ((top_p < 1) & (tried < top)):
             share, rival = _survey(scores, noisy, columns, top, floor, tried, BLOCK)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 import hal
-from specdec.drafters.base import Draft, Drafter, Lattice
+from specdec.drafters.base import Draft, Drafter, Lattice, tokens_at
 from specdec.drafters.block.backbone import Backbone
 from specdec.drafters.block.wiring import BlockWiring
 from specdec.models.caches import Caches
@@ -49,9 +49,9 @@ class BlockDrafter(Drafter):
 
     def lattice(self, running: RunningBatch, height: int, candidates: int) -> Lattice:
         _, states = self._block(running, height)
-        listed = self.shortlist(self._backbone.logits(states).flatten(0, 1), candidates, self._vocabulary)
-        logits, tokens = (each.view(len(states), height, 1, -1) for each in listed)
-        return Lattice(tokens[:, :, 0], self.weigh(logits, tokens, running))
+        logits = self._backbone.logits(states)[:, :, None]
+        scores, columns = self.shortlist(logits, running, candidates, self._vocabulary)
+        return Lattice(tokens_at(columns[:, :, 0], self._vocabulary), scores.log_softmax(-1))
 
     def reach(self, depth: int, tree: bool = False) -> int:
         return self._wiring.rows if depth else 0
@@ -83,8 +83,3 @@ class BlockDrafter(Drafter):
 def parents_of(anchors: Tensor, tokens: Tensor) -> Tensor:
     """For candidates (requests, levels, count), those of the level before. The first level's are all the anchor."""
     return torch.cat([anchors[:, :, None].expand(-1, 1, tokens.shape[2]), tokens[:, :-1]], 1)
-
-
-def for_each_parent(tokens: Tensor) -> Tensor:
-    """(requests, levels, count) -> (requests, levels, count, count), as `Ops.sampling_scores` takes them."""
-    return tokens[:, :, None].expand(-1, -1, tokens.shape[2], -1).contiguous()

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from specdec.drafters.base import Draft, Lattice
-from specdec.drafters.block.drafter import BlockDrafter, for_each_parent, parents_of
+from specdec.drafters.base import Draft, Lattice, tokens_at
+from specdec.drafters.block.drafter import BlockDrafter, parents_of
 from specdec.drafters.block.wiring import Markov
 from specdec.models.reads import Reads
 from specdec.models.weights import Weights
@@ -84,9 +84,9 @@ class DSpark(BlockDrafter):
             return super().lattice(running, height, candidates)
         anchors, states = self._block(running, height)
         _, places = self._chain(markov, anchors, states, running)
-        listed = self.shortlist(torch.stack([place.logits for place in places], 1).flatten(0, 1), candidates)
-        logits, columns = (each.view(len(states), height, -1) for each in listed)
-        tokens = columns if self._vocabulary is None else self._vocabulary[columns]
+        logits = torch.stack([place.logits for place in places], 1)[:, :, None]
+        scores, columns = self.shortlist(logits, running, candidates, self._vocabulary)
+        tokens = tokens_at(columns[:, :, 0], self._vocabulary)
 
         # Trade the chain's bias for each parent's. Off the chain, an `rnn` head still has the chain's memory.
         chain = torch.stack([place.code for place in places], 1)[:, :, None]
@@ -95,8 +95,7 @@ class DSpark(BlockDrafter):
             blank = torch.zeros_like(places[0].code)
             memory = torch.stack([blank if each.memory is None else each.memory for each in places], 1)[:, :, None]
         codes, _ = markov.codes(parents_of(anchors, tokens), states[:, :, None], memory)
-        logits = logits[:, :, None] + (codes - chain) @ markov.output_rows[columns].mT
-        return Lattice(tokens, self.weigh(logits, for_each_parent(tokens), running))
+        return Lattice(tokens, (scores + (codes - chain) @ markov.output_rows[columns[:, :, 0]].mT).log_softmax(-1))
 
     def reads(self, depth: int) -> Reads:
         return super().reads(depth) + (self._markov.output.reads * depth if self._markov else Reads())

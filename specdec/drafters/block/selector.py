@@ -4,7 +4,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from specdec.drafters.base import Draft, Lattice
-from specdec.drafters.block.drafter import BlockDrafter, for_each_parent, parents_of
+from specdec.drafters.block.drafter import BlockDrafter, parents_of
 from specdec.models.reads import Reads
 from specdec.models.weights import Weights
 from specdec.state.running import RunningBatch
@@ -24,8 +24,7 @@ class DFlash2(BlockDrafter):
         )
 
     def propose(self, running: RunningBatch, depth: int) -> Draft:
-        tokens, logits = self._scored(running, depth, self._candidates)
-        scores = self.ops.sampling_scores(logits, for_each_parent(tokens), self.slots.sampling, running.slots)
+        tokens, scores = self._scored(running, depth, self._candidates)
         path = _walk(scores.argmax(-1))
         draft = Draft.full(tokens.gather(2, path)[:, :, 0])
         if not self.wants_chances:
@@ -35,21 +34,21 @@ class DFlash2(BlockDrafter):
         return draft._replace(chances=logprobs.cumsum(1).exp().float())
 
     def lattice(self, running: RunningBatch, height: int, candidates: int) -> Lattice:
-        tokens, logits = self._scored(running, height, max(candidates, self._candidates))
-        return Lattice(tokens, self.weigh(logits, for_each_parent(tokens), running))
+        tokens, scores = self._scored(running, height, max(candidates, self._candidates))
+        return Lattice(tokens, scores.log_softmax(-1))
 
     def reads(self, depth: int) -> Reads:
         return super().reads(depth) + self._projection.reads * self.passes(depth)
 
     def _scored(self, running: RunningBatch, depth: int, count: int) -> tuple[Tensor, Tensor]:
-        """The candidates (requests, depth, count), and their logits after each parent."""
+        """The candidates (requests, depth, count), and their scores after each parent."""
         anchors, states = self._block(running, depth)
         states = states.contiguous()
-        listed = self.shortlist(self._backbone.logits(states).flatten(0, 1), count)
-        logits, tokens = (each.view(len(states), depth, -1) for each in listed)
+        scores, columns = self.shortlist(self._backbone.logits(states)[:, :, None], running, count)
+        tokens = columns[:, :, 0].contiguous()
         gates = self._projection(states.flatten(0, 1)).view(len(states), depth, 1, -1)
         pairs = (self._predecessors[parents_of(anchors, tokens)] * gates) @ self._successors[tokens].mT
-        return tokens, logits[:, :, None] + pairs
+        return tokens, scores + pairs
 
 
 def _walk(best: Tensor) -> Tensor:

@@ -51,7 +51,7 @@ def test_sample_under_a_tree_gives_the_reference_tokens(size, columns):
 def test_sampling_scores_are_the_references(count):
     logits = torch.randn(200, 2, 3, count) * 3
     logits[::2] = logits[::2].round()
-    arguments = logits, torch.randint(500, logits.shape), random_state(200, 500), torch.randperm(200), 1
+    arguments = logits, random_state(200, 500), torch.randperm(200), torch.randperm(500)[:count], 1
     torch.testing.assert_close(OPS.sampling_scores(*arguments), REFERENCE.sampling_scores(*arguments))
 
 
@@ -71,8 +71,8 @@ def test_choosing_and_verifying_a_tree_is_one_native_call(monkeypatch):
     moves, ancestors = batch.cache_slots[[3, 1]].view(2, 1, 1), marks[..., 1:].contiguous()
 
     def step(ops):
-        values, tokens = (each.view(1, 3, 1, 4) for each in ops.top_logits(logits, 4))
-        drafts, tree = ops.best_first(tokens[:, :, 0], ops.sampling_scores(values, tokens, state, slots), 4)
+        scores, tokens = ops.top_logits(ops.sampling_scores(logits[None, :, None], state, slots).view(3, 16), 4)
+        drafts, tree = ops.best_first(tokens[None], scores[None, :, None], 4)
         ops.move_entries([cache.keys, cache.values], *moves)
         return ops.sample(
             ops.attention(queries, cache, batch, 1.0, tree=tree)[None], state, slots, drafts, tree=ancestors
@@ -95,8 +95,8 @@ def test_an_index_out_of_range_is_an_error(wrong):
     calls = [
         lambda: OPS.move_entries([pages], index, zero),
         lambda: OPS.move_entries([pages], zero, index),
-        lambda: OPS.sampling_scores(logits, index[None, None], state, zero[0]),
-        lambda: OPS.sampling_scores(logits, zero[None, None], state, index[0]),
+        lambda: OPS.sampling_scores(logits, state, zero[0], index[0]),
+        lambda: OPS.sampling_scores(logits, state, index[0], zero[0]),
     ]
     for call in calls:
         with pytest.raises(hal.HalError, match=str(wrong)):

@@ -89,16 +89,20 @@ def winners_masked_with_minus_infinity(logits, count):
     return OPS.top_logits(logits, count)[0], torch.cat(columns, 1)
 
 
-def ahead_ignored(logits, tokens, state, slots, ahead):
-    return OPS.sampling_scores(logits, tokens, state, slots)
+def ahead_ignored(*arguments):
+    return OPS.sampling_scores(*arguments[:-1])
 
 
-def one_noise_for_all_levels(logits, tokens, *arguments):
-    return OPS.sampling_scores(*(x.flatten(1, 2)[:, None] for x in (logits, tokens)), *arguments).view(logits.shape)
+def one_noise_for_all_levels(logits, *arguments):
+    return OPS.sampling_scores(logits.flatten(1, 2)[:, None], *arguments).view(logits.shape)
 
 
-def greedy_rows_filtered(logits, tokens, state, *arguments):
-    return OPS.sampling_scores(logits, tokens, replace(state, temperature=state.temperature + 1e-9), *arguments)
+def greedy_rows_filtered(logits, state, *arguments):
+    return OPS.sampling_scores(logits, replace(state, temperature=state.temperature + 1e-9), *arguments)
+
+
+def top_p_ignored(logits, state, *arguments):
+    return OPS.sampling_scores(logits, replace(state, top_p=torch.ones_like(state.top_p)), *arguments)
 
 
 def parents_ignored(tokens, logprobs, nodes):
@@ -135,9 +139,10 @@ def nan_as_the_highest(tokens, logprobs, nodes):
         ("top_logits", best_of_each_tile, "top_logits/sorted float32", "The highest logits"),
         ("top_logits", columns_found_by_value, "top_logits/ties float32", "same column twice"),
         ("top_logits", winners_masked_with_minus_infinity, "top_logits/nan float32", "same column twice"),
-        ("sampling_scores", ahead_ignored, "sampling_scores/ahead", "is dropped"),
-        ("sampling_scores", one_noise_for_all_levels, "sampling_scores/filters", "The score"),
-        ("sampling_scores", greedy_rows_filtered, "sampling_scores/greedy", "is dropped"),
+        ("sampling_scores", ahead_ignored, "sampling_scores/ahead float32", "is dropped"),
+        ("sampling_scores", one_noise_for_all_levels, "sampling_scores/filters float32", "The score"),
+        ("sampling_scores", greedy_rows_filtered, "sampling_scores/greedy float32", "is dropped"),
+        ("sampling_scores", top_p_ignored, "sampling_scores/filters float32", "is dropped"),
         ("best_first", parents_ignored, "by-parent !float64", "The choice of tokens"),
         ("best_first", last_of_equal_candidates, "best_first/ties", "The choice of tokens"),
         ("best_first", nan_as_the_highest, "best_first/nan", "The choice of tokens"),

@@ -91,12 +91,12 @@ def test_a_node_samples_as_the_end_of_its_path_would_in_a_chain(rig, columns):
 
 
 @pytest.mark.parametrize("ahead", [0, 2])
-def test_the_highest_sampling_score_is_what_sample_picks_among_the_candidates(rig, ahead):
+def test_the_highest_sampling_score_is_what_sample_picks(rig, ahead):
     """The pending tokens are no candidates, so no penalty counts them."""
     state, slots = random_state(rig, MIXED, bias=True, slots=61), rig.shuffled(61)[:60]
     candidates = rig.shuffled(VOCABULARY - 1)[:16] + 1
-    logits, tokens = rig.randn(60, 3, 2, 16), candidates.expand(60, 3, 2, 16).contiguous()
-    scores = OPS.sampling_scores(logits, tokens, state, slots, ahead)
+    logits = rig.randn(60, 3, 2, 16)
+    scores = OPS.sampling_scores(logits, state, slots, candidates, ahead)
     for row in range(2):
         expected = OPS.sample(logits[:, :, row], state, slots, torch.zeros(60, ahead + 2).long(), candidates)
         assert torch.equal(candidates[scores[:, :, row].argmax(2)], expected)
@@ -104,10 +104,10 @@ def test_the_highest_sampling_score_is_what_sample_picks_among_the_candidates(ri
 
 def test_sampling_scores_are_logits_plus_gumbel_noise_times_the_temperature(rig):
     state, slots = random_state(rig, {"temperature": [0.5]}, slots=40), torch.arange(40)
-    logits, tokens = rig.randn(40, 1, 1, VOCABULARY), torch.arange(VOCABULARY).repeat(40, 1, 1, 1)
-    noise = (OPS.sampling_scores(logits, tokens, state, slots) - logits) / 0.5
+    logits = rig.randn(40, 1, 1, VOCABULARY)
+    noise = (OPS.sampling_scores(logits, state, slots) - logits) / 0.5
     assert (noise.mean(), noise.std()) == pytest.approx((0.5772, torch.pi / 6**0.5), abs=0.05)
-    assert torch.equal(OPS.sampling_scores(logits, tokens, replace(state, temperature=torch.zeros(40)), slots), logits)
+    assert torch.equal(OPS.sampling_scores(logits, replace(state, temperature=torch.zeros(40)), slots), logits)
 
 
 def by_a_heap(logprobs, nodes):

@@ -12,7 +12,7 @@ from tests.support import block
 from tests.support.block import CANDIDATES, TOLERANCE, TOP_K, Block
 from tests.support.eagle import drafting, hot, worst_error
 from tests.support.engine import backend_with, greedy
-from tests.support.models import VOCABULARY, make_model, random_prompts, token_ids
+from tests.support.models import make_model, random_prompts, token_ids
 
 DRAFTERS = {
     "dflash": Block(windows=(None, 7), causal=False),
@@ -111,7 +111,7 @@ def test_the_whole_block_runs_up_to_a_limit_and_to_the_end_of_the_context(
 @pytest.mark.parametrize("kind", DRAFTERS)
 def test_drafts_use_the_targets_noise_at_every_place(make_llm, tiny, tmp_path, kind):
     """At this temperature the noise alone decides."""
-    drafter = Block(kind, top_k=VOCABULARY)
+    drafter = Block(kind)
     llm = make_llm(tiny, speculative_config=drafting(drafter.save(tmp_path), drafter.drafts), **EAGER)
     llm.generate(random_prompts([5, 9]), SamplingParams(temperature=1e5, seed=3, max_tokens=5 + 4 * drafter.drafts))
     assert llm.stats()["accepted_tokens"] == llm.stats()["drafted_tokens"] == 8 * drafter.drafts
@@ -164,11 +164,10 @@ def test_chains_lattices_and_chances(make_llm, tiny, tiny_oracle, drafts, monkey
 
 @pytest.mark.parametrize("kind", ["dflash2", slow("dflash"), slow("dspark")])
 def test_a_tree_keeps_the_output_and_accepts_more_than_its_chain(make_llm, tmp_path, kind):
-    """The vocabulary is so small that every token is a candidate."""
-    target = make_model(tmp_path / "target", vocab_size=16)
-    folder = block.save(tmp_path / "drafter", kind, vocabulary=16, top_k=16)
-    prompts, accepted = random_prompts([5, 9], vocabulary=16), []
-    params = [SamplingParams(temperature=2, seed=seed, max_tokens=24) for seed in range(2)]
+    """At this temperature the candidates must be chosen with the noise."""
+    target, folder = make_model(tmp_path / "target"), block.save(tmp_path / "drafter", kind, top_k=16)
+    prompts, accepted = random_prompts([5, 9]), []
+    params = [SamplingParams(temperature=6, seed=seed, max_tokens=24) for seed in range(2)]
     expected = token_ids(make_llm(target, **EAGER).generate(prompts, params))
     for nodes in (0, 12):
         graphs = {"mode": "full_decode_only", "capture_sizes": [26]} if nodes else {"mode": "none"}
