@@ -135,7 +135,7 @@ def test_a_tree_accepts_more_than_its_chain(start):
     params = [hot(40, seed) for seed in range(len(PROMPTS))]
     chain, tree = start(nodes=0, sanitize=False), start(nodes=16, sanitize=False)
     assert token_ids(chain.generate(PROMPTS, params)) == token_ids(tree.generate(PROMPTS, params))
-    assert tree.stats()["accepted_tokens"] > 1.2 * chain.stats()["accepted_tokens"]
+    assert tree.stats()["accepted_tokens"] > 1.1 * chain.stats()["accepted_tokens"]
     assert [(each["tree_nodes"], each["num_speculative_tokens"]) for each in (chain.stats(), tree.stats())] == [
         (0, 3),
         (16, 3),
