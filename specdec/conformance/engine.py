@@ -32,21 +32,40 @@ class Drafter:
     method: str
     config: Mapping[str, Any] | None = None  # its config.json, as changes to the target's
     always_right: bool = False
+    tree_nodes: int | None = None
 
 
+def _padded(drafts: int | None = None) -> dict[str, Any]:
+    return {"graph_config": {"mode": "full_decode_only", "capture_sizes": [SEATS * (1 + (drafts or DRAFT_TOKENS))]}}
+
+
+_EAGLE = {"num_hidden_layers": 1, "draft_vocab_size": 15, "eagle_aux_hidden_state_layer_ids": [0, 1]}
 # Dummy weights are seeded by name, so a draft model with the target's config is the target.
 DRAFTERS = {
     "plain": None,
     "ngram": Drafter("ngram"),
     "draft-model": Drafter("draft_model", {}, always_right=True),
     "weak-draft-model": Drafter("draft_model", {"num_hidden_layers": 1}),
-    "eagle3": Drafter(
-        "eagle3", {"num_hidden_layers": 1, "draft_vocab_size": 15, "eagle_aux_hidden_state_layer_ids": [0, 1]}
-    ),
+    "eagle3": Drafter("eagle3", _EAGLE),
+}
+_BLOCK = {
+    "architectures": ["DFlashDraftModel"],
+    "model_type": "qwen3",
+    "num_hidden_layers": 1,
+    "use_sliding_window": False,
+    "block_size": 6,
+    "dflash_config": {"mask_token_id": 0, "target_layer_ids": [0]},
+}
+# These run in padded graphs alone.
+MORE_DRAFTERS = {
+    "suffix": Drafter("suffix"),
+    "dflash": Drafter("dflash", _BLOCK),
+    "dflash-tree": Drafter("dflash", _BLOCK, tree_nodes=7),
+    "eagle3-tree": Drafter("eagle3", _EAGLE, tree_nodes=7),
 }
 SETUPS: dict[str, dict[str, Any]] = {
     **{mode: {"graph_config": {"mode": mode}} for mode in ("none", "piecewise", "full_decode_only", "auto", "full")},
-    "padded": {"graph_config": {"mode": "full_decode_only", "capture_sizes": [SEATS * (1 + DRAFT_TOKENS)]}},
+    "padded": _padded(),
     "chunked-prefill": {"max_num_batched_tokens": 24},
 }
 
@@ -92,7 +111,7 @@ def same_as_plain(rig: Rig, drafter: Drafter | None, setup: Mapping[str, Any], f
     graphed = setup.get("graph_config", {}).get("mode", "none") != "none"
     if graphed:
         require_graphs(rig)
-    job = _Job(rig, family)
+    job = _Job(rig, family, window=1 + DRAFT_TOKENS if drafter and drafter.tree_nodes else None)
     run = job.run(rig.create(), drafter, setup)
     _compare(rig, "Against plain eager decoding", run, job.run(rig.create(), None, SETUPS["none"]))
     if graphed:
@@ -118,6 +137,8 @@ def _check_acceptance(rig: Rig, drafter: Drafter, run: _Run) -> None:
     accepted, drafted = run.stats["accepted_tokens"], run.stats["drafted_tokens"]
     if not run.stats["num_speculative_tokens"]:
         raise Unsupported("the backend limits draft_tokens to 0")
+    if drafter.tree_nodes and not run.stats["tree_steps"]:
+        raise Unsupported("the backend has no tree mask")
     if not drafter.always_right:
         require(0 < accepted < drafted, f"{accepted} of {drafted} drafts were accepted, not some of them.")
         return
@@ -131,8 +152,9 @@ def _check_acceptance(rig: Rig, drafter: Drafter, run: _Run) -> None:
 class _Job:
     """The same prompts for the same model, on any backend and with any options."""
 
-    def __init__(self, rig: Rig, family: str | None = None) -> None:
-        own = MTP_FAMILIES[family] if family else _WINDOWED
+    def __init__(self, rig: Rig, family: str | None = None, window: int | None = None) -> None:
+        """A tree needs a longer `window` than the usual one."""
+        own = MTP_FAMILIES[family] if family else _WINDOWED | ({"sliding_window": window} if window else {})
         heads, kv_heads, head_size = rig.ordinary_shape()
         rig.settle((heads, kv_heads, max(head_size, own.get("head_dim", 0))), 16, SEATS, CONTEXT)
         self._dtype = rig.dtype
@@ -159,6 +181,7 @@ class _Job:
                 "method": drafter.method,
                 "model": model,
                 "num_speculative_tokens": DRAFT_TOKENS,
+                "tree_nodes": drafter.tree_nodes,
             }
         with LLM(self._model("target", {}), load_format="dummy", **options) as llm:
             deltas = sorted(llm.stream(self._prompts, PARAMS), key=lambda delta: delta.prompt_index)
@@ -182,6 +205,10 @@ CASES = [
         for name, drafter in DRAFTERS.items()
         for variant, setup in SETUPS.items()
         if drafter or variant != "none"
+    ),
+    *(
+        Case(f"engine/{name}/padded", partial(same_as_plain, drafter=drafter, setup=_padded(drafter.tree_nodes)))
+        for name, drafter in MORE_DRAFTERS.items()
     ),
     *real_variants(
         "engine/mtp",
