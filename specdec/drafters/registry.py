@@ -72,6 +72,7 @@ def _check_keys(config: SpeculativeConfig, name: str) -> None:
     for key, value in vars(config).items():
         takers = [other for other, method in METHODS.items() if key in method.keys]
         if value is not None and takers and name not in takers:
-            raise SpecdecError(f"speculative_config: {key} is for the {' or '.join(takers)} method, not for {name}.")
+            listed = " or ".join(filter(None, (", ".join(takers[:-1]), takers[-1])))
+            raise SpecdecError(f"speculative_config: {key} is for the {listed} method, not for {name}.")
     if config.share_across_requests and name != "suffix" and not config.lookup:
         raise SpecdecError("speculative_config: share_across_requests needs `lookup: true` or `method: suffix`.")

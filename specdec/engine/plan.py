@@ -37,7 +37,7 @@ class StepPlan:
 
     depth: int  # tokens drafted for each decoding request: a chain, or the nodes of a tree
     wiped_blocks: list[int] = field(default_factory=list)  # to fill with zeros
-    releases: list[int] = field(default_factory=list)  # slots whose requests have ended their answers
+    releases: list[int] = field(default_factory=list, kw_only=True)  # slots whose requests have ended their answers
     admissions: list[Admission] = field(default_factory=list)
     restores: list[tuple[int, int]] = field(default_factory=list)  # slot, and the snapshot of state that it starts from
     new_blocks: list[tuple[int, int, int, int]] = field(default_factory=list)  # cache group, slot, place, block

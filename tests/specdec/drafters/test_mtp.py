@@ -209,5 +209,5 @@ def test_a_checkpoint_with_no_head_is_refused_with_the_cause(make_llm, headless,
         make_llm(headless, speculative_config=drafting())
     with pytest.raises(SpecdecError, match=r"architecture of .* has no MTP head"):
         make_llm(tiny, speculative_config=drafting())
-    with pytest.raises(SpecdecError, match="rope_theta is for the eagle or eagle3 method, not for mtp"):
+    with pytest.raises(SpecdecError, match="rope_theta is for the eagle, eagle3, dflash or dspark method, not for mtp"):
         make_llm(target, speculative_config=drafting(rope_theta=5))

@@ -98,7 +98,7 @@ def test_where_reads_are_free_only_likely_drafts_are_verified(make_llm, tiny, he
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"method": "ngram", "lookup": True}, "lookup is for the draft_model or .* not for ngram"),
+        ({"method": "ngram", "lookup": True}, "lookup is for the draft_model, .* not for ngram"),
         ({"model": "HEAD", "share_across_requests": True}, "share_across_requests needs `lookup: true`"),
         ({"model": "HEAD", "lookup": "yes"}, "speculative_config.lookup"),
     ],

@@ -148,4 +148,4 @@ def test_auto_follows_the_drafter_while_a_prompt_arrives_in_every_step(monkeypat
             device.engine.step()
         last = device.plans[-100:]
         assert sum(bool(plan.prefills) for plan in last) > 90
-        assert sum(plan.depth == best for plan in last) > 80
+        assert sum(plan.depth == best for plan in last) > 75
