@@ -17,6 +17,7 @@ from specdec.models.caches import Caches, CacheSpec
 from specdec.models.context import OpFeatures
 from specdec.state.slots import PROMISES
 from specdec.worker import prompt_graphs
+from specdec.worker.decode_graphs import capture_plans
 from specdec.worker.depths import Depths, choose_depths
 from specdec.worker.packing import MAX_CHUNK_PADDING, Layout
 
@@ -24,9 +25,6 @@ log = logging.getLogger(__name__)
 
 BLOCK_SIZE = 16
 ATTENTION_OPS = frozenset({"attention", "latent_attention"})  # where mode `piecewise` cuts
-_DEEP, _MOST_DEEP_TOKENS = 3, 256  # past both, verifying costs more than it can win, so no graph is made
-_MOST_TREE_TOKENS = 128  # the same for a tree that was not asked for
-_SPARED = (3, 5, 6, 7, 20, 28)  # batch sizes: see `_plans`
 _CHANGEABLE = {  # fields of a workload, and what users call them
     **{name: name for name in ("dtype", "block_size", "max_model_len", "max_num_seqs")},
     "draft_tokens": "num_speculative_tokens",
@@ -149,7 +147,7 @@ def settle(
     wanted = wanted.within(work.draft_tokens)
     depths = wanted.all
     max_num_seqs = _max_num_seqs(work, token_budget, 1 + depths[0])
-    plans = _plans(mode, graphs, max_num_seqs, token_budget, wanted, fewer=warm_up)
+    plans = capture_plans(mode, graphs, max_num_seqs, token_budget, wanted, fewer=warm_up)
     graphed_tokens = min(token_budget, work.prompt_graph_tokens or token_budget)
     prompted = for_prompts(graphed_tokens, work.max_model_len, max_num_seqs, sorted(plans))
     if depths[-1] and not max(plans):
@@ -277,43 +275,6 @@ def _cache_layout(backend: hal.Backend, target: Caches, drafter: Drafter, contex
     )
     log.info("Layers with a sliding window keep their old blocks: %s.", cause)
     return whole
-
-
-def _plans(
-    mode: str, graphs: GraphConfig, max_num_seqs: int, token_budget: int, wanted: Depths, fewer: bool
-) -> dict[int, hal.CapturePlan]:
-    """The shallowest depth serves every batch. A deeper one is a choice, offered only where it fits.
-
-    Each batch size is captured once for every depth. Where that happens at start-up, `fewer` drops the default sizes
-    whose next one up runs about as fast.
-    """
-    depths = wanted.all
-    first = _plan(mode, graphs, max_num_seqs, 1 + depths[0])
-    if fewer and len(depths) > 1 and graphs.capture_sizes is None:
-        first = hal.CapturePlan([size for size in first.sizes if size not in _SPARED or size == first.sizes[-1]])
-    plans = {depths[0]: first}
-    largest = graphs.max_capture_size if mode != "none" else None
-    for depth in depths[1:]:
-        width = 1 + depth
-        most = min(token_budget, _MOST_DEEP_TOKENS) if depth > _DEEP else token_budget
-        if depth in wanted.trees and depth != wanted.first:
-            most = min(most, _MOST_TREE_TOKENS)
-        if most := min(most, largest or most, max_num_seqs * width) // width * width:
-            sizes = graphs.capture_sizes or [size * width for size in first.sizes]
-            plans[depth] = hal.CapturePlan([min(size, most) for size in sizes if first.sizes], width)
-    return plans
-
-
-def _plan(mode: str, graphs: GraphConfig, max_num_seqs: int, width: int) -> hal.CapturePlan:
-    if mode == "none":
-        return hal.CapturePlan([], width)
-    if graphs.capture_sizes is None:
-        return hal.CapturePlan.covering(max_num_seqs, width, graphs.max_capture_size)
-    sizes = [min(size, max_num_seqs * width) for size in graphs.capture_sizes]
-    plan = hal.CapturePlan(sizes, width, graphs.max_capture_size)
-    if plan.sizes and set(plan.sizes) != set(graphs.capture_sizes):
-        log.info("Capture sizes are %s: whole requests of %d tokens, within the limits.", list(plan.sizes), width)
-    return plan
 
 
 def _report_changes(backend: hal.Backend, config: EngineConfig, asked: hal.Workload, work: hal.Workload) -> None:
