@@ -64,7 +64,7 @@ class HeadSource:
         return checks.mapping(f"{key} of {self.name}", self.config.get(key) or {})
 
     def has_file(self, name: str) -> bool:
-        return (self._format.checkpoint.folder / name).is_file()
+        return self._format.checkpoint.has_file(name)
 
     @cached_property
     def tensors(self) -> Mapping[str, Stored] | None:

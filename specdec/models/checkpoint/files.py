@@ -43,6 +43,9 @@ class Checkpoint:
             log.warning("%s is a folder, so the revision %.100r does not apply to it.", name, revision)
         self.config = self._open_gguf(gguf_files) if gguf_files else self._read_config()
 
+    def has_file(self, name: str) -> bool:
+        return bool(self._find(name))
+
     def _read_config(self) -> dict[str, Any]:
         if not (self.folder / "config.json").is_file():
             if (self.folder / _ADAPTER).is_file():

@@ -13,7 +13,7 @@ from huggingface_hub import constants, file_download, hf_hub_download
 from specdec import LLM, SpecdecError
 from specdec.bench import sweep
 from specdec.models.checkpoint.files import Checkpoint
-from tests.support import cli, deepseek, models, training
+from tests.support import block, cli, deepseek, models, training
 from tests.support import hub as stand_in
 from tests.support.engine import greedy
 from tests.support.parallel import OPTIONS, running
@@ -206,3 +206,11 @@ def test_a_cache_that_cannot_be_written(make_llm, hub, tiny, monkeypatch, code):
     assert_is(tiny, make_llm(NAME, **EAGER))
     with pytest.raises(SpecdecError, match=r"cannot be written.*set HF_HUB_CACHE"):
         make_llm(NAME, revision=hub.new)
+
+
+def test_a_drafters_mask_embedding_is_seen_on_the_hub(hub, tiny, tmp_path):
+    folder = block.save(tmp_path / "drafter")
+    torch.save(torch.zeros(32), folder / "mask_embedding.pt")
+    hub.push("org/drafter", folder, "main")
+    with pytest.raises(SpecdecError, match=r"has a mask_embedding\.pt"):
+        LLM(tiny, speculative_config={"model": "org/drafter"})
