@@ -77,6 +77,7 @@ class Fit(NamedTuple):
         size, count = len(shape.taps) * shape.hidden, 0
         for batch in batches:
             taps = batch.states[batch.lessons, :-1]
+            taps = unit(taps, shape) if shape.tap_norms else taps
             lengths = taps.norm(dim=-1, keepdim=True)
             x = (taps * (3 * lengths.median(0).values / lengths).clamp(max=1)).flatten(1)  # a few tokens are huge
             gram, cross, count = x.T @ x + gram, x.T @ wanted(batch) + cross, count + len(x)

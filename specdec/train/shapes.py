@@ -32,6 +32,7 @@ class Shape:
     layers: int = 1
     drafts: int = 3  # in a step: how many are trained, measured and proposed
     markov_rank: int = 0
+    tap_norms: bool = False  # each tap is normed before `fc`
 
     @property
     def frequencies(self) -> Tensor:
@@ -39,8 +40,9 @@ class Shape:
 
 
 def taps_for(target: Architecture) -> tuple[int, ...]:
+    """The first is the embedding: no later layer tells the token as clearly, and copying from the text needs it."""
     layers = target.num_layers
-    return tuple(sorted({min(2, layers - 1), layers // 2, layers - 1}))
+    return tuple(sorted({0, layers // 2, layers - 1}))
 
 
 def eagle_shape(target: Architecture, tokens: int) -> Shape:
@@ -54,6 +56,7 @@ def eagle_shape(target: Architecture, tokens: int) -> Shape:
         intermediate=_intermediate(hidden),
         draft_vocabulary=min(target.vocabulary, _vocabulary(target, _EAGLE_OUTPUT_SHARE)),
         eps=target.eps,
+        tap_norms=True,  # else the columns of `fc` differ a thousandfold, and it cannot be quantized
     )
 
 

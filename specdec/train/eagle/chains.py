@@ -13,7 +13,10 @@ class EagleChains(Chains):
 
     def __init__(self, shape: Shape, weights: Weights, batch: Batch, rows: Tensor) -> None:
         super().__init__(shape, weights, batch, rows)
-        x = self._inputs(weights["embed_tokens"].roll(-1, 0), self._linear("fc", batch.states[:, :-1].flatten(1)))
+        taps = batch.states[:, :-1]
+        if shape.tap_norms:
+            taps = torch.stack([self._norm(f"fc_norm.{at}", tap) for at, tap in enumerate(taps.unbind(1))], 1)
+        x = self._inputs(weights["embed_tokens"].roll(-1, 0), self._linear("fc", taps.flatten(1)))
         self._add_context(self._entry(x, batch.position))
         self._stream = self._layer(x[rows])
 

@@ -15,8 +15,8 @@ from specdec.train.regression import Fit, Vocabulary, idle_mlp, still_channels, 
 from specdec.train.shapes import Shape
 from specdec.train.student import TargetTables
 
-_COPY_LOGITS = 6.0  # what a copied token gains
-_MATCH_SCORE = 10.0  # the attention score of a full match
+_COPY_LOGITS = 10.0  # what a copied token gains
+_MATCH_SCORE = 14.0  # the attention score of a full match
 
 
 def solve_head(

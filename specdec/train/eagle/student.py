@@ -13,8 +13,6 @@ from specdec.train.shapes import Shape, eagle_shape
 from specdec.train.student import Batches, Student, TargetTables
 
 _PREFIXES = {
-    # The embedding is the target's, but speculators leaves it random if the file lacks it.
-    **dict.fromkeys(("embed_tokens", "fc", "norm", "lm_head"), ""),
     **dict.fromkeys(("input_layernorm", "hidden_norm", "post_attention_layernorm"), "layers.0."),
     **dict.fromkeys(("q_proj", "k_proj", "v_proj", "o_proj"), "layers.0.self_attn."),
     **dict.fromkeys(("gate_proj", "up_proj", "down_proj"), "layers.0.mlp."),
@@ -39,12 +37,14 @@ class Eagle3(Student):
         return self._layer() | {"embed_tokens": self.tables.embedding, "lm_head": self.output_rows}
 
     def stored_name(self, name: str) -> str:
-        return f"{_PREFIXES[name]}{name}.weight"
+        """The embedding is the target's, but speculators leaves it random if the file lacks it."""
+        return f"{_PREFIXES.get(name, '')}{name}.weight"
 
     def config(self, layer: dict[str, Any]) -> dict[str, Any]:
         return {
             "architectures": ["Eagle3DraftModel"],
             "eagle_aux_hidden_state_layer_ids": list(self.shape.taps),
+            "fc_norm": self.shape.tap_norms,
             "norm_before_residual": True,
             "transformer_layer_config": {"model_type": "llama"} | layer,
         }
@@ -54,4 +54,5 @@ class Eagle3(Student):
         for name in ("q_proj", "k_proj", "v_proj"):
             embedded, stream = weights[name].chunk(2, 1)
             weights[name] = torch.cat([(embedded @ self.fixed["embedding"].T).float(), stream], 1)
-        return weights | {"input_layernorm": torch.ones_like(weights["norm"])}
+        plain = ["input_layernorm", *(f"fc_norm.{at}" for at in range(len(self.shape.taps)) if self.shape.tap_norms)]
+        return weights | {name: torch.ones_like(weights["norm"]) for name in plain}

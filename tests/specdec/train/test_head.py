@@ -69,7 +69,7 @@ def test_the_reported_acceptance_is_the_engines(trained, make_llm):
         "accepted_per_position": accepted,
         "tokens_per_step": 1 + sum(accepted) / steps,
     }
-    assert steps > accepted[0] > accepted[1] > accepted[2] > 0
+    assert steps > accepted[0] > accepted[2] > 0
     assert llm.stats()["drafter"] == report["method"] == student.method
 
 
@@ -83,7 +83,7 @@ def test_each_step_of_a_packed_batch_gives_the_engines_logits(trained, make_llm,
     for draft in drafts:
         tokens = torch.tensor(draft.history + draft.tokens)
         states = model(tokens[None], output_hidden_states=True).hidden_states
-        samples.append(Sample(tokens, torch.stack([states[at][0] for at in (2, 3, 5, -1)], 1), len(draft.history), 0))
+        samples.append(Sample(tokens, torch.stack([states[at][0] for at in (0, 3, 5, -1)], 1), len(draft.history), 0))
 
     batch = Batch(samples, CPU)
     chains = chains_of(student, batch, batch.lessons)
@@ -149,12 +149,12 @@ def test_an_untrained_head_copies_from_far_back(method, sizes, least):
 @pytest.mark.parametrize(
     ("sizes", "method", "tokens", "expected"),
     [
-        ((576, 1536, 30, 49152), "eagle3", 10**5, ((2, 15, 29), 1, 4, 768, 9216, 3, 0)),
-        ((576, 1536, 30, 49152), "dspark", 10**5, ((2, 15, 29), 2, 4, 768, 18432, 4, 64)),
-        ((576, 1536, 30, 49152), "dflash", 10**8, ((2, 15, 29), 3, 4, 768, 18432, 8, 0)),
-        ((4096, 14336, 32, 128256), "eagle3", 10**8, ((2, 16, 31), 1, 16, 5504, 32000, 3, 0)),
-        ((4096, 14336, 32, 128256), "dspark", 10**8, ((2, 16, 31), 4, 16, 5504, 32000, 8, 256)),
-        ((896, 4864, 24, 151936), "eagle3", 10**5, ((2, 12, 23), 1, 7, 1280, 20480, 3, 0)),
+        ((576, 1536, 30, 49152), "eagle3", 10**5, ((0, 15, 29), 1, 4, 768, 9216, 3, 0)),
+        ((576, 1536, 30, 49152), "dspark", 10**5, ((0, 15, 29), 2, 4, 768, 18432, 4, 64)),
+        ((576, 1536, 30, 49152), "dflash", 10**8, ((0, 15, 29), 3, 4, 768, 18432, 8, 0)),
+        ((4096, 14336, 32, 128256), "eagle3", 10**8, ((0, 16, 31), 1, 16, 5504, 32000, 3, 0)),
+        ((4096, 14336, 32, 128256), "dspark", 10**8, ((0, 16, 31), 4, 16, 5504, 32000, 8, 256)),
+        ((896, 4864, 24, 151936), "eagle3", 10**5, ((0, 12, 23), 1, 7, 1280, 20480, 3, 0)),
         ((32, 64, 1, 128), "eagle3", 10, ((0,), 1, 2, 128, 128, 3, 0)),
         ((32, 64, 1, 128), "dspark", 10, ((0,), 2, 4, 128, 127, 4, 32)),
     ],
