@@ -24,6 +24,7 @@ from hal_cuda.kernels import (
     fp8_attention,
     latent,
     linear,
+    one_wave,
     ragged,
     ragged_latent,
     rope,
@@ -107,6 +108,8 @@ class CudaOps(RecurrentOps, LookupOps, TreeOps):
     def linear(self, x: Tensor, layer: Linear, residual: Tensor | None = None) -> Tensor:
         if isinstance(layer, quantized_linear.PackedLinear):
             return quantized_linear.linear(self._card, x, layer, residual)
+        if bands := one_wave.choose_tile(self._card, len(x), layer):
+            return one_wave.linear(self._card, bands, x, layer, residual)
         tile = linear.choose_tile(self._card, len(x), layer)
         if tile is None:
             return super().linear(x, layer, residual)  # cuBLAS between this class's norm and gate

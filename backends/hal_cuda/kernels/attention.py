@@ -41,10 +41,11 @@ def choose_tile(card: Card, rows: int, channels: int, dtype: torch.dtype, groups
         return Tile(16, 32 if channels <= 128 else 16, 2)
     # The block table is read ahead of the keys, so five stages hold only two or three tiles of them.
     keys, stages = 64 if channels <= 128 else 32, 5 if card.shared_bytes > 160 * 1024 else 3
+    if groups and rows > 16 and channels <= 128 and 8 <= triton.cdiv(rows, 64) * groups <= card.processors // 2:
+        # A few requests verify many drafts. Short programs start sooner, and fewer splits are merged sooner.
+        return Tile(64, 32, stages, splits=16, merging_warps=1)
     if rows <= 32:
         return Tile(16 if rows <= 16 else 32, keys, stages)
-    if groups and channels <= 128 and triton.cdiv(rows, 32) * groups <= card.processors:
-        return Tile(32, 64, 3, splits=16, merging_warps=1)  # Latency counts, and small programs start sooner.
     return Tile(128, keys, stages, 8) if rows > 256 and stages == 5 and channels <= 128 else Tile(64, keys, 3)
 
 

@@ -1,7 +1,8 @@
 """The sampler's score for every column.
 
 `_score_columns` spreads each row over the card. For a row with filters, `_drop_filtered` then finds the lowest score
-that they keep, by bisection, and drops those under it.
+that they keep, by bisection, and drops those under it. A long row takes one program too long, so for those it stops
+after min-p and top-k, and `nucleus` does the rest.
 """
 
 import torch
@@ -10,9 +11,12 @@ import triton.language as tl
 from torch import Tensor
 
 from hal import SamplingState
+from hal_cuda.kernels import nucleus
 from hal_cuda.kernels.card import Card, take_turn
 from hal_cuda.kernels.sampling import MAX_PARTS, ROW_BLOCK, ROW_WARPS, SCORE_BLOCK, is_filtered, rank_floor
 from hal_cuda.kernels.scores import State, from_key, gumbel, is_penalised, penalised, to_key
+
+_LONG_ROW = 2**16
 
 _STOPS = tl.constexpr(SamplingState.STOPS)
 _INF = tl.constexpr(float("inf"))
@@ -35,7 +39,10 @@ def sampling_scores(
         BLOCK=SCORE_BLOCK,
         enable_fp_fusion=False,  # Scores that tie in the reference must tie here.
     )
-    card.launch(_drop_filtered, (rows,), *shared, parts, PARTS=MAX_PARTS, BLOCK=ROW_BLOCK, num_warps=ROW_WARPS)
+    floors = tops.new_empty(rows) if columns > _LONG_ROW else None
+    card.launch(_drop_filtered, (rows,), *shared, parts, floors, PARTS=MAX_PARTS, BLOCK=ROW_BLOCK, num_warps=ROW_WARPS)
+    if floors is not None:
+        nucleus.drop_unlikely(card, *shared[:5], floors, span)
     return noisy
 
 
@@ -105,7 +112,7 @@ def _nucleus_floor(scores, columns, top, floor, top_p, BLOCK: tl.constexpr):
 
 @triton.jit(do_not_specialize=["slots", "width", "parts"])
 def _drop_filtered(
-    state, slots, noisy, scores, tops, width, columns, parts,
+    state, slots, noisy, scores, tops, width, columns, parts, floors,
     PARTS: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     take_turn(CHAINED)
@@ -115,9 +122,12 @@ def _drop_filtered(
         scores += row * columns
         part_tops = tl.load(tops + row * parts + part, part < parts, -_INF)
         floor, top_p = rank_floor(state, slot, scores, columns, part_tops, BLOCK), tl.load(state.top_p + slot)
-        if top_p < 1:
-            floor = _nucleus_floor(scores, columns, tl.max(part_tops), floor, top_p, BLOCK)
-        for start in tl.range(0, columns, BLOCK, num_stages=3):
-            column = start + tl.arange(0, BLOCK)
-            dropped = (column < columns) & (tl.load(scores + column, column < columns, 0.0) < floor)
-            tl.store(noisy + row * columns + column, -_INF, dropped)
+        if floors is not None:
+            tl.store(floors + row, floor)
+        else:
+            if top_p < 1:
+                floor = _nucleus_floor(scores, columns, tl.max(part_tops), floor, top_p, BLOCK)
+            for start in tl.range(0, columns, BLOCK, num_stages=3):
+                column = start + tl.arange(0, BLOCK)
+                dropped = (column < columns) & (tl.load(scores + column, column < columns, 0.0) < floor)
+                tl.store(noisy + row * columns + column, -_INF, dropped)

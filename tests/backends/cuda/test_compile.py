@@ -30,6 +30,7 @@ def test_kernels_compile(architecture):
     rest = {"_merge", "_rms_norm", "_swiglu", "_rope_cache", "_latent_cache", "_score", "_choose", "_lookup"}
     rest |= {"_conv", "_selective_scan", "_gated_delta", "_logits", "_pick", "_group", "_combine"}
     rest |= {"_chunk_tops", "_top_columns", "_score_candidates", "_best_first", "_move_entries"}
+    rest |= {"_one_wave", "_search_nucleus"}
     assert set(done.stdout.split()) >= (
         layer | rest | {"attend_pieces"} if architecture == 90 else layer | {"_attend_pieces"}
     )
@@ -82,6 +83,8 @@ def trees(ops, cache, latents, state):
     tokens, logprobs = empty(1, 15, 16, dtype=torch.int64), empty(1, 15, 1, 16, dtype=torch.float32)
     ops.attention(empty(33, 32, 128), cache, batch, 0.1, bidirectional=True)
     ops.top_logits(ops.sampling_scores(empty(1, 15, 1, 151936), state, slots).flatten(0, 2), 16)
+    for rows, count in ((6144, 17), (24576, 33)):
+        ops.linear(empty(count, 256), ops.pack(hal.Linear(empty(rows, 256), norm=hal.Norm(empty(256), 1e-5))))
     drafts, tree = ops.best_first(tokens, logprobs, 32)
     ops.attention(empty(33, 32, 128), cache, batch, 0.1, tree=tree)
     ops.latent_attention(empty(16, 33, 512), empty(16, 33, 64), latents, batch, 0.1, tree=tree)

@@ -23,7 +23,7 @@ class PackedLinear(Linear):
 
 def linear(card: Card, x: Tensor, layer: PackedLinear, residual: Tensor | None) -> Tensor:
     layout, x = layer.matrix.layout, x.contiguous()
-    if len(x) <= (native.MOST_TOKENS if layout.rounds else _MOST_UNEXPANDED):
+    if len(x) <= (native.most_tokens(card, layout) if layout.rounds else _MOST_UNEXPANDED):
         return _few(card, x, layer, residual)
     if layout.rounds:
         sums, scales = rounded.product(card, *rounded.round_inputs(card, x, layout.kind, layer.norm), layer.matrix)

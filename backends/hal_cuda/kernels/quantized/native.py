@@ -35,7 +35,7 @@ def choose_tile(card: Card, layout: Layout, tokens: int, blocks: int | None = No
     """For experts, `blocks` is how many take the same rows, of this matrix or of the others'."""
     load = (blocks or 1) * layout.padded * (1 + layout.gated) / (32 * card.processors)  # blocks for each processor
     lean = layout.groups <= 1 and not layout.offsets and layout.bits != 6  # else its scales take many registers
-    drafted = _tile_for_drafts(tokens, load) if lean and layout.bits == 4 and blocks is None else None
+    drafted = _tile_for_drafts(tokens, load, layout.bits) if blocks is None and _has_draft_tiles(card, layout) else None
     tile = drafted or _general_tile(min(max(8, triton.next_power_of_2(tokens)), MOST_TOKENS), load, lean, layout.bits)
     return tile._replace(warps=min(tile.warps, max(2, triton.next_power_of_2(layout.steps))))
 
@@ -53,18 +53,34 @@ def _general_tile(tokens: int, load: float, lean: bool, bits: int) -> Tile:
     return Tile(tokens, 4, 1, 4 if lean or tokens == 8 else 3)
 
 
-def _tile_for_drafts(tokens: int, load: float) -> Tile | None:
-    """With 4 bits, time follows a block's tokens, so 17 and 33 are not rounded up to a power of two.
+def _tile_for_drafts(tokens: int, load: float, bits: int) -> Tile | None:
+    """Time follows a block's tokens, so 17 and 33 are not rounded up to a power of two.
 
     Warming up at one past each power of two still meets every tile: 65 tokens take that of 25 to 32.
     """
     if tokens <= 16:
-        return Tile(8 if tokens <= 8 else 16, 4, 1, 3, 64, early=tokens <= 8) if load > 4 else None
+        tall = load > 4 and (bits == 4 or tokens > 8)
+        return Tile(8 if tokens <= 8 else 16, 4, 1, 3, 64, early=tokens <= 8) if tall else None
     if tokens <= 24 or 40 < tokens <= 48:
-        return Tile(24, 8, 2) if load <= 1 else Tile(24, 8, 1, 2) if load <= 2 else Tile(24, 2, 2, 6)
-    if 32 < tokens <= 40:
-        return Tile(40, 8, 4, early=True) if load <= 1 else Tile(40, 8, 2) if load <= 2 else Tile(40, 4, 1, 3)
-    return None
+        return Tile(24, 8, 2) if load <= 1 else Tile(24, 8, 1, 2) if load <= 2 else Tile(24, 4, 1, 3)
+    if bits != 4:
+        return None
+    tokens = 40 if 32 < tokens <= 40 else 32
+    return (
+        Tile(tokens, 8, 2, early=True) if load <= 1 else Tile(tokens, 4, 2, 2) if load <= 2 else Tile(tokens, 4, 1, 3)
+    )
+
+
+def most_tokens(card: Card, layout: Layout) -> int:
+    """Of a layer whose inputs are rounded. Past them, the 8-bit tensor cores are faster."""
+    return 24 if _has_draft_tiles(card, layout) else MOST_TOKENS
+
+
+def _has_draft_tiles(card: Card, layout: Layout) -> bool:
+    """The two kinds of weight that they were tuned for: plain 4-bit groups, and FP8 rows on Hopper."""
+    if layout.bits == 4:
+        return layout.groups <= 1 and not layout.offsets
+    return card.hopper and layout.rounds and layout.kind == "e4m3" and not layout.groups
 
 
 def product(
