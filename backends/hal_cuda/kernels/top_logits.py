@@ -14,7 +14,7 @@ from torch import Tensor
 from hal_cuda.kernels.card import Card, take_turn
 from hal_cuda.kernels.scores import to_key
 
-MAX_COUNT = 128
+MAX_COUNT = 64  # Past this, torch is faster.
 _COLUMNS_AT_ONCE = 4096
 _KEYS_PER_WARP = 512
 

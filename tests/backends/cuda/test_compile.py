@@ -29,7 +29,7 @@ def test_kernels_compile(architecture):
     layer |= {"_divide", "_attend_latent_pieces", "_finish", "_gather", "_attend_dense"}
     rest = {"_merge", "_rms_norm", "_swiglu", "_rope_cache", "_latent_cache", "_score", "_choose", "_lookup"}
     rest |= {"_conv", "_selective_scan", "_gated_delta", "_logits", "_pick", "_group", "_combine"}
-    rest |= {"_chunk_tops", "_top_columns", "_score_candidates", "_best_first", "_move_entries"}
+    rest |= {"_chunk_tops", "_top_columns", "_score_columns", "_drop_filtered", "_best_first", "_move_entries"}
     rest |= {"_one_wave", "_search_nucleus"}
     assert set(done.stdout.split()) >= (
         layer | rest | {"attend_pieces"} if architecture == 90 else layer | {"_attend_pieces"}

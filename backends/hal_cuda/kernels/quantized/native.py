@@ -58,17 +58,13 @@ def _tile_for_drafts(tokens: int, load: float, bits: int) -> Tile | None:
 
     Warming up at one past each power of two still meets every tile: 65 tokens take that of 25 to 32.
     """
-    if tokens <= 16:
-        tall = load > 4 and (bits == 4 or tokens > 8)
-        return Tile(8 if tokens <= 8 else 16, 4, 1, 3, 64, early=tokens <= 8) if tall else None
-    if tokens <= 24 or 40 < tokens <= 48:
+    if 16 < tokens <= 24:
         return Tile(24, 8, 2) if load <= 1 else Tile(24, 8, 1, 2) if load <= 2 else Tile(24, 4, 1, 3)
-    if bits != 4:
-        return None
-    tokens = 40 if 32 < tokens <= 40 else 32
-    return (
-        Tile(tokens, 8, 2, early=True) if load <= 1 else Tile(tokens, 4, 2, 2) if load <= 2 else Tile(tokens, 4, 1, 3)
-    )
+    if bits == 4 and 32 < tokens <= 40:
+        return Tile(40, 8, 2, early=True) if load <= 1 else Tile(40, 4, 2, 2) if load <= 2 else Tile(40, 4, 1, 3)
+    if bits == 4 and tokens <= 16 and load > 4:
+        return Tile(8 if tokens <= 8 else 16, 4, 1, 3, 64, early=tokens <= 8)
+    return None
 
 
 def most_tokens(card: Card, layout: Layout) -> int:
