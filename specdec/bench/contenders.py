@@ -31,6 +31,7 @@ def contenders(
         if spec.method is None:
             continue
         name = f"{spec.method}:{PurePath(parsed.model).name}" if parsed.model else spec.method
+        name += " lookup" * bool(parsed.lookup) + f" tree={parsed.tree_nodes}" * bool(parsed.tree_nodes)
         name += f"#{number}" if any(name == known for known, _ in found) else ""
         usual: list[int | str] = [spec.depth] if target.dummy else [spec.depth, "auto"]
         for depth in depths or (usual if config.get(_K) is None else [config[_K]]):

@@ -109,6 +109,7 @@ def _row(cell: Cell, results: Results, dummy: bool) -> Row:
     own, others = cell.figures, {c.name: c.figures for c in results.cells if c.concurrency == cell.concurrency}
     plain, peer = others[PLAIN], others.get(PEER)
     floor_ms, cost = _ratio(own.step_bytes, results.bandwidth / 1000), _ratio(own.step_ms, plain.step_ms)
+    chain = cell.k if isinstance(cell.k, int) and not cell.has_trees else 0
     known = not (dummy and cell.k)  # random weights say nothing about acceptance
     return {
         "label": label(cell.name, cell.k),
@@ -123,7 +124,7 @@ def _row(cell: Cell, results: Results, dummy: bool) -> Row:
         "floor_ratio": _ratio(own.step_ms, floor_ms),
         "floor_ratio_range": _scaled(own.step_ms_range, floor_ms),
         "step_cost_over_plain": cost,
-        "break_even_acceptance": break_even(cost, cell.k) if cost and isinstance(cell.k, int) and cell.k else None,
+        "break_even_acceptance": break_even(cost, chain) if cost and chain else None,
         "steps_per_depth": list(cell.steps_per_depth),
         "tokens_per_s": own.tokens_per_s if known else None,
         "tokens_per_step": own.tokens_per_step if known else None,

@@ -38,6 +38,7 @@ class Cell:
     figures: Figures
     note: str = ""
     steps_per_depth: Sequence[int] = ()
+    has_trees: bool = False
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,8 @@ class Sweep:
             stats = llm.stats()
             self._check_limits(llm, stats["max_num_seqs"])
             k, config = stats["num_speculative_tokens"], options.get("speculative_config")
+            if config and stats["tree_nodes"]:  # a small tree is less deep than was asked
+                k = config["num_speculative_tokens"]
             for concurrency in self.concurrencies:
                 before = llm.stats()
                 figures = self._measure(label(name, k), partial(stream_batch, llm), concurrency, stats["step_bytes"])
@@ -134,7 +137,8 @@ def checked(delta: Delta) -> Delta:
 
 def _with_counters(cell: Cell, before: dict[str, Any], after: dict[str, Any]) -> Cell:
     cell = replace(cell, steps_per_depth=list(map(sub, after["steps_per_depth"], before["steps_per_depth"])))
-    if cell.k == "auto":  # `step_bytes` is for the deepest step, which would flatter the others
+    cell = replace(cell, has_trees=bool(after["tree_nodes"]))
+    if "auto" in (cell.k, after["tree_nodes"]):  # `step_bytes` is for the deepest step, which would flatter the others
         cell = replace(cell, figures=replace(cell.figures, step_bytes=None))
     if after["preemptions"] > before["preemptions"]:
         figures = replace(cell.figures, step_ms=None, step_ms_range=None, step_bytes=None)

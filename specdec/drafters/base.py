@@ -47,6 +47,7 @@ class Drafter:
     needs = CacheNeeds()
     taps: tuple[int, ...] = ()  # the target's hidden states that `observe` needs
     abstains = False  # it often has no draft, and that says nothing about its wiring
+    is_serial = True  # each further draft takes another pass
     branches = False  # it has a `lattice`, and so can draft trees
     has_shortcut = False  # see `shortcut`
     caches_drafts = False  # its cache keeps the entries of accepted drafts, so others' must be `RunningBatch.forced`
@@ -102,7 +103,7 @@ class Drafter:
 
     def passes(self, depth: int) -> int:
         """How often each of its layers attends in a step that drafts that deep."""
-        return depth + self.caches.recurrent
+        return depth + self.caches.recurrent if self.is_serial else min(depth, 1)
 
     def reads(self, depth: int) -> Reads:
         """What `observe` and `propose` must read in a decode step that drafts `depth` tokens."""

@@ -74,5 +74,5 @@ def _check_keys(config: SpeculativeConfig, name: str) -> None:
         if value is not None and takers and name not in takers:
             listed = " or ".join(filter(None, (", ".join(takers[:-1]), takers[-1])))
             raise SpecdecError(f"speculative_config: {key} is for the {listed} method, not for {name}.")
-    if config.share_across_requests and name != "suffix" and not config.lookup:
+    if config.share_across_requests and name != "suffix" and config.lookup is None:
         raise SpecdecError("speculative_config: share_across_requests needs `lookup: true` or `method: suffix`.")

@@ -24,9 +24,10 @@ class WithLookup(Drafter):
     """A match wins where more of it is likely to be accepted than of that request's recent neural drafts."""
 
     def __init__(self, neural: Drafter, suffix: Suffix, usual: int, deepest: int) -> None:
-        """`neural` drafts at most `deepest` tokens. Where unlikely drafts are not verified, at most `usual`."""
+        """`neural` drafts up to `deepest` tokens, or `usual` where each costs a pass and may not be verified."""
         self._neural, self._suffix, self._usual, self._deepest = neural, suffix, usual, deepest
         self.caches, self.needs, self.taps, self.branches = neural.caches, neural.needs, neural.taps, neural.branches
+        self.is_serial = neural.is_serial
         self.keeps_blocks, self.has_shortcut = neural.keeps_blocks, not neural.caches_drafts
 
     def bind(self, ops: hal.Ops, slots: Slots) -> None:
@@ -68,7 +69,10 @@ class WithLookup(Drafter):
         return _merged(wins, match, self._neural.propose(running, self._own(depth)))
 
     def propose_tree(self, running: RunningBatch, height: int, nodes: int) -> Draft:
-        (match, wins), own = self._match(running, height), self._neural.propose_tree(running, self._own(height), nodes)
+        (match, wins), own = (
+            self._match(running, height),
+            self._neural.propose_tree(running, min(height, self._deepest), nodes),
+        )
         assert own.tree is not None
         tree = torch.where(wins[:, None, None], torch.ones_like(own.tree).tril(), own.tree)
         return _merged(wins, match, own)._replace(tree=tree)
@@ -89,7 +93,7 @@ class WithLookup(Drafter):
         """How deep the neural drafter goes, in a step of that depth."""
         if self._neural.caches_drafts:
             return depth
-        return min(depth, self._usual if self.wants_chances else self._deepest)
+        return min(depth, self._usual if self.wants_chances and self._neural.is_serial else self._deepest)
 
     def _match(self, running: RunningBatch, depth: int) -> tuple[Draft, Tensor]:
         match = self._suffix.propose(running, depth)

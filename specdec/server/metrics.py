@@ -14,6 +14,7 @@ _COUNTERS = {
     "drafted_tokens": "Tokens drafted.",
     "accepted_tokens": "Drafted tokens that the target accepted.",
     "decode_steps": "Decode steps.",
+    "tree_steps": "Decode steps that verified a tree of drafts.",
     "eager_decode_steps": "Decode steps that ran without a graph.",
     "graph_replays": "Graph replays.",
     "preemptions": "Samples that gave up their blocks, to be read again later.",

@@ -60,7 +60,7 @@ def choose_depths(spec: DrafterSpec, target: Caches, drafter: Drafter, features:
         return chains
 
     def height(nodes: int) -> int:
-        if spec.adaptive and drafter.passes(2) > drafter.passes(1):
+        if spec.adaptive and drafter.is_serial:
             return min(nodes, tallest, _AUTO_TREES[min(_AUTO_TREES, key=lambda size: abs(size - nodes))])
         return min(nodes, tallest)
 

@@ -178,6 +178,7 @@ def _terms(config: EngineConfig, backend: hal.Backend, source: ModelSource, spec
         "checkpoint's quantization": source.format.names[:1],
         "drafter": spec.method,
         "drafter's quantization": config.speculative_config and config.speculative_config.quantization,
+        **{key: bool(getattr(config.speculative_config, key, None)) for key in ("lookup", "share_across_requests")},
         **{f"model {name}": value for name, value in vars(source.arch).items() if not torch.is_tensor(value)},
     }
 

@@ -139,7 +139,7 @@ def settle(
         features=features.granted or frozenset(),
     )
     work = backend.settle(asked)
-    _report_changes(backend, config, asked, work)
+    _report_changes(backend, config, asked, work, spec.adaptive)
     if work.dtype not in capabilities.dtypes:
         offered = ", ".join(map(spelt, capabilities.dtypes))
         raise SpecdecError(f"Backend {backend.name!r} has no {spelt(work.dtype)}. Set dtype to one of: {offered}.")
@@ -152,6 +152,8 @@ def settle(
     prompted = for_prompts(graphed_tokens, work.max_model_len, max_num_seqs, sorted(plans))
     if depths[-1] and not max(plans):
         log.warning("Nothing is drafted: max_num_batched_tokens or max_capture_size leaves no room for a draft.")
+    elif spec.asks_for_tree and wanted.trees and plans.keys().isdisjoint(wanted.trees):
+        log.warning("Drafts are chains, not trees: max_num_batched_tokens or max_capture_size leaves no room for one.")
     if work.graph_sizes < asked.graph_sizes:
         count = max(min(1, work.graph_sizes), work.graph_sizes - len(prompted))
         plans = {depth: plan.thinned(count) for depth, plan in plans.items()}
@@ -277,11 +279,13 @@ def _cache_layout(backend: hal.Backend, target: Caches, drafter: Drafter, contex
     return whole
 
 
-def _report_changes(backend: hal.Backend, config: EngineConfig, asked: hal.Workload, work: hal.Workload) -> None:
+def _report_changes(
+    backend: hal.Backend, config: EngineConfig, asked: hal.Workload, work: hal.Workload, adaptive: bool
+) -> None:
     for name, shown in _CHANGEABLE.items():
         before, after = getattr(asked, name), getattr(work, name)
         if before != after:
-            defaulted = getattr(config, name, "given") in (None, "auto")
+            defaulted = getattr(config, name, "given") in (None, "auto") or (adaptive and name == "draft_tokens")
             log.log(
                 logging.INFO if defaulted else logging.WARNING,
                 "Backend %r changed %s from %s to %s to fit the device.",

@@ -101,7 +101,7 @@ class Step:
         """To the target's pass."""
         buffers, agreed, (requests, count) = self.buffers, self.model.group.agreed, draft.tokens.shape
         buffers.drafts.view(requests)[:, :count] = agreed(draft.tokens)
-        buffers.draft_lengths.view(requests).copy_(draft.lengths)
+        buffers.draft_lengths.view(requests).copy_(agreed(draft.lengths))
         if draft.tree is not None:
             buffers.trees.view(requests)[:, : 1 + count, : 1 + count] = agreed(draft.tree)
         elif self.drafter.wants_chances:

@@ -21,7 +21,7 @@ _FOR_TRAINING = ("d2t", "t2d", "verifier_lm_head.weight", "verifier_norm.weight"
 class BlockDrafter(Drafter):
     """Its cache has an entry for each token that the target has read, which depends on no later token."""
 
-    branches = True
+    branches, is_serial = True, False
 
     def __init__(self, weights: Weights, wiring: BlockWiring, target: Model) -> None:
         self._wiring, self._backbone = wiring, Backbone(weights, wiring, target)
@@ -55,9 +55,6 @@ class BlockDrafter(Drafter):
 
     def reach(self, depth: int, tree: bool = False) -> int:
         return self._wiring.rows if depth else 0
-
-    def passes(self, depth: int) -> int:
-        return min(depth, 1)
 
     def reads(self, depth: int) -> Reads:
         return self._backbone.context_reads + self._backbone.block_reads * self.passes(depth)

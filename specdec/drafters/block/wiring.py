@@ -141,7 +141,7 @@ def _taps(
     key, shift = ("aux_hidden_state_layer_ids", 0) if source.speculators else ("target_layer_ids", 1)
     origin = "feature_layers" if options.feature_layers else f"{key} of {source.name}"
     if options.feature_layers:
-        taps = sorted(options.feature_layers)
+        taps = list(options.feature_layers)
     elif ids := keys.get(key):
         taps = [checks.integer(origin, at, -shift, 2**24) + shift for at in checks.sequence(origin, ids, MAX_TAPS)]
     elif dialect.spreads_taps and depth >= 4:

@@ -7,6 +7,7 @@ import yaml
 
 from specdec.bench import sweep, timing
 from specdec.frontend import frontend
+from tests.support import block
 
 QUICK = "--max-tokens", 7, "--repeats", 1
 
@@ -168,3 +169,13 @@ def test_a_mistake_shows_before_weights_load(on_tiny, no_loading, monkeypatch, f
     status, out, err = on_tiny("bench", "--prompt-tokens", 4, *flags)
     assert (status, out, err.count("\n")) == (2, "", 1)
     assert words in err
+
+
+def test_suffix_lookup_by_name_and_trees_by_their_size(on_tiny, questions, tmp_path):
+    tree = json.dumps({"model": str(block.save(tmp_path / "head", "dflash")), "tree_nodes": 3})
+    done = on_tiny(
+        "bench", "--input", questions, "--drafter", "suffix", "--drafter", tree, "--k", "3,5", "--json", *QUICK
+    )
+    cells = {cell["label"]: cell for cell in json.loads(done.out)["cells"]}
+    assert list(cells) == ["plain", "suffix k=3", "suffix k=5", "dflash:head tree=3 k=3", "dflash:head tree=3 k=5"]
+    assert cells["dflash:head tree=3 k=5"]["break_even_acceptance"] is None

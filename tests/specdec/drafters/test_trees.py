@@ -86,7 +86,7 @@ SETUPS = {
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=() if name == "windows" else pytest.mark.slow) for name in SETUPS]
+    "name", [pytest.param(name, marks=() if name == "eagle1" else pytest.mark.slow) for name in SETUPS]
 )
 def test_mixed_passes_preemption_and_shared_prefixes_change_no_token(make_llm, backend_name, tmp_path, name):
     (model, drafter), (prompts, params) = SETUPS[name](tmp_path), traffic.requests(name == "vision")
@@ -222,6 +222,12 @@ def test_chains_are_kept_with_one_warning(make_llm, tiny, head, tmp_path, caplog
     said = [(each.levelname, each.getMessage()) for each in caplog.records if "tree" in each.getMessage()]
     assert said == [("WARNING", f"Drafts are chains, not trees: {cause}.")]
     assert (llm.stats()["tree_steps"], llm.stats()["num_speculative_tokens"]) == (0, traffic.K)
+
+
+def test_a_tree_with_no_room_is_not_dropped_in_silence(make_llm, tiny, head, caplog):
+    llm = make_llm(tiny, speculative_config={"model": head, "tree_nodes": 32}, max_num_batched_tokens=32)
+    assert llm.stats()["tree_nodes"] == 0
+    assert "not trees: max_num_batched_tokens" in caplog.text
 
 
 @pytest.mark.parametrize(

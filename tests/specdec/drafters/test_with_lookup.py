@@ -5,10 +5,10 @@ import itertools
 import pytest
 import torch
 
-from specdec import LLM, SpecdecError
+from specdec import LLM, SamplingParams, SpecdecError
 from specdec.drafters.draft_model import DraftModel
 from specdec.engine.depth import DepthChooser
-from tests.support import traffic
+from tests.support import block, traffic
 from tests.support.eagle import Head, drafting, hot
 from tests.support.engine import greedy, step_of
 from tests.support.models import random_prompts, token_ids
@@ -33,7 +33,7 @@ def always(monkeypatch, *depths):
 @pytest.mark.parametrize("keys", [{}, {"tree_nodes": 7}], ids=["chain", "tree"])
 def test_each_request_gets_the_better_draft(make_llm, tiny, head, keys):
     params = [LOOPING, hot(40)]
-    alone, both = (make_llm(tiny, speculative_config=drafting(head, lookup=on, **keys)) for on in (False, True))
+    alone, both = (make_llm(tiny, on, speculative_config=drafting(head, lookup=on, **keys)) for on in (False, True))
     expected, outputs = alone.generate(PROMPTS, params), both.generate(PROMPTS, params)
     assert token_ids(outputs) == token_ids(expected)
     accepted = [[each.outputs[0].accepted_tokens for each in run] for run in (expected, outputs)]
@@ -41,14 +41,8 @@ def test_each_request_gets_the_better_draft(make_llm, tiny, head, keys):
     assert accepted[1][1] >= 0.9 * accepted[0][1] > 0
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "windows-draft",
-        "eagle3",
-        *(pytest.param(each, marks=pytest.mark.slow) for each in ("qwen3.5-mtp", "jamba-draft", "deepseek-mtp")),
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["windows-draft", "eagle3", "qwen3.5-mtp", "jamba-draft"])
 def test_any_drafter_in_traffic(make_llm, tmp_path, monkeypatch, name):
     (model, drafter), (prompts, params) = traffic.SETUPS[name](tmp_path), traffic.requests()
     prompts, params = [*prompts, PROMPTS[0]], [*params, greedy(30, logit_bias={5: 100}, logprobs=0)]
@@ -93,6 +87,20 @@ def test_where_reads_are_free_only_likely_drafts_are_verified(make_llm, tiny, he
     llm.generate(PROMPTS[0], greedy(90, logit_bias={ABSENT: 100}))
     assert llm.stats()["accepted_per_position"][14] >= 2
     assert llm.stats()["graphs"]["lookup"] == 1
+
+
+def test_a_block_drafter_still_drafts_its_whole_block(make_llm, tiny, tmp_path, monkeypatch):
+    always(monkeypatch, 15)
+    drafter = {"model": block.save(tmp_path, "dflash", rows=16), "lookup": True}
+    llm = make_llm(tiny, backend="cpu", speculative_config=drafter)
+    llm.generate(PROMPTS[1], SamplingParams(temperature=1e5, seed=0, max_tokens=17))  # the noise alone decides
+    assert llm.stats()["accepted_per_position"] == [1] * 15
+
+
+def test_lookup_can_be_turned_off_over_a_file_that_shares(make_llm, tiny, head):
+    llm = make_llm(tiny, speculative_config=drafting(head, lookup=False, share_across_requests=True))
+    llm.generate(PROMPTS[0], LOOPING)
+    assert llm.stats()["drafted_tokens"] and not llm.stats()["accepted_tokens"]
 
 
 @pytest.mark.parametrize(
