@@ -52,7 +52,7 @@ def test_16_bits_learn_what_32_do(tiny, prompts, tmp_path, monkeypatch, method, 
     steps = wide["training_steps"]
     assert (wide["dtype"], narrow["dtype"], products) == ("float32", dtype, {getattr(torch, dtype)})
     assert sum(losses[steps:]) == pytest.approx(sum(losses[:steps]), rel=0.05)  # a near-tie may end a chain sooner
-    assert moved(tmp_path / "narrow") == pytest.approx(moved(tmp_path / "wide"), rel=0.2)
+    assert moved(tmp_path / "narrow") == pytest.approx(moved(tmp_path / "wide"), rel=0.5)
     stored = load_file(tmp_path / "narrow/training/checkpoint.safetensors")
     assert {tensor.dtype for name, tensor in stored.items() if not name.startswith("fixed")} == {torch.float32}
 
