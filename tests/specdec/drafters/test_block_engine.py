@@ -19,7 +19,7 @@ DRAFTERS = {
     "dflash2": Block("dflash2"),
     "dspark": Block("dspark", draft_vocabulary=100),
 }
-EAGER = {"sanitize": False, "graph_config": {"mode": "none"}}
+EAGER = {"sanitize": False, "graph_config": {"mode": "none"}, "warm_up": False}
 slow = partial(pytest.param, marks=pytest.mark.slow)
 
 
