@@ -12,8 +12,8 @@ _LEAST_VOCABULARY, _MOST_VOCABULARY = 4096, 32000
 # The share of the target's weights that `lm_head` may have. EAGLE reads it for each draft, and a block once.
 _EAGLE_OUTPUT_SHARE, _BLOCK_OUTPUT_SHARE = 0.035, 0.07
 _BLOCK_LAYERS_SHARE, _MOST_BLOCK_LAYERS = 0.06, 5
-_TOKENS_FOR_A_LAYER = 1_000_000  # of stored answers. With fewer, one more layer would learn too little to pay
-_TOKENS_FOR_A_LONG_BLOCK = 1_000_000
+# Of stored answers. A head that has learnt from few seldom reaches a late draft, and cannot fill many layers.
+_TOKENS_FOR_A_LAYER = _TOKENS_FOR_A_LONG_BLOCK = 1_000_000
 
 
 @dataclass(frozen=True)
