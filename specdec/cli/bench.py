@@ -9,7 +9,6 @@ from specdec.cli import files, terminal
 from specdec.cli.bench_tables import print_report, print_traffic_report
 from specdec.cli.options import AsJson, Options, parse_integers, with_engine_flags, with_sampling_flags
 from specdec.common import checks
-from specdec.config import LOOKUPS
 from specdec.errors import SpecdecError
 
 PROMPT_TOKENS = 256
@@ -148,7 +147,7 @@ def _check_traffic(concurrency: str | None, with_peer: bool, num_prompts: int | 
 def _drafter_config(given: str) -> Options:
     if given.lstrip().startswith("{"):
         return checks.json_object("--drafter", given)
-    return {"method": given} if given in (*LOOKUPS, "mtp") else {"model": given}
+    return {"method": given} if given in ("suffix", "ngram", "mtp") else {"model": given}
 
 
 def _depths(given: str) -> list[int | str]:
