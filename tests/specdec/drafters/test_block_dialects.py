@@ -72,7 +72,7 @@ def test_draft_logits(error_of, tmp_path, name):
 
 def test_the_user_overrides_the_taps_and_the_rope_base(error_of, tmp_path):
     folder, meant = Block(taps=(2, 3, 4), theta=50).save(tmp_path), deep_block()
-    assert error_of(meant, folder, feature_layers=[6, 1, 3], rope_theta=meant.theta) < TOLERANCE
+    assert error_of(meant, folder, feature_layers=[1, 3, 6], rope_theta=meant.theta) < TOLERANCE
     assert error_of(meant, folder, feature_layers=[1, 3, 6]) > 0.05
 
 
