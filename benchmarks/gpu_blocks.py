@@ -3,7 +3,7 @@
     python benchmarks/gpu_blocks.py [--profile] CASE...
 
 The target has Qwen3-8B's shapes, or for EAGLE-3 those of Llama-3.1-8B. The weights are random, so acceptance means
-nothing, and a rate is a projection: DFlash's published tokens a step over the time measured here. `--profile` adds the
+nothing, and a rate is a projection: a published figure of tokens a step over the time measured here. `--profile` adds the
 kernels that a step waits for longest.
 """
 
@@ -18,7 +18,7 @@ from gpu_targets import engine, workload
 
 from specdec import LLM
 
-PUBLISHED_TOKENS_A_STEP = 7.25  # of DFlash on Qwen3-8B, by its authors
+PUBLISHED_TOKENS_A_STEP = 7.25  # of DFlash 2 on Qwen3-8B and GSM8K
 PROMPT, ANSWER = 256, 64
 PROFILED_STEPS = 8
 # Only decode steps are timed, after a batch that warms them up.
