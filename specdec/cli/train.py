@@ -33,7 +33,7 @@ def train(
 ) -> None:
     """Train a drafter for a model, within a time budget. The same command resumes after an interruption."""
     started = time.monotonic()
-    from specdec.train import run, team
+    from specdec.train import run, world
 
     job = run.Job(
         engine=engine,
@@ -47,7 +47,7 @@ def train(
         answers_from=_path("--answers-from", answers_from),
     )
     report = run.train(job, started)
-    if team.follows():
+    if world.follows():
         return
     if as_json:
         terminal.result(terminal.as_json(report))

@@ -6,7 +6,7 @@ from pathlib import Path
 from specdec.errors import SpecdecError
 from specdec.train.folder import RUN, Folder, Run, damaged, read_run
 from specdec.train.shards import shard_name
-from specdec.train.team import Team
+from specdec.train.world import World
 
 
 def lending_run(path: Path, fresh: Run) -> Folder:
@@ -22,14 +22,14 @@ def lending_run(path: Path, fresh: Run) -> Folder:
     return Folder(path, run)
 
 
-def borrow_answers(folder: Folder, lender: Folder, team: Team) -> None:
+def borrow_answers(folder: Folder, lender: Folder, world: World) -> None:
     """The time that they took counts against the borrower's budget too."""
     theirs = lender.run
-    if team.leads:
+    if world.leads:
         for name in (shard_name(kind, at) for kind, count in theirs.shards.items() for at in range(count)):
             if not (lender.path / name).is_file():
                 raise damaged(lender.path / name, "no such file")
             folder.link(name, lender.path / name)
         folder.run = replace(theirs, method=folder.run.method, seconds=theirs.answering_seconds, report=None)
         folder.save_run()
-    folder.run = Run(**team.gather(vars(folder.run))[0])  # the lender may have gone on since the others looked
+    folder.run = Run(**world.gather(vars(folder.run))[0])  # the lender may have gone on since the others looked

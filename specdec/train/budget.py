@@ -6,20 +6,20 @@ from collections.abc import Callable
 
 from specdec.errors import SpecdecError
 from specdec.train.folder import Run
-from specdec.train.team import Team
+from specdec.train.world import World
 
 
 class Budget:
-    def __init__(self, run: Run, team: Team, total: float, started: float, advance: Callable[[float], None]) -> None:
+    def __init__(self, run: Run, world: World, total: float, started: float, advance: Callable[[float], None]) -> None:
         """This attempt `started` at that reading of `time.monotonic`. `advance` is told of the seconds that pass."""
         self.total, self._run, self._last, self._advance = total, run, started, advance
-        self._team = team
+        self._world = world
         advance(run.seconds)
 
     def spent(self) -> float:
         """Seconds so far by the leader's clock, so all ranks must ask. It also brings the run's figure up to date."""
         now = time.monotonic()
-        passed = self._team.gather(now - self._last)[0]
+        passed = self._world.gather(now - self._last)[0]
         self._run.seconds += passed
         self._advance(passed)
         self._last = now

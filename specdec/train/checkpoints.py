@@ -11,7 +11,7 @@ from specdec.train.folder import CHECKPOINT, FORMAT_VERSION, Folder, check_versi
 from specdec.train.methods import METHODS
 from specdec.train.shapes import Shape
 from specdec.train.student import TargetTables
-from specdec.train.team import Team
+from specdec.train.world import World
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -27,7 +27,7 @@ def save_checkpoint(folder: Folder, distiller: Distiller) -> None:
     folder.write_tensors(CHECKPOINT, tensors, {"specdec": json.dumps(header)})
 
 
-def load_checkpoint(folder: Folder, tables: TargetTables, arithmetic: Arithmetic, team: Team) -> Distiller | None:
+def load_checkpoint(folder: Folder, tables: TargetTables, arithmetic: Arithmetic, world: World) -> Distiller | None:
     path = folder.path / CHECKPOINT
     if not path.exists():
         return None
@@ -42,7 +42,7 @@ def load_checkpoint(folder: Folder, tables: TargetTables, arithmetic: Arithmetic
         check_version(path, header["format_version"])
         shape = Shape(**header["shape"] | {"taps": tuple(header["shape"]["taps"])})
         student = METHODS[folder.run.method](shape, tables, group("parameters"), group("fixed"))
-        distiller = Distiller(student, Tally(**header["tally"]), arithmetic, team)
+        distiller = Distiller(student, Tally(**header["tally"]), arithmetic, world)
         moments = {moment: group(moment) for moment in _MOMENTS}
         for name, parameter in distiller.student.parameters.items():
             state = {moment: moments[moment][name] for moment in _MOMENTS}

@@ -11,7 +11,7 @@ from specdec.train.budget import Budget
 from specdec.train.folder import Folder
 from specdec.train.questions import Questions
 from specdec.train.shards import LEAST_ANSWERS, SHARD_BYTES, Shards
-from specdec.train.team import Team
+from specdec.train.world import World
 from specdec.worker.memory import size_text
 
 log = logging.getLogger(__name__)
@@ -32,9 +32,9 @@ class _Standing(NamedTuple):
 class Collecting:
     """Each rank answers its own share of the prompts. They stop, and write shards, together."""
 
-    def __init__(self, folder: Folder, shards: Shards, budget: Budget, team: Team, most_bytes: int) -> None:
-        self._run, self._shards, self._budget, self._team = folder.run, shards, budget, team
-        room = min(team.gather(shutil.disk_usage(folder.path).free)) + folder.run.shard_bytes
+    def __init__(self, folder: Folder, shards: Shards, budget: Budget, world: World, most_bytes: int) -> None:
+        self._run, self._shards, self._budget, self._world = folder.run, shards, budget, world
+        room = min(world.gather(shutil.disk_usage(folder.path).free)) + folder.run.shard_bytes
         self._most_bytes, self._stopped = min(most_bytes, room // 2), False
         self._asked_before, self._unanswered_before = folder.run.asked, folder.run.unanswered
         self._other_seconds = folder.run.seconds - folder.run.answering_seconds
@@ -47,11 +47,11 @@ class Collecting:
 
     def collect(self, questions: Questions, load: Callable[[], Answerer]) -> None:
         """The engine is loaded only if there is something for it to do."""
-        run, team = self._run, self._team
+        run, world = self._run, self._world
         if run.exhausted or self._budget.left() <= 0 or (self._had_its_share(0) and run.answers >= LEAST_ANSWERS):
             return
         with closing(load()) as answerer:
-            asked = questions.remaining(run.asked, run.unanswered, team.rank, team.size)
+            asked = questions.remaining(run.asked, run.unanswered, world.rank, world.size)
             for sample in answerer.answers(asked, lambda: self._go_on(answerer, idle=False)):
                 self._shards.add(sample)
             while not self._stopped:  # this rank has run out of prompts, and others may not have
@@ -61,7 +61,7 @@ class Collecting:
 
     def _go_on(self, answerer: Answerer, idle: bool) -> bool:
         own = _Standing(len(self._shards.waiting), self._shards.waiting_bytes, answerer.under_way, idle)
-        ranks = [_Standing(*each) for each in self._team.gather(own)]
+        ranks = [_Standing(*each) for each in self._world.gather(own)]
         self._stopped = all(rank.idle for rank in ranks) or not self._is_wanted(answerer, ranks)
         most = max(rank.waiting_bytes for rank in ranks)
         if most >= SHARD_BYTES or (most and self._run.seconds - self._flushed > _FLUSH_EVERY):
@@ -85,13 +85,15 @@ class Collecting:
 
     def _flush(self, answerer: Answerer) -> None:
         """run.json keeps no trace of the ranks, so that any number of them can resume."""
-        run, team = self._run, self._team
-        run.asked = max(run.asked, *team.gather(answerer.last_asked))
+        run, world = self._run, self._world
+        run.asked = max(run.asked, *world.gather(answerer.last_asked))
         since = range(max(self._asked_before, answerer.last_asked) + 1, run.asked + 1)
         unasked = [n for n in (*self._unanswered_before, *since) if n > answerer.last_asked]
-        left = [] if answerer.exhausted else [*answerer.unanswered, *(n for n in unasked if n % team.size == team.rank)]
-        run.unanswered = sorted({number for each in team.gather(left) for number in each})
-        run.exhausted = all(team.gather(answerer.exhausted))
+        left = (
+            [] if answerer.exhausted else [*answerer.unanswered, *(n for n in unasked if n % world.size == world.rank)]
+        )
+        run.unanswered = sorted({number for each in world.gather(left) for number in each})
+        run.exhausted = all(world.gather(answerer.exhausted))
         self._flushed = self._budget.spent()
         self._run.answering_seconds = self._flushed - self._other_seconds
         self._shards.flush()

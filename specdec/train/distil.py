@@ -11,7 +11,7 @@ from specdec.errors import SpecdecError
 from specdec.train.arithmetic import Arithmetic
 from specdec.train.batch import Batch
 from specdec.train.student import Student
-from specdec.train.team import Team
+from specdec.train.world import World
 
 _RATE = 1.0  # over the hidden size, or over this if that is less:
 _LEAST_WIDTH = 256
@@ -71,9 +71,9 @@ class Loss(nn.Module):
 
 
 class Distiller:
-    def __init__(self, student: Student, tally: Tally, arithmetic: Arithmetic, team: Team) -> None:
-        self.student, self.tally, self._arithmetic, self._team = student, tally, arithmetic, team
-        self._loss = team.replicate(Loss(student))
+    def __init__(self, student: Student, tally: Tally, arithmetic: Arithmetic, world: World) -> None:
+        self.student, self.tally, self._arithmetic, self._world = student, tally, arithmetic, world
+        self._loss = world.replicate(Loss(student))
         matrix_rate = _RATE / max(student.shape.hidden, _LEAST_WIDTH)
         groups: dict[tuple[float, int], dict[str, Any]] = {}
         for name, parameter in student.parameters.items():
@@ -86,7 +86,7 @@ class Distiller:
     def learn(self, batch: Batch, done: float) -> float:
         """One update, with the share `done` of training behind. Returns this rank's loss."""
         self.tally.steps += 1
-        self.tally.tokens += sum(self._team.gather(len(batch.tokens)))
+        self.tally.tokens += sum(self._world.gather(len(batch.tokens)))
         for group in self.optimizer.param_groups:
             group["lr"] = group["peak"] * min(self.tally.steps / _WARM_UP_STEPS, 1) * max(1 - done, 0.02)
         while (loss := self._gradients(batch)) is None:
@@ -105,7 +105,7 @@ class Distiller:
         parameters, scale = list(self.student.parameters.values()), self._arithmetic.loss_scale
         self.optimizer.zero_grad()
         with self._arithmetic.autocast():
-            loss = self._loss(batch, self.tally.steps * self._team.size + self._team.rank)
+            loss = self._loss(batch, self.tally.steps * self._world.size + self._world.rank)
         (loss * scale).backward()
         gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
         norm = float(torch.nn.utils.get_total_norm(gradients)) / scale

@@ -23,7 +23,7 @@ from specdec.train.methods import METHODS
 from specdec.train.samples import Sample, grouped
 from specdec.train.shards import Shards
 from specdec.train.student import TargetTables
-from specdec.train.team import Team
+from specdec.train.world import World
 
 log = logging.getLogger(__name__)
 
@@ -37,16 +37,16 @@ _INITIAL_TOKENS_PER_CHANNEL = 64
 
 class Fitting:
     def __init__(
-        self, folder: Folder, shards: Shards, budget: Budget, team: Team, source: ModelSource, backend: hal.Backend
+        self, folder: Folder, shards: Shards, budget: Budget, world: World, source: ModelSource, backend: hal.Backend
     ) -> None:
-        self._folder, self._shards, self._budget, self._team, self._source = folder, shards, budget, team, source
+        self._folder, self._shards, self._budget, self._world, self._source = folder, shards, budget, world, source
         context = BuildContext(hal.Ops(), backend.device, source.arch.dtype, 0, lambda count: None)
         self._tables, self.arithmetic = TargetTables.read(source, context), Arithmetic.on(backend, shards.dtype())
         memory = backend.memory()
         most = (memory.free // 2 if memory else _BATCH_BYTES) // (_BYTES_A_CHANNEL * source.arch.hidden)
-        wanted = folder.run.tokens // (_STEPS_A_PASS * team.size)
-        self._batch_tokens = max(_LEAST_BATCH, min(wanted, *team.gather(most), _MOST_BATCH))  # on each rank
-        stored = load_checkpoint(folder, self._tables, self.arithmetic, team)
+        wanted = folder.run.tokens // (_STEPS_A_PASS * world.size)
+        self._batch_tokens = max(_LEAST_BATCH, min(wanted, *world.gather(most), _MOST_BATCH))  # on each rank
+        stored = load_checkpoint(folder, self._tables, self.arithmetic, world)
         self._distiller = stored if stored and stored.tally.steps else self._new_distiller()
         self.tally = self._distiller.tally
         self._saving_takes = self._step_takes = 0.0
@@ -89,9 +89,9 @@ class Fitting:
         shape = replace(method.shape_for(target, run.tokens), taps=tuple(run.taps))
         student = method.initial(shape, self._tables, counts, self._first_batches)
         for tensor in student.fixed.values():  # devices may round differently, and axes may then differ in sign
-            self._team.copy_from_leader(tensor)
+            self._world.copy_from_leader(tensor)
         student = method(shape, self._tables, student.parameters, student.fixed)
-        return Distiller(student, Tally(), self.arithmetic, self._team)
+        return Distiller(student, Tally(), self.arithmetic, self._world)
 
     def _first_batches(self) -> Iterator[Batch]:
         count = -(-_INITIAL_TOKENS_PER_CHANNEL * self._source.arch.hidden // self._batch_tokens)
@@ -105,11 +105,11 @@ class Fitting:
         weights = {name: weight.to(self._source.arch.dtype) for name, weight in student.whole_weights().items()}
         if not all(weight.isfinite().all() for weight in weights.values()):
             raise SpecdecError("The head's weights are no longer finite, so they were not saved. Run again to retry.")
-        if self._team.leads:
+        if self._world.leads:
             save_checkpoint(self._folder, self._distiller)
             export(self._folder, student, weights, self._source)
         own = measure(student, weights, self._shards.held_out())
-        steps, *accepted = map(sum, zip(*self._team.gather([own.steps, *own.accepted_per_position]), strict=True))
+        steps, *accepted = map(sum, zip(*self._world.gather([own.steps, *own.accepted_per_position]), strict=True))
         acceptance = Acceptance(steps, accepted)
         self._saving_takes = self._budget.spent() - began
         self._folder.save_run()

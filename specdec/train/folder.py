@@ -16,7 +16,7 @@ from torch import Tensor
 
 from specdec.common.textfiles import read_json_object
 from specdec.errors import SpecdecError
-from specdec.train.team import Team
+from specdec.train.world import World
 
 FORMAT_VERSION = 2
 CONFIG, WEIGHTS, WORK = "config.json", "model.safetensors", "training"
@@ -102,19 +102,19 @@ class Folder:
 
 
 @contextmanager
-def open_folder(path: Path, fresh: Run, team: Team) -> Iterator[Folder]:
+def open_folder(path: Path, fresh: Run, world: World) -> Iterator[Folder]:
     """Start `fresh` in an empty folder, or resume the same run. Anything else is refused and left as it is."""
-    if team.leads:
+    if world.leads:
         with _locked(path, fresh) as folder:
-            team.gather(None)  # the others may look now
-            team.gather(None)  # and they have
+            world.gather(None)  # the others may look now
+            world.gather(None)  # and they have
             yield folder
         return
-    team.gather(None)
+    world.gather(None)
     if not (run := _stored_run(path, fresh)):
-        raise SpecdecError(f"Rank {team.rank} finds no run in {path}. --output must be a folder that all ranks share.")
-    team.gather(None)
-    yield Folder(path, run, team.rank)
+        raise SpecdecError(f"Rank {world.rank} finds no run in {path}. --output must be a folder that all ranks share.")
+    world.gather(None)
+    yield Folder(path, run, world.rank)
 
 
 @contextmanager

@@ -28,7 +28,7 @@ from specdec.train.methods import METHODS
 from specdec.train.questions import Questions
 from specdec.train.shapes import taps_for
 from specdec.train.shards import LEAST_ANSWERS, Shards
-from specdec.train.team import Team, join
+from specdec.train.world import World, join
 from specdec.worker.memory import is_out_of_memory
 from specdec.worker.revisions import pinned
 
@@ -79,18 +79,18 @@ def train(job: Job, started: float | None = None) -> dict[str, Any]:
     fresh = Run(config.model, _fingerprint(source), questions.fingerprint, taps, method=job.method)
     lender = None if job.answers_from is None else lending_run(job.answers_from, fresh)
 
-    with join(config) as (team, backend), open_folder(job.output, fresh, team) as folder:
+    with join(config) as (world, backend), open_folder(job.output, fresh, world) as folder:
         if lender and not folder.run.answers:
-            borrow_answers(folder, lender, team)
+            borrow_answers(folder, lender, world)
         config = replace(config, backend=backend, backend_options=None, max_model_len=context)
         report, saved = folder.run.report, all((job.output / name).exists() for name in (CONFIG, WEIGHTS))
-        if report and report["training_steps"] and report["minutes"] >= job.minutes and all(team.gather(saved)):
+        if report and report["training_steps"] and report["minutes"] >= job.minutes and all(world.gather(saved)):
             log.info("This run is finished. A larger --minutes continues it.")
             return report
-        with progress("Training", 60 * job.minutes, team.leads) as advance, torch.inference_mode(False):
-            budget = Budget(folder.run, team, 60 * job.minutes, started, advance)
+        with progress("Training", 60 * job.minutes, world.leads) as advance, torch.inference_mode(False):
+            budget = Budget(folder.run, world, 60 * job.minutes, started, advance)
             try:
-                return _work(job, folder, budget, team, source, questions, config, backend)
+                return _work(job, folder, budget, world, source, questions, config, backend)
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
@@ -101,18 +101,18 @@ def _work(
     job: Job,
     folder: Folder,
     budget: Budget,
-    team: Team,
+    world: World,
     source: ModelSource,
     questions: Questions,
     config: EngineConfig,
     backend: hal.Backend,
 ) -> dict[str, Any]:
-    run, shards = folder.run, Shards(folder, team)
+    run, shards = folder.run, Shards(folder, world)
     run.report = None
     if run.answers:
         log.info("%s Resuming with %d answers.", budget, run.answers)
     config = replace(config, max_num_seqs=config.max_num_seqs or _max_num_seqs(backend, source, config, len(run.taps)))
-    Collecting(folder, shards, budget, team, int(job.max_disk * 2**30)).collect(
+    Collecting(folder, shards, budget, world, int(job.max_disk * 2**30)).collect(
         questions, lambda: Answerer(config, tuple(run.taps), questions, job.max_tokens)
     )
     if run.answers < LEAST_ANSWERS:
@@ -126,12 +126,12 @@ def _work(
     gc.collect()  # the engine's cycles hold the target's weights
     backend.close()  # and the device keeps what they freed
 
-    fitting = Fitting(folder, shards, budget, team, source, backend)
+    fitting = Fitting(folder, shards, budget, world, source, backend)
     steps_before = fitting.tally.steps
     acceptance = fitting.train()
-    if team.leads and fitting.tally.steps == steps_before:
+    if world.leads and fitting.tally.steps == steps_before:
         log.warning("This attempt added no training step, so the head is that of step %d.", steps_before)
-    if team.leads and (acceptance.steps < _ENOUGH_HELD_OUT_STEPS or fitting.tally.tokens < run.tokens):
+    if world.leads and (acceptance.steps < _ENOUGH_HELD_OUT_STEPS or fitting.tally.tokens < run.tokens):
         more = "More prompts in --data" if run.exhausted and fitting.tally.tokens >= run.tokens else "More --minutes"
         log.warning("The head has had little training, so expect little of it. %s would give a better one.", more)
     run.report = {
@@ -139,7 +139,7 @@ def _work(
         "minutes": job.minutes,
         "seconds": round(budget.spent(), 1),
         "backend": backend.name,
-        "ranks": team.size,
+        "ranks": world.size,
         "dtype": str(fitting.arithmetic.dtype).removeprefix("torch."),
         "answers": run.answers,
         "tokens": run.tokens,

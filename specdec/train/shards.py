@@ -9,7 +9,7 @@ from torch import Tensor
 
 from specdec.train.folder import WORK, Folder
 from specdec.train.samples import Sample, pack, unpack
-from specdec.train.team import Team
+from specdec.train.world import World
 
 SHARD_BYTES = 32 * 2**20
 LEAST_ANSWERS = 2  # the first is trained on, and the second is held out
@@ -20,8 +20,8 @@ _HELD_OUT_EVERY, _MOST_HELD_OUT = 16, 128
 class Shards:
     """Any rank may read any shard, whichever wrote it."""
 
-    def __init__(self, folder: Folder, team: Team) -> None:
-        self._folder, self._run, self._team = folder, folder.run, team
+    def __init__(self, folder: Folder, world: World) -> None:
+        self._folder, self._run, self._world = folder, folder.run, world
         self.waiting: list[Sample] = []  # this rank's, not yet written
         self.waiting_bytes = 0
 
@@ -32,16 +32,16 @@ class Shards:
     def flush(self) -> None:
         """All ranks write their waiting samples, and then run.json names them."""
         run, own = self._run, [len(self.waiting), sum(map(len, self.waiting)), self.waiting_bytes]
-        answers, tokens, sizes = zip(*self._team.gather(own), strict=True)
+        answers, tokens, sizes = zip(*self._world.gather(own), strict=True)
         firsts, shards = [*accumulate(answers, initial=run.answers)], dict(run.shards)
-        for rank in range(self._team.size):
+        for rank in range(self._world.size):
             kinds = [_kind(number) for number in range(firsts[rank], firsts[rank + 1])]
             for kind in dict.fromkeys(kinds):
-                if rank == self._team.rank:
+                if rank == self._world.rank:
                     samples = [sample for sample, its in zip(self.waiting, kinds, strict=True) if its == kind]
                     self._folder.write_tensors(shard_name(kind, shards[kind]), pack(samples))
                 shards[kind] += 1
-        self._team.gather(None)
+        self._world.gather(None)
         run.shards, run.answers = shards, firsts[-1]
         run.tokens, run.shard_bytes = run.tokens + sum(tokens), run.shard_bytes + sum(sizes)
         self.waiting, self.waiting_bytes = [], 0
@@ -49,7 +49,7 @@ class Shards:
 
     def held_out(self) -> Iterator[Sample]:
         """This rank's share."""
-        for at in range(self._team.rank, self._run.shards["held-out"], self._team.size):
+        for at in range(self._world.rank, self._run.shards["held-out"], self._world.size):
             yield from self._read("held-out", at)
 
     def shuffled(self, seed: int, rank: int = 0, ranks: int = 1) -> Iterator[Sample]:
@@ -64,7 +64,7 @@ class Shards:
     def endless(self, seed: int) -> Iterator[Sample]:
         """This rank's share of pass after pass."""
         for each in count(seed):
-            yield from self.shuffled(each, self._team.rank, self._team.size)
+            yield from self.shuffled(each, self._world.rank, self._world.size)
 
     def dtype(self) -> torch.dtype:
         """The type that the target answered in."""

@@ -20,7 +20,7 @@ from specdec.train.methods import METHODS
 from specdec.train.samples import Sample
 from specdec.train.shapes import Shape
 from specdec.train.student import LOOKUPS, TargetTables
-from specdec.train.team import Team
+from specdec.train.world import World
 from tests.support import block, eagle, models, training
 
 CPU = torch.device("cpu")
@@ -47,7 +47,7 @@ def trained(request, learnable, backend_name):
     tables = TargetTables.read(
         ModelSource(Checkpoint(str(target))), BuildContext(hal.Ops(), CPU, torch.float32, 0, int)
     )
-    student = load_checkpoint(Folder(head, Run(**training.stored_run(head))), tables, Arithmetic(CPU), Team()).student
+    student = load_checkpoint(Folder(head, Run(**training.stored_run(head))), tables, Arithmetic(CPU), World()).student
     return target, head, report, student
 
 

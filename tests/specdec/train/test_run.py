@@ -13,7 +13,7 @@ from specdec import SamplingParams, SpecdecError
 from specdec.models.checkpoint.files import Checkpoint
 from specdec.train import collecting, fitting, folder, run, shards
 from specdec.train.samples import Sample, grouped
-from specdec.train.team import Team
+from specdec.train.world import World
 from tests.support import cli, models, training
 from tests.support.training import contents, stored_run, stored_samples, train
 
@@ -82,8 +82,8 @@ def test_memory_holds_only_a_few_shards(tmp_path, monkeypatch):
         return samples
 
     monkeypatch.setattr(shards, "unpack", watched)
-    with folder.open_folder(tmp_path, folder.Run("model", "target", None, [0]), Team()) as opened:
-        store, seen = shards.Shards(opened, Team()), []
+    with folder.open_folder(tmp_path, folder.Run("model", "target", None, [0]), World()) as opened:
+        store, seen = shards.Shards(opened, World()), []
         for at in range(40):
             store.add(Sample(torch.tensor([at] * 4), torch.zeros(4, 2, 2), 1, 0))
             store.flush()

@@ -22,7 +22,7 @@ from specdec.parallel.launcher import Torchrun, under_torchrun
 _PATIENCE = timedelta(hours=1)  # a rank may be loading or saving. torchrun ends all of them once one is lost
 
 
-class Team:
+class World:
     """Every rank must make the same calls in the same order. This one is for a process that works alone."""
 
     rank, size = 0, 1
@@ -43,7 +43,7 @@ class Team:
         return module
 
 
-class _Ranks(Team):
+class _Ranks(World):
     def __init__(self) -> None:
         self.rank, self.size = distributed.get_rank(), distributed.get_world_size()
         self._hosts = distributed.new_group(backend="gloo", timeout=_PATIENCE)
@@ -78,11 +78,11 @@ def follows() -> bool:
 
 
 @contextmanager
-def join(config: EngineConfig) -> Iterator[tuple[Team, hal.Backend]]:
-    """The team, and this rank's own device."""
+def join(config: EngineConfig) -> Iterator[tuple[World, hal.Backend]]:
+    """The world, and this rank's own device."""
     backend, options = config.backend, config.backend_options or {}
     if not under_torchrun():
-        yield Team(), backend if isinstance(backend, hal.Backend) else hal.load_backend(backend, **options)
+        yield World(), backend if isinstance(backend, hal.Backend) else hal.load_backend(backend, **options)
         return
     info = Torchrun(int(os.environ["WORLD_SIZE"])).info
     with ExitStack() as stack:
