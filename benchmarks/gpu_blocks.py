@@ -3,8 +3,8 @@
     python benchmarks/gpu_blocks.py [--profile] CASE...
 
 The target has Qwen3-8B's shapes, or for EAGLE-3 those of Llama-3.1-8B. The weights are random, so acceptance means
-nothing, and a rate is a projection: a published figure of tokens a step over the time measured here. `--profile` adds the
-kernels that a step waits for longest.
+nothing, and a rate is a projection: a published figure of tokens a step over the time measured here. `--profile` adds
+the kernels that a step waits for longest.
 """
 
 import argparse

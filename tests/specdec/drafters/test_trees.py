@@ -121,7 +121,7 @@ OPTIONS = [
 ]
 
 
-@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("overlap", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_seeds_penalties_filters_and_stops(start, plain, backend_name, overlap):
     prompts = random_prompts(range(3, 3 + len(OPTIONS)))
     llm = start(**({"backend": backend_with(backend_name, overlap=True)} if overlap else {}))
@@ -131,6 +131,7 @@ def test_seeds_penalties_filters_and_stops(start, plain, backend_name, overlap):
     assert llm.stats()["tree_steps"] and all(llm.stats()["accepted_per_position"])
 
 
+@pytest.mark.slow
 def test_a_tree_accepts_more_than_its_chain(start):
     params = [hot(40, seed) for seed in range(len(PROMPTS))]
     chain, tree = start(nodes=0, sanitize=False), start(nodes=16, sanitize=False)

@@ -30,7 +30,7 @@ def always(monkeypatch, *depths):
     monkeypatch.setattr(DepthChooser, "choose", lambda *_: next(turns))
 
 
-@pytest.mark.parametrize("keys", [{}, {"tree_nodes": 7}], ids=["chain", "tree"])
+@pytest.mark.parametrize("keys", [{}, pytest.param({"tree_nodes": 7}, marks=pytest.mark.slow)], ids=["chain", "tree"])
 def test_each_request_gets_the_better_draft(make_llm, tiny, head, keys):
     params = [LOOPING, hot(40)]
     alone, both = (make_llm(tiny, on, speculative_config=drafting(head, lookup=on, **keys)) for on in (False, True))
