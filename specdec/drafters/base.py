@@ -48,7 +48,6 @@ class Drafter:
     taps: tuple[int, ...] = ()  # the target's hidden states that `observe` needs
     abstains = False  # it often has no draft, and that says nothing about its wiring
     is_serial = True  # each further draft takes another pass
-    branches = False  # it has a `lattice`, and so can draft trees
     has_shortcut = False  # see `shortcut`
     caches_drafts = False  # its cache keeps the entries of accepted drafts, so others' must be `RunningBatch.forced`
     wants_chances = False  # set at load, where the worker would verify fewer drafts for low `Draft.chances`

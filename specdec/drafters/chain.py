@@ -57,7 +57,6 @@ class Chain(Drafter):
     """Cache rows written from the head's own states are guesses: `observe` rewrites them, even for accepted drafts."""
 
     needs = CacheNeeds(lookahead=1, catch_up=CatchUp.LAST_TOKEN)
-    branches = True
 
     def __init__(self, head: Head) -> None:
         self._head = head

@@ -26,8 +26,7 @@ class WithLookup(Drafter):
     def __init__(self, neural: Drafter, suffix: Suffix, usual: int, deepest: int) -> None:
         """`neural` drafts up to `deepest` tokens, or `usual` where each costs a pass and may not be verified."""
         self._neural, self._suffix, self._usual, self._deepest = neural, suffix, usual, deepest
-        self.caches, self.needs, self.taps, self.branches = neural.caches, neural.needs, neural.taps, neural.branches
-        self.is_serial = neural.is_serial
+        self.caches, self.needs, self.taps, self.is_serial = neural.caches, neural.needs, neural.taps, neural.is_serial
         self.keeps_blocks, self.has_shortcut = neural.keeps_blocks, not neural.caches_drafts
 
     def bind(self, ops: hal.Ops, slots: Slots) -> None:
@@ -41,7 +40,7 @@ class WithLookup(Drafter):
     def admit(self, slot: int) -> None:
         self._neural.admit(slot)
         self._suffix.admit(slot)
-        self._expected[slot].fill_(min(self._usual**0.5 / 2, self._usual / 2))
+        self._expected[slot].fill_(self._usual**0.5 / 2)
 
     def release(self, slot: int) -> None:
         self._suffix.release(slot)

@@ -21,7 +21,7 @@ _FOR_TRAINING = ("d2t", "t2d", "verifier_lm_head.weight", "verifier_norm.weight"
 class BlockDrafter(Drafter):
     """Its cache has an entry for each token that the target has read, which depends on no later token."""
 
-    branches, is_serial = True, False
+    is_serial = False
 
     def __init__(self, weights: Weights, wiring: BlockWiring, target: Model) -> None:
         self._wiring, self._backbone = wiring, Backbone(weights, wiring, target)
