@@ -11,6 +11,7 @@ from hal.graphs.registry import GraphRegistry
 from hal.ops.features import supports
 from hal.ops.reference import Ops
 from hal.ops.types import (
+    Activation,
     Batch,
     Conv,
     DeltaRule,
@@ -27,6 +28,7 @@ from hal.ops.types import (
 from hal.plugins import BackendInfo, claim_device, hookimpl, list_backends, load_backend
 
 __all__ = [
+    "Activation",
     "Backend",
     "BackendInfo",
     "Batch",

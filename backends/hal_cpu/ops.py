@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from hal import Batch, DeltaRule, Experts, KVCache, Linear, Norm, SamplingState, StateSpace, supports
+from hal import Batch, Experts, KVCache, Linear, Norm, SamplingState, supports
 from hal.ops.latent import attention_by_lengths
 from hal.ops.quantized import matrices
 from hal_cpu.kernels.attention import attention
@@ -21,12 +21,12 @@ from hal_cpu.kernels.quantized.layout import packed_bytes
 from hal_cpu.kernels.quantized.rows import rows
 from hal_cpu.kernels.sampling import sample, sampling_scores
 from hal_cpu.kernels.scalars import DTYPES
-from hal_cpu.kernels.scans import gated_delta, selective_scan
 from hal_cpu.lookup_ops import LookupOps
 from hal_cpu.recording import recordable
+from hal_cpu.recurrent_ops import RecurrentOps
 
 
-class CpuOps(LookupOps):
+class CpuOps(RecurrentOps, LookupOps):
     @supports("quantized")
     def quantized_bytes(self, layer: Linear | Experts) -> int | None:
         gates = [layer.gated] if isinstance(layer, Linear) else [True, False]
@@ -105,25 +105,6 @@ class CpuOps(LookupOps):
                 move_entries(each, sources, destinations)
             else:
                 super().move_entries([each], sources, destinations)
-
-    def selective_scan(
-        self,
-        x: Tensor,
-        gate: Tensor,
-        selection: Tensor,
-        layer: StateSpace,
-        state: Tensor,
-        slots: Tensor,
-        kept: Tensor | None,
-    ) -> Tensor:
-        kernel = selective_scan if x.dtype in DTYPES else super().selective_scan
-        return kernel(x, gate, selection, layer, state, slots, kept)
-
-    def gated_delta(
-        self, qkv: Tensor, gates: Tensor, layer: DeltaRule, state: Tensor, slots: Tensor, kept: Tensor | None
-    ) -> Tensor:
-        kernel = gated_delta if qkv.dtype in DTYPES else super().gated_delta
-        return kernel(qkv, gates, layer, state, slots, kept)
 
     @supports("quantized_experts")
     def experts(

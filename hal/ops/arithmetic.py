@@ -26,6 +26,14 @@ def rotate(heads: Tensor, rotary: Tensor) -> Tensor:
     return torch.cat([first * cos - second * sin, second * cos + first * sin, still], -1).to(heads.dtype)
 
 
+def softmax(scores: Tensor, sinks: Tensor | None) -> Tensor:
+    """Of (requests, KV heads, heads for each, tokens, keys). A sink takes its head's share, and gives no weight."""
+    if sinks is None:
+        return scores.softmax(-1)
+    column = sinks.view(*scores.shape[1:3], 1, 1).expand(*scores.shape[:-1], 1)
+    return torch.cat([scores, column], -1).softmax(-1)[..., :-1]
+
+
 def to_cache(cache: KVCache, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
     """As its pages hold them. What is too large for 8 bits becomes the largest value."""
     if cache.scales is None:

@@ -34,6 +34,12 @@ FEATURES: dict[str, tuple[str, ...]] = {
     "latent_tree": ("latent_attention",),
     "candidates": ("top_logits", "sampling_scores", "best_first"),
     "suffix_lookup": ("suffix_lookup",),
+    "sinks": ("attention",),
+    "softcap": ("attention",),
+    "activation": ("pack", "linear"),
+    "expert_activation": ("pack_experts", "experts"),
+    "expert_bias": ("pack_experts", "experts"),
+    "router_bias": ("route",),
 }
 # These suit some devices and would slow others, so they are granted only where one of their ops declares them.
 OPT_IN = frozenset(

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from hal.errors import HalError, unknown
 from hal.ops import experts, latent, lookup, masks, quantized, ragged, recurrent, sampling, trees
-from hal.ops.arithmetic import SCORES_AT_ONCE, from_cache, normalise, rotate, to_cache, wide
+from hal.ops.arithmetic import SCORES_AT_ONCE, from_cache, normalise, rotate, softmax, to_cache, wide
 from hal.ops.types import (
     Batch,
     Conv,
@@ -107,7 +107,10 @@ class Ops:
         """(tokens, inputs) -> (tokens, outputs) by a packed layer: norm, product, bias, gate, then `residual`."""
         weight = quantized.expand(layer.weight, layer.quantization, x.dtype)
         y = functional.linear(self.rms_norm(x, layer.norm) if layer.norm else x, weight, layer.bias)
-        y = self.swiglu(y) if layer.gated else y
+        if layer.activation:
+            y = layer.activation(y, layer.gated)
+        elif layer.gated:
+            y = self.swiglu(y)
         return y if residual is None else y + residual
 
     def quantized_rows(self, index: Tensor, layer: Linear) -> Tensor:
@@ -172,6 +175,8 @@ class Ops:
         *,
         bidirectional: bool = False,
         tree: Tensor | None = None,
+        sinks: Tensor | None = None,
+        softcap: float | None = None,
     ) -> Tensor:
         """Causal paged attention, (tokens, heads, head size) -> (tokens, heads * head size).
 
@@ -181,14 +186,13 @@ class Ops:
         to j < i + window. `tree` is bool (requests, width, span), where span >= width: of a request's last `span` keys,
         each token sees those marked, whatever the window. They are itself and some before it. It sees earlier keys as
         if the marked ones came straight after them.
+
+        With `softcap`, a scaled score s becomes softcap * tanh(s / softcap). `sinks` is wide (heads,): each head's
+        softmax has one more score, neither scaled nor capped, whose value is zero.
         """
         if batch.spans:
-            return ragged.attend(
-                lambda rows, rectangle: Ops.attention(self, rows, cache, rectangle, scale, window),
-                batch,
-                batch.spans,
-                queries,
-            )
+            attend = partial(Ops.attention, self, scale=scale, window=window, sinks=sinks, softcap=softcap)
+            return ragged.attend(lambda rows, rectangle: attend(rows, cache, rectangle), batch, batch.spans, queries)
         device, width = queries.device, batch.width
         keys, values = from_cache(cache, batch.block_table, queries.dtype)
         requests, capacity, kv_heads, size = keys.shape
@@ -203,7 +207,8 @@ class Ops:
         for rows in (slice(first, first + step) for first in range(0, width, step)):
             hidden = masks.unseen(batch, rows, at, window, bidirectional, tree)
             scores = torch.einsum("bqhgd,bkhd->bhgqk", grouped[:, rows], keys) * scale
-            weights = scores.masked_fill(hidden[:, None, None], -torch.inf).softmax(-1)
+            scores = scores if softcap is None else (scores / softcap).tanh() * softcap
+            weights = softmax(scores.masked_fill(hidden[:, None, None], -torch.inf), sinks)
             parts.append(torch.einsum("bhgqk,bkhd->bqhgd", weights, values))
         return torch.cat(parts, 1).reshape(requests * width, -1).to(queries.dtype)
 

@@ -3,11 +3,13 @@
 A "wide" tensor is float32, or float64 in a float64 model.
 """
 
+import math
 from dataclasses import dataclass, field
 from typing import ClassVar
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from hal.errors import HalError
 
@@ -61,6 +63,34 @@ def _values(codes: Tensor, kind: str) -> Tensor:
 
 
 @dataclass(frozen=True)
+class Activation:
+    """A function f of a layer's outputs or, in a gated layer, f(min(gate, limit)) * (clamp(up, limit) + shift)."""
+
+    KINDS: ClassVar[tuple[str, ...]] = ("silu", "gelu_tanh", "relu2")
+
+    kind: str  # one of KINDS; `relu2` is the square of ReLU
+    slope: float = field(default=1.0, kw_only=True)  # only for `silu`, which is x * sigmoid(slope * x)
+    limit: float = field(default=math.inf, kw_only=True)  # this and `shift` only in a gated layer
+    shift: float = field(default=0.0, kw_only=True)
+
+    def __call__(self, y: Tensor, gated: bool) -> Tensor:
+        """(tokens, outputs), or (tokens, [gate ; up]) if `gated`."""
+        if not gated:
+            return self._function(y)
+        gate, up = y.chunk(2, -1)
+        if self.limit < math.inf:
+            gate, up = gate.clamp(max=self.limit), up.clamp(-self.limit, self.limit)
+        return self._function(gate) * (up + self.shift if self.shift else up)
+
+    def _function(self, x: Tensor) -> Tensor:
+        if self.kind == "gelu_tanh":
+            return functional.gelu(x, approximate="tanh")
+        if self.kind == "relu2":
+            return x.relu().square()
+        return functional.silu(x) if self.slope == 1 else x * (self.slope * x).sigmoid()
+
+
+@dataclass(frozen=True)
 class Linear:
     """A projection with what can be fused around it. After `Ops.pack` only that backend knows the layout."""
 
@@ -69,6 +99,8 @@ class Linear:
     norm: Norm | None = None  # applied to the input
     gated: bool = False  # the outputs are [gate ; up], and the result is silu(gate) * up
     quantization: Quantization | None = field(default=None, kw_only=True)  # comes with the feature `quantized`
+    # With the feature `activation`: in place of the gate's SiLU or, in a layer that is not gated, on its outputs.
+    activation: Activation | None = field(default=None, kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -84,17 +116,24 @@ class Router:
     groups: int = 1  # runs of experts, ranked by the sum of their best two
     kept_groups: int = 1  # the choice is among this many of them
     scale: float = 1.0
+    logit_bias: Tensor | None = field(default=None, kw_only=True)  # (experts,), wide; with the feature `router_bias`
 
 
 @dataclass(frozen=True)
 class Experts:
-    """Gated MLPs of one shape. After `Ops.pack_experts` only that backend knows the layout."""
+    """MLPs of one shape. After `Ops.pack_experts` only that backend knows the layout."""
 
     gate_up: Tensor  # (experts, [gate ; up], hidden)
     down: Tensor  # (experts, hidden, intermediate)
     # With the feature `quantized_experts` both are set, and their kinds may differ.
     gate_up_quantization: Quantization | None = field(default=None, kw_only=True)
     down_quantization: Quantization | None = field(default=None, kw_only=True)
+    # With the feature `expert_activation`, as on `Linear`. Unless `gated`, there is one, and `gate_up` is only `up`.
+    activation: Activation | None = field(default=None, kw_only=True)
+    gated: bool = field(default=True, kw_only=True)
+    # With the feature `expert_bias` both are set, each (experts, its matrix's outputs).
+    gate_up_bias: Tensor | None = field(default=None, kw_only=True)
+    down_bias: Tensor | None = field(default=None, kw_only=True)
 
 
 @dataclass(frozen=True)
