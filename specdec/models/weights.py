@@ -110,6 +110,7 @@ class Weights:
         bias: bool = False,
         norm: hal.Norm | None = None,
         gated: bool = False,
+        activation: hal.Activation | None = None,
         rounded: bool = True,
     ) -> Projection:
         """One packed projection from `parts`, which maps each module's name to its outputs.
@@ -121,7 +122,7 @@ class Weights:
         offset = joined([self.take(f"{name}.{role}", outputs) for name, outputs in parts.items()]) if role else None
         if offset is not None and isinstance(inputs, Share):
             offset = self.context.group.once(offset)
-        return project(self.context, matrices, offset, norm, gated)
+        return project(self.context, matrices, offset, norm, gated, activation)
 
     def cache_scale(self, name: str) -> float:
         """That of an FP8 cache's keys or values: 1 if there is none, and the largest if there is one for each head."""

@@ -8,39 +8,21 @@ import transformers
 from specdec.common import checks
 from specdec.errors import SpecdecError
 from specdec.models.architecture import MAX_LAYERS
+from specdec.models.families import gemma, gpt_oss, nemotron_h, table
 from specdec.models.families.base import Family
-from specdec.models.families.deepseek import DeepseekV3, Glm4Moe
-from specdec.models.families.jamba import Jamba
-from specdec.models.families.llama import Llama
-from specdec.models.families.qwen3_5 import Qwen35
-from specdec.models.families.qwen3_moe import Qwen3Moe
-from specdec.models.families.qwen_vl import Qwen3Vl, Qwen25Vl
 
 T = TypeVar("T")
 
 # How the name of a class ends if its weights can be a text generator's. A bare trunk's are, with a tied head.
 _GENERATORS = ("ForCausalLM", "ForConditionalGeneration", "WithValueHead", "Model")
 
-# model_type -> the class that `architectures` names, and its reader
-FAMILIES: dict[str, tuple[str, type[Family]]] = {
-    "llama": ("LlamaForCausalLM", Llama),
-    "mistral": ("MistralForCausalLM", Llama),
-    "qwen2": ("Qwen2ForCausalLM", Llama),
-    "qwen3": ("Qwen3ForCausalLM", Llama),
-    "qwen2_5_vl": ("Qwen2_5_VLForConditionalGeneration", Qwen25Vl),
-    "qwen3_vl": ("Qwen3VLForConditionalGeneration", Qwen3Vl),
-    "qwen3_moe": ("Qwen3MoeForCausalLM", Qwen3Moe),
-    "qwen3_5": ("Qwen3_5ForConditionalGeneration", Qwen35),
-    "qwen3_5_text": ("Qwen3_5ForCausalLM", Qwen35),
-    "jamba": ("JambaForCausalLM", Jamba),
-    "deepseek_v3": ("DeepseekV3ForCausalLM", DeepseekV3),
-    "glm4_moe": ("Glm4MoeForCausalLM", Glm4Moe),
-}
+FAMILIES = table.FAMILIES | gemma.FAMILIES | gpt_oss.FAMILIES | nemotron_h.FAMILIES
 
 
 def read_family(name: str, raw: dict[str, Any]) -> Family:
     """`raw` is a config.json in any of the spellings that transformers reads. `name` is for messages."""
-    return read_config(name, raw, _family(name, raw))
+    family = _family(name, raw)
+    return read_config(name, family.respelt(raw), family)
 
 
 def read_config(name: str, raw: dict[str, Any], reader: Callable[[Any], T]) -> T:

@@ -3,11 +3,16 @@
 from abc import ABC, abstractmethod
 from typing import Any
 
+from specdec.errors import SpecdecError
 from specdec.models.architecture import Architecture
 from specdec.models.families.mtp import MtpLayout
 from specdec.models.protocol import Model
 from specdec.models.vision.tower import Vision
 from specdec.models.weights import Weights
+
+
+class Declined(SpecdecError):
+    """A family's constructor raises it for a variant that it lacks, which transformers' own code may yet run."""
 
 
 class Family(ABC):
@@ -17,6 +22,11 @@ class Family(ABC):
     shardable = False  # every layer that it builds takes its share from `BuildContext.group`
     vision: Vision | None = None  # `build` is shown neither its tensors nor those of `mtp`
     mtp: MtpLayout | None = None
+
+    @classmethod
+    def respelt(cls, raw: dict[str, Any]) -> dict[str, Any]:
+        """A config.json in the spelling that transformers reads."""
+        return raw
 
     @abstractmethod
     def __init__(self, config: Any) -> None:

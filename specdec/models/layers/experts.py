@@ -49,8 +49,8 @@ class Experts(Sublayer):
         self._ops, self._group = weights.context.ops, weights.context.group
         self._place_norm(weights.context, norm)
         self.input_norm = norm  # on any backend, since the router and the experts all read the same input
-        self._router = _take_router(weights, f"{prefix}.{mixture.router_name}", hidden, mixture)
-        gate_up, down = _routed_matrices(weights, f"{prefix}.experts", hidden, mixture)
+        self._router = take_router(weights, f"{prefix}.{mixture.router_name}", hidden, mixture)
+        gate_up, down = routed_matrices(weights, f"{prefix}.experts", hidden, mixture)
         self._routed, size = pack_experts(weights.context, gate_up, down)
         # One token's share: more tokens may choose more experts, but need not.
         self.reads = Reads(self._router.weight.nbytes + size * mixture.count // mixture.experts)
@@ -74,7 +74,7 @@ class Experts(Sublayer):
         return ops.experts(normed, self._routed, chosen, shares, x)
 
 
-def _take_router(weights: Weights, prefix: str, hidden: int, mixture: Mixture) -> hal.Router:
+def take_router(weights: Weights, prefix: str, hidden: int, mixture: Mixture) -> hal.Router:
     return hal.Router(
         weights.take(f"{prefix}.weight", mixture.experts, hidden),
         mixture.count,
@@ -86,7 +86,7 @@ def _take_router(weights: Weights, prefix: str, hidden: int, mixture: Mixture) -
     )
 
 
-def _routed_matrices(weights: Weights, prefix: str, hidden: int, mixture: Mixture) -> tuple[Matrix, Matrix]:
+def routed_matrices(weights: Weights, prefix: str, hidden: int, mixture: Mixture) -> tuple[Matrix, Matrix]:
     """[gate ; up] and down. A checkpoint holds them either stacked already, or as three tensors each."""
     experts = mixture.experts
     if weights.has(f"{prefix}.gate_up_proj", dummy=True):

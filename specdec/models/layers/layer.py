@@ -33,12 +33,21 @@ class Mixer(Sublayer, LayerCache, ABC):
 
 class Mlp(Sublayer):
     def __init__(
-        self, weights: Weights, prefix: str, hidden: int, inner: int, norm: hal.Norm | None, bias: bool = False
+        self,
+        weights: Weights,
+        prefix: str,
+        hidden: int,
+        inner: int,
+        norm: hal.Norm | None,
+        bias: bool = False,
+        activation: hal.Activation | None = None,
+        gated: bool = True,
     ) -> None:
+        """`activation` is SiLU unless given."""
         self._group, own = weights.context.group, weights.inner_share(f"{prefix}.down_proj.weight", inner)
-        parts = {f"{prefix}.gate_proj": own, f"{prefix}.up_proj": own}
+        parts = {f"{prefix}.{part}_proj": own for part in (("gate", "up") if gated else ("up",))}
         held = self._place_norm(weights.context, norm) if norm else None
-        self._gate_up = weights.linear(parts, hidden, bias=bias, norm=held, gated=True)
+        self._gate_up = weights.linear(parts, hidden, bias=bias, norm=held, gated=gated, activation=activation)
         self._down = weights.linear({f"{prefix}.down_proj": hidden}, own, bias=bias)
         self.reads, self.activations = self._gate_up.reads + self._down.reads, 4 * len(own)
 

@@ -1,0 +1,5 @@
+"""Gemma 3 and 4, as text models."""
+
+from specdec.models.families.base import Family
+
+FAMILIES: dict[str, tuple[str, type[Family]]] = {}

@@ -1,0 +1,5 @@
+"""Nemotron-H."""
+
+from specdec.models.families.base import Family
+
+FAMILIES: dict[str, tuple[str, type[Family]]] = {}
