@@ -1,7 +1,7 @@
 """One name for each of a decoder's tensors, however the checkpoint spells it."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 import torch
@@ -29,12 +29,16 @@ def standard_name(name: str) -> str:
     return bare if bare.startswith(_OUTSIDE_TRUNK) else f"model.{bare}"
 
 
-def standardised(model: str, stored: Mapping[str, Stored], tied: bool) -> dict[str, Stored]:
+def standardised(
+    model: str, stored: Mapping[str, Stored], tied: bool, renamed: Callable[[str], str | None] = lambda name: name
+) -> dict[str, Stored]:
     """`stored` by standard names. A `tied` table that is stored once is the embedding. `model` is for messages."""
     tensors: dict[str, Stored] = {}
     for name, tensor in stored.items():
+        if (known := renamed(standard_name(name))) is None:
+            continue
         own = replace(tensor, alias=name)
-        first = tensors.setdefault(standard_name(name), own)
+        first = tensors.setdefault(known, own)
         if first is not own and not (first.dtype == own.dtype and torch.equal(first.read(), own.read())):
             raise SpecdecError(f"{model} holds one tensor twice, with different values: {first.alias} and {name}.")
     if tied and f"{EMBEDDING}.weight" not in tensors and f"{HEAD}.weight" in tensors:

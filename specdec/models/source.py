@@ -72,7 +72,7 @@ class ModelSource:
         """Those of the checkpoint, by their standard names. With dummy weights there are none."""
         if self.dummy:
             return {}
-        tensors = names.standardised(self.checkpoint.name, self.format.tensors(), self.arch.tied)
+        tensors = names.standardised(self.checkpoint.name, self.format.tensors(), self.arch.tied, self.family.renamed)
         return {name: tensor for name, tensor in tensors.items() if wanted(name)}
 
     def weights(self, context: BuildContext, wanted: Callable[[str], bool] = lambda name: True) -> Weights:

@@ -32,6 +32,10 @@ class Family(ABC):
     def __init__(self, config: Any) -> None:
         """`config` is transformers' own config object."""
 
+    def renamed(self, name: str) -> str | None:
+        """From a tensor's standard name, the one that `build` and `mtp` know it by. None leaves it out."""
+        return name
+
     @abstractmethod
     def build(self, weights: Weights) -> Model:
         """Take the model's tensors, and `finish` them."""
