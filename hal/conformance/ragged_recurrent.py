@@ -1,4 +1,4 @@
-"""Cases for ragged calls of `conv`, `selective_scan` and `gated_delta`."""
+"""Cases for ragged calls of `conv` and the scans."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -13,7 +13,7 @@ from hal.conformance.case import Case, real_variants, select, variants
 from hal.conformance.graphs import capture, guarded, rewrite
 from hal.conformance.recurrent import Subject
 from hal.conformance.rig import REFERENCE, Rig, widened
-from hal.ops.types import DeltaRule, Spans
+from hal.ops.types import DeltaRule, Mamba2, Spans
 
 _FEATURES = ("ragged",)
 
@@ -96,6 +96,13 @@ def _steep_decays(subject: Subject, rows: Tensor) -> Subject:
     return subject
 
 
+def _steep_rates(subject: Subject, rows: Tensor) -> Subject:
+    """The same of Mamba-2, where a long step also writes more. So the rates are high, and most steps very short."""
+    assert isinstance(subject.layer, Mamba2)
+    rows[torch.arange(len(rows)) % 29 >= 20, -subject.state.shape[1] :] -= 12
+    return subject._replace(layer=replace(subject.layer, rates=subject.layer.rates * 2**14))
+
+
 def _repeated_keys(subject: Subject, rows: Tensor) -> Subject:
     """Of the delta rule: one query and key throughout, written at nearly full strength, and hardly any decay."""
     assert isinstance(subject.layer, DeltaRule)
@@ -124,17 +131,19 @@ _REPEATED_KEYS = {
 Table = Mapping[str, Mapping[str, object]]
 
 
-def _cases(make: Callable[..., Subject], sizes: Mapping[str, object], small: Table, real: Table) -> list[Case]:
-    """`sizes` hold where a row gives none."""
-    op, common = make.__name__, {"make": make, **sizes}
+def _cases(
+    make: Callable[..., Subject], sizes: Mapping[str, object], small: Table, real: Table, *also: str
+) -> list[Case]:
+    """`sizes` hold where a row gives none. `also` are the op's own features."""
+    op, common, features = make.__name__, {"make": make, **sizes}, (*_FEATURES, *also)
     small, real = (
         {f"ragged-{name}": {**common, **row} for name, row in table.items()}
         for table in ({"edges": _EDGES, **small}, {"260-requests": _MANY, **real})
     )
     return [
-        *variants(f"ops/{op}", ragged, small, each_dtype=True, features=_FEATURES),
-        *real_variants(f"ops/{op}", ragged, real, features=_FEATURES),
-        *map(guarded, variants("graphs/offsets", new_offsets, {f"ragged-{op}": common}, features=_FEATURES)),
+        *variants(f"ops/{op}", ragged, small, each_dtype=True, features=features),
+        *real_variants(f"ops/{op}", ragged, real, features=features),
+        *map(guarded, variants("graphs/offsets", new_offsets, {f"ragged-{op}": common}, features=features)),
     ]
 
 
@@ -153,6 +162,20 @@ CASES = [
             "one-long": {"counts": [131], "unowned": (62, 0), "size": 4},
         },
         {"prompts": {**_LONG, "channels": 640, "rank": 160}},
+    ),
+    *_cases(
+        recurrent.mamba2_scan,
+        {**recurrent.MAMBA2, "heads": 2, "groups": 1},
+        {
+            "odd-no-host": {**_AS_IN_A_GRAPH, **recurrent.ODD_MAMBA2},
+            "steep-decays": {"counts": [70], "harden": _steep_rates},
+            "large-state": {"counts": [9], "harden": _large_state},
+        },
+        {
+            "prompts": {**_LONG, **recurrent.REAL_MAMBA2, "heads": 4},
+            "wide-state": {"counts": [70, 3], "head_size": 80, "size": 256},
+        },
+        "mamba2",
     ),
     *_cases(
         recurrent.gated_delta,

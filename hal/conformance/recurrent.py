@@ -1,16 +1,17 @@
-"""Cases for `conv`, `selective_scan` and `gated_delta`."""
+"""Cases for `conv` and the scans."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from hal.conformance.case import variants
+from hal.conformance.case import real_cases, small_cases, variants
 from hal.conformance.dense import random_norm
 from hal.conformance.rig import REFERENCE, Rig, require, widened
 from hal.ops.arithmetic import wide
-from hal.ops.types import Conv, DeltaRule, StateSpace
+from hal.ops.types import Conv, DeltaRule, Mamba2, StateSpace
 
 SLOTS = 6
 
@@ -20,7 +21,7 @@ class Subject(NamedTuple):
 
     op: str
     columns: tuple[int, ...]  # of each input
-    layer: Conv | StateSpace | DeltaRule
+    layer: Conv | StateSpace | Mamba2 | DeltaRule
     state: Tensor
 
 
@@ -42,6 +43,22 @@ def selective_scan(rig: Rig, channels: int, rank: int, size: int, spread: float 
     return Subject("selective_scan", (channels, channels, rank + 2 * size), layer, state)
 
 
+def mamba2_scan(
+    rig: Rig,
+    heads: int,
+    groups: int,
+    head_size: int,
+    size: int,
+    limits: tuple[float, float] = (0.0, math.inf),
+    capacity: int = SLOTS,
+) -> Subject:
+    channels = heads * head_size
+    rates, norm = -wide(rig.randn(heads)).exp(), random_norm(rig, channels, eps=2**-1)
+    layer = Mamba2(wide(rig.randn(heads, mean=-3)), rates, wide(rig.randn(heads)), norm, limits)
+    state = wide(rig.randn(capacity, heads, head_size, size, scale=size**-0.5))
+    return Subject("mamba2_scan", (channels + 2 * groups * size, channels, heads), layer, state)
+
+
 def gated_delta(rig: Rig, heads: int, key_heads: int, key_size: int, value_size: int, capacity: int = SLOTS) -> Subject:
     layer = DeltaRule(
         wide(rig.randn(heads, mean=-2)), -wide(rig.randn(heads)).exp(), random_norm(rig, value_size, 2**-6)
@@ -57,7 +74,7 @@ def passes(
     slots: list[int],
     kept: list[int],
     own_state: bool = False,
-    **sizes: int,
+    **sizes: Any,
 ) -> None:
     """A pass that keeps nothing, and then the same pass keeping some tokens, on views of one wide tensor.
 
@@ -102,6 +119,11 @@ def _own_table(rig: Rig, contents: Tensor) -> Tensor:
 STEP = {"width": 1, "slots": [5, 2], "kept": [1, 1]}
 VERIFY = {"width": 4, "slots": [3, 5, 1, 2, 0, 0], "kept": [1, 4, 0, 2, 4, 1]}
 PROMPT = {"width": 19, "slots": [4, 1], "kept": [19, 9]}
+# Mamba-2's sizes. The odd ones leave every tile partly empty, and their steps meet both limits.
+MAMBA2 = {"heads": 4, "groups": 2, "head_size": 16, "size": 16}
+ODD_MAMBA2 = {"heads": 6, "groups": 2, "head_size": 19, "size": 5, "limits": (0.02, 0.125)}
+REAL_MAMBA2 = {"heads": 16, "groups": 2, "head_size": 64, "size": 128}
+_BATCH = {"width": 2, "slots": list(range(1, 131)), "kept": [at % 3 for at in range(130)], "capacity": 131}
 
 CASES = [
     *variants(
@@ -133,5 +155,28 @@ CASES = [
             "prompt": {"make": gated_delta, **PROMPT, "heads": 1, "key_heads": 1, "key_size": 32, "value_size": 16},
         },
         each_dtype=True,
+    ),
+    *small_cases(
+        "ops/mamba2_scan",
+        passes,
+        "mamba2",
+        {
+            "step": {**STEP, "heads": 2, "groups": 1, "head_size": 32, "size": 128},
+            "odd-verify": {**VERIFY, **ODD_MAMBA2},
+            "prompt": {**PROMPT, **MAMBA2, "groups": 4},
+        },
+        make=mamba2_scan,
+    ),
+    *real_cases(
+        "ops/mamba2_scan",
+        passes,
+        "mamba2",
+        {
+            "verify": {**VERIFY, **REAL_MAMBA2, "heads": 64, "groups": 8},
+            "wide-state": {**STEP, "heads": 32, "groups": 1, "head_size": 80, "size": 256},
+            "prompt": {**REAL_MAMBA2, "width": 133, "slots": [4, 2], "kept": [131, 0]},
+            "130-requests": {**_BATCH, **MAMBA2},
+        },
+        make=mamba2_scan,
     ),
 ]

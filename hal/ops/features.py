@@ -23,7 +23,7 @@ FEATURES: dict[str, tuple[str, ...]] = {
     "expanded_attention": ("expanded_attention",),
     "ragged": (
         *("prepare_rope", "rope_cache", "attention", "latent_cache", "latent_attention", "expanded_attention"),
-        *("conv", "selective_scan", "gated_delta"),
+        *("conv", "selective_scan", "mamba2_scan", "gated_delta"),
     ),
     "quantized": ("quantized_bytes", "pack", "linear"),
     "quantized_experts": ("pack_experts", "experts"),
@@ -40,6 +40,7 @@ FEATURES: dict[str, tuple[str, ...]] = {
     "expert_activation": ("pack_experts", "experts"),
     "expert_bias": ("pack_experts", "experts"),
     "router_bias": ("route",),
+    "mamba2": ("mamba2_scan",),
 }
 # These suit some devices and would slow others, so they are granted only where one of their ops declares them.
 OPT_IN = frozenset(
@@ -57,6 +58,7 @@ _LATER_OPS = {
     "move_entries": "tree",
     **dict.fromkeys(FEATURES["candidates"], "candidates"),
     "suffix_lookup": "suffix_lookup",
+    "mamba2_scan": "mamba2",
 }
 
 # Ops that share a layout of weights or cache, which no other backend's ops can read.

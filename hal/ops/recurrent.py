@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from hal.ops.arithmetic import normalise, wide
-from hal.ops.types import Conv, DeltaRule, StateSpace
+from hal.ops.types import Conv, DeltaRule, Mamba2, Norm, StateSpace
 
 
 def conv(x: Tensor, layer: Conv, state: Tensor, slots: Tensor, kept: Tensor | None) -> Tensor:
@@ -34,6 +34,27 @@ def selective_scan(
         state[slots] = memory
     y = torch.stack(outputs, 1).flatten(0, 1) + x * layer.skip
     return (y * functional.silu(wide(gate))).to(x.dtype)
+
+
+def mamba2_scan(
+    xbc: Tensor, gate: Tensor, steps: Tensor, layer: Mamba2, state: Tensor, slots: Tensor, kept: Tensor | None
+) -> Tensor:
+    _, heads, head_size, size = state.shape
+    groups = (xbc.shape[1] - heads * head_size) // (2 * size)
+    x, writes, reads = wide(xbc).split([heads * head_size, groups * size, groups * size], 1)
+    x = x.unflatten(1, (heads, head_size))
+    writes, reads = (_each_head(part.unflatten(1, (groups, 1, size)), heads) for part in (writes, reads))
+    steps = _only_kept(_softplus(wide(steps) + layer.step_bias).clamp(*layer.step_limits), kept)
+    memory, outputs = state[slots], []
+    tokens = _by_token(len(slots), (steps * layer.rates).exp(), steps[..., None] * x, writes, reads)
+    for decay, drive, write, read in tokens:
+        memory = memory * decay[..., None, None] + drive[..., None] * write[:, :, None]
+        outputs.append((memory * read[:, :, None]).sum(-1))
+    if kept is not None:
+        state[slots] = memory
+    y = (torch.stack(outputs, 1).flatten(0, 1) + x * layer.skip[:, None]).flatten(1) * functional.silu(wide(gate))
+    norm = Norm(layer.norm.weight.view(groups, -1), layer.norm.eps)
+    return normalise(y.unflatten(1, (groups, -1)), norm).flatten(1).to(xbc.dtype)
 
 
 def gated_delta(
@@ -78,5 +99,9 @@ def _softplus(x: Tensor) -> Tensor:
 def _unit_heads(x: Tensor, heads: int, size: int) -> Tensor:
     """(tokens, key heads * size) -> (tokens, heads, size), each of length one."""
     x = x.unflatten(1, (-1, 1, size))
-    x = x * torch.rsqrt(x.square().sum(-1, keepdim=True) + DeltaRule.EPS)
+    return _each_head(x * torch.rsqrt(x.square().sum(-1, keepdim=True) + DeltaRule.EPS), heads)
+
+
+def _each_head(x: Tensor, heads: int) -> Tensor:
+    """(tokens, groups, 1, size) -> (tokens, heads, size), where a run of heads shares a group's."""
     return x.expand(-1, -1, heads // x.shape[1], -1).flatten(1, 2)

@@ -156,6 +156,17 @@ class StateSpace:
 
 
 @dataclass(frozen=True)
+class Mamba2:
+    """The parameters of Mamba-2's scan."""
+
+    step_bias: Tensor  # (heads,), wide
+    rates: Tensor  # A: (heads,), wide and negative
+    skip: Tensor  # D: (heads,), wide
+    norm: Norm  # of each group's gated output, with a weight for every channel of every group
+    step_limits: tuple[float, float] = (0.0, math.inf)  # a step is clamped to these after its softplus
+
+
+@dataclass(frozen=True)
 class DeltaRule:
     """The parameters of the gated delta rule."""
 

@@ -1,0 +1,1 @@
+"""The methods of `hal.Ops`, by topic. Their docstrings are the ops' contracts."""
