@@ -5,6 +5,7 @@ for case in select(CASES, "attention float32"):
 """
 
 from hal.conformance import (
+    activations,
     candidates,
     dense,
     features,
@@ -20,6 +21,7 @@ from hal.conformance import (
     real,
     recurrent,
     routed,
+    softmax,
     suffix,
     tokens,
     trees,
@@ -45,6 +47,8 @@ CASES: tuple[Case, ...] = (
     *trees.CASES,
     *candidates.CASES,
     *suffix.CASES,
+    *softmax.CASES,
+    *activations.CASES,
 )
 
 __all__ = ["CASES", "Case", "Result", "Status", "select"]

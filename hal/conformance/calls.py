@@ -34,7 +34,7 @@ def _text(value: object) -> str:
         return f"({', '.join(map(_text, value))})"
     if dataclasses.is_dataclass(value):
         fields = [(field, getattr(value, field.name, None)) for field in dataclasses.fields(value)]
-        used = {field.name: each for field, each in fields if each is not None or not field.kw_only}
+        used = {field.name: each for field, each in fields if each is not field.default or not field.kw_only}
         return _with_fields(type(value).__name__, used)  # A feature's field is named only where it is set.
     return str(value) if isinstance(value, int | float | torch.dtype | torch.device | None) else type(value).__name__
 

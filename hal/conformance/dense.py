@@ -2,20 +2,30 @@
 
 from hal.conformance.case import variants
 from hal.conformance.rig import REFERENCE, Rig, widened
-from hal.ops.types import Linear, Norm
+from hal.ops.types import Activation, Linear, Norm
 
 
 def random_norm(rig: Rig, size: int, eps: float = 2**-17) -> Norm:
     return Norm(rig.randn(size, scale=0.25, mean=1), eps)
 
 
-def linear(rig: Rig, tokens: tuple[int, ...], inputs: int, outputs: int, fused: str = "") -> None:
+def linear(
+    rig: Rig,
+    tokens: tuple[int, ...],
+    inputs: int,
+    outputs: int,
+    fused: str = "",
+    activation: Activation | None = None,
+    scale: float = 1,
+) -> None:
+    """The products are about as large as `scale`."""
     rows = outputs * (2 if "gate" in fused else 1)
     layer = Linear(
-        rig.randn(rows, inputs, scale=inputs**-0.5),
+        rig.randn(rows, inputs, scale=scale * inputs**-0.5),
         rig.randn(rows) if "bias" in fused else None,
         random_norm(rig, inputs) if "norm" in fused else None,
         "gate" in fused,
+        activation=activation,
     )
     packed = rig.ops.pack(rig.input(layer))
     for count in tokens:

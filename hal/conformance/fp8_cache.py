@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 
 from hal.conformance.case import real_variants, variants
-from hal.conformance.masks import CAUSAL, Mask
+from hal.conformance.masks import CAUSAL, PLAIN, Mask, Softmax
 from hal.conformance.paged import GROUPED, Lengths, Shape, edges, held_entries, random_rotary
 from hal.conformance.rig import REFERENCE, Rig, require, widened
 from hal.ops.quantized import E4M3_MAX
@@ -58,12 +58,13 @@ def attention(
     window: int | None = None,
     ragged: bool = False,
     mask: Mask = CAUSAL,
+    softmax: Softmax = PLAIN,
 ) -> None:
     cache, contents, batch = _scene(rig, shape, block_size, lengths, width, ragged)
     queries = rig.randn(len(batch.cache_slots), shape[0], shape[2])
-    seen = mask.draw(rig, len(batch.lengths), width)
+    seen = mask.draw(rig, len(batch.lengths), width) | softmax.keywords(queries)
     output = rig.ops.attention(rig.input(queries), cache, rig.input(batch), 1 / 8, window, **rig.input(seen))
-    expected = REFERENCE.attention(widened(queries), contents, batch, 1 / 8, window, **seen)
+    expected = REFERENCE.attention(widened(queries), contents, batch, 1 / 8, window, **widened(seen))
     rig.close_to("The output", rig.result(output), expected)
 
 

@@ -1,4 +1,4 @@
-"""The masks that a case can give attention in place of the causal one."""
+"""What a case can give attention: a mask in place of the causal one, sinks and a soft cap."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from hal.conformance.rig import Rig
+from hal.ops.arithmetic import wide
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,25 @@ class Mask:
 
 
 CAUSAL, BIDIRECTIONAL = Mask(), Mask(bidirectional=True)
+
+
+@dataclass(frozen=True)
+class Softmax:
+    """Plain unless it has `sinks`, which repeat over the heads, or a `softcap`."""
+
+    sinks: tuple[float, ...] = ()
+    softcap: float | None = None
+
+    def keywords(self, queries: Tensor) -> dict[str, Any]:
+        """The op's keywords for these (tokens, heads, head size), on the host."""
+        keywords: dict[str, Any] = {"softcap": self.softcap} if self.softcap else {}
+        if self.sinks:
+            sinks = [self.sinks[head % len(self.sinks)] for head in range(queries.shape[1])]
+            keywords["sinks"] = wide(queries.new_tensor(sinks))
+        return keywords
+
+
+PLAIN = Softmax()
 
 
 def random_trees(rig: Rig, requests: int, nodes: int) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from hal.conformance.case import variants
 from hal.conformance.dense import random_norm
-from hal.conformance.masks import CAUSAL, Mask
+from hal.conformance.masks import CAUSAL, PLAIN, Mask, Softmax
 from hal.conformance.rig import REFERENCE, Rig, require, widened
 from hal.ops.reference import Ops
 from hal.ops.types import Batch, KVCache
@@ -119,16 +119,17 @@ def attention(
     shared: bool = False,
     sharpness: float = 1.5,
     mask: Mask = CAUSAL,
+    softmax: Softmax = PLAIN,
 ) -> None:
     contents, batch = _scene(rig, shape, block_size, lengths, width, padding, shared)
     tokens, real = len(batch.cache_slots), len(batch.cache_slots) - padding * width
     queries = rig.randn(tokens, shape[0], shape[2])
     scale = torch.tensor(sharpness * shape[2] ** -0.5).item()  # exact in float32, as kernels may take it
 
-    cache, seen = rig.cache(contents), mask.draw(rig, len(batch.lengths), width)
+    cache, seen = rig.cache(contents), mask.draw(rig, len(batch.lengths), width) | softmax.keywords(queries)
     output = rig.ops.attention(rig.input(queries), cache, rig.input(batch), scale, window, **rig.input(seen))
     actual = rig.result(output)
-    expected = REFERENCE.attention(widened(queries), widened(contents), batch, scale, window, **seen)
+    expected = REFERENCE.attention(widened(queries), widened(contents), batch, scale, window, **widened(seen))
     require(len(actual) == tokens, f"The output has {len(actual)} rows, not {tokens}.")
     for request, length in enumerate(batch.host_lengths()[: real // width]):
         rows = slice(request * width, (request + 1) * width)

@@ -14,10 +14,10 @@ from torch import Tensor
 from hal.conformance.case import Case, real_variants, variants
 from hal.conformance.dense import random_norm
 from hal.conformance.rig import REFERENCE, TOLERANCE, Rig, Unsupported, mapped, require, widened
-from hal.conformance.routed import random_choice
+from hal.conformance.routed import random_choice, with_biases
 from hal.ops import quantized
 from hal.ops.arithmetic import wide
-from hal.ops.types import Experts, Linear, Norm, Quantization
+from hal.ops.types import Activation, Experts, Linear, Norm, Quantization
 
 L = TypeVar("L", Linear, Experts)
 
@@ -80,11 +80,19 @@ def _alike(rig: Rig, some: Tensor, most: Tensor) -> None:
     )
 
 
-def linear(rig: Rig, weights: Format, tokens: tuple[int, ...], inputs: int, outputs: int, fused: str = "") -> None:
+def linear(
+    rig: Rig,
+    weights: Format,
+    tokens: tuple[int, ...],
+    inputs: int,
+    outputs: int,
+    fused: str = "",
+    activation: Activation | None = None,
+) -> None:
     rows = outputs * (2 if "gate" in fused else 1)
     codes, quantization = weights.random(rig, rows, inputs)
     bias, gated = rig.randn(rows) if "bias" in fused else None, "gate" in fused
-    layer = Linear(codes, bias, None, gated, quantization=quantization)
+    layer = Linear(codes, bias, None, gated, quantization=quantization, activation=activation)
     residual = rig.randn(max(tokens), outputs) if "residual" in fused else None
 
     def results(layer: Linear, x: Tensor) -> tuple[list[Tensor], Tensor]:
@@ -100,8 +108,9 @@ def linear(rig: Rig, weights: Format, tokens: tuple[int, ...], inputs: int, outp
 
     norm = random_norm(rig, inputs) if signs else None
     actual, expected = results(replace(layer, norm=norm), rig.randn(max(tokens), inputs, scale=3 if norm else 1))
+    products = 2 if gated or activation else 1
     for each in actual:
-        _near(rig, f"The product of {len(each)} rows", each, expected[: len(each)], weights.kind, 1 + gated)
+        _near(rig, f"The product of {len(each)} rows", each, expected[: len(each)], weights.kind, products)
         _alike(rig, each, actual[-1])
 
 
@@ -133,12 +142,16 @@ def experts(
     inner: int,
     experts: int,
     down: Format | None = None,
+    activation: Activation | None = None,
+    gated: bool = True,
+    biased: bool = False,
 ) -> None:
     first, second = (
-        weights.random(rig, experts, 2 * inner, hidden),
+        weights.random(rig, experts, (1 + gated) * inner, hidden),
         (down or weights).random(rig, experts, hidden, inner),
     )
     layer = Experts(first[0], second[0], gate_up_quantization=first[1], down_quantization=second[1])
+    layer = replace(with_biases(rig, layer) if biased else layer, activation=activation, gated=gated)
     packed, most = rig.ops.pack_experts(_kept(rig, layer)), max(tokens)
     x, chosen, shares = (
         rig.randn(most, hidden),
@@ -160,7 +173,8 @@ def _widened(layer: Any) -> Any:
     """Expanded to float64."""
     matrices = [each.expand(codes, torch.float64) for codes, each in quantized.matrices(layer)]
     if isinstance(layer, Experts):
-        return Experts(*matrices)
+        plain = replace(layer, gate_up=matrices[0], down=matrices[1], gate_up_quantization=None, down_quantization=None)
+        return widened(plain)
     return widened(replace(layer, weight=matrices[0], quantization=None))
 
 

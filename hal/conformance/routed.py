@@ -5,21 +5,31 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from hal.conformance.case import variants
 from hal.conformance.rig import REFERENCE, Rig, require, widened
 from hal.ops.arithmetic import wide
-from hal.ops.types import Experts, Router
+from hal.ops.types import Activation, Experts, Router
 
 
 def route(
-    rig: Rig, tokens: int, hidden: int, experts: int, sigmoid: bool = False, margin: float = 0, **options: Any
+    rig: Rig,
+    tokens: int,
+    hidden: int,
+    experts: int,
+    sigmoid: bool = False,
+    margin: float = 0,
+    biased: bool = False,
+    **options: Any,
 ) -> None:
     """The last token is NaN, which must spoil neither its choice's range nor any other token.
 
     Among many tokens, rounding would decide some choices. Those that are closer than `margin` are left out.
     """
     bias = wide(rig.randn(experts, scale=0.3, mean=-1)) if sigmoid else None  # Most merits are below zero.
+    if biased:
+        options["logit_bias"] = wide(rig.randn(experts))
     router = Router(rig.randn(experts, hidden, scale=hidden**-0.5), bias=bias, **options)
     x = rig.randn(tokens + 1, hidden)
     if margin:
@@ -36,7 +46,7 @@ def route(
 
 def _closest_call(x: Tensor, router: Router) -> Tensor:
     """For each token, the least gap between two experts, or two groups, whose order decides its choice."""
-    logits = x @ router.weight.T
+    logits = functional.linear(x, router.weight, router.logit_bias)
     merits = logits if router.bias is None else logits.sigmoid() + router.bias
     ranked = [merits.gather(1, REFERENCE.route(x, replace(router, count=router.count + 1))[0].long())]
     if router.kept_groups < router.groups:
@@ -52,13 +62,30 @@ def random_choice(rig: Rig, tokens: int, experts: int, count: int) -> Tensor:
     return merits.topk(count).indices.gather(1, torch.stack([rig.shuffled(count) for _ in range(tokens)])).int()
 
 
+def with_biases(rig: Rig, layer: Experts) -> Experts:
+    """Those of expert 1, which `random_choice` leaves out, are NaN."""
+    first, second = (rig.randn(*weight.shape[:2], scale=0.5) for weight in (layer.gate_up, layer.down))
+    first[1] = second[1] = torch.nan
+    return replace(layer, gate_up_bias=first, down_bias=second)
+
+
 def experts(
-    rig: Rig, tokens: tuple[int, ...], hidden: int, inner: int, experts: int, count: int, residual: bool = False
+    rig: Rig,
+    tokens: tuple[int, ...],
+    hidden: int,
+    inner: int,
+    experts: int,
+    count: int,
+    residual: bool = False,
+    activation: Activation | None = None,
+    gated: bool = True,
+    biased: bool = False,
 ) -> None:
     """The expert that no token chooses has weights of NaN."""
-    gate_up = rig.randn(experts, 2 * inner, hidden, scale=hidden**-0.5)
-    layer = Experts(gate_up, rig.randn(experts, hidden, inner, scale=inner**-0.5))
+    gate_up = rig.randn(experts, (1 + gated) * inner, hidden, scale=hidden**-0.5)
+    layer = Experts(gate_up, rig.randn(experts, hidden, inner, scale=inner**-0.5), activation=activation, gated=gated)
     layer.gate_up[1] = layer.down[1] = torch.nan
+    layer = with_biases(rig, layer) if biased else layer
     packed = rig.ops.pack_experts(rig.input(layer))
     for rows in tokens:
         chosen = random_choice(rig, rows, experts, count)

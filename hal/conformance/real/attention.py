@@ -34,6 +34,8 @@ CASES = [
             "33k-keys": {"layer": Grouped(4, 1, 64), "lengths": [33000, 8193], "width": 1},
             "66k-keys": {"layer": Grouped(4, 1, 64), "lengths": [66000], "width": 3},
             "head-256": {"layer": Grouped(16, 4, 256), "lengths": [2500, 300], "width": 4},
+            "head-512": {"layer": Grouped(8, 2, 512), "lengths": [1100, 70], "width": 4},
+            "chunk-head-512": {"layer": Grouped(4, 1, 512), "lengths": [300], "width": 70},
             "256-requests": {"layer": Grouped(4, 2, 64), "lengths": mixed_lengths(256, 1), "width": 1},
             "70-verifying": {"layer": Grouped(16, 2, 128), "lengths": mixed_lengths(70, 4), "width": 4},
             "far-slots": {"layer": Grouped(4, 2, 64), "lengths": [300, 77], "width": 4, "slots": 2 * FAR},

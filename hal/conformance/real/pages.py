@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from hal.conformance.dense import random_norm
+from hal.conformance.masks import PLAIN, Softmax
 from hal.conformance.paged import batch_of, prepare, random_rotary
 from hal.conformance.rig import Rig
 from hal.ops.latent import pages_of
@@ -32,6 +33,7 @@ class Grouped:
     turning: int | None = None  # channels, if not all
     window: int | None = None
     prepared: bool = False  # by `prepare_rope`
+    softmax: Softmax = PLAIN
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -65,11 +67,15 @@ class Grouped:
         return ops.rope_cache(qkv, rotary, cache, batch, norms, **prepare(ops, self.prepared, rotary, batch, qkv.dtype))
 
     def laid_out(self, queries: Tensor) -> tuple[Tensor, ...]:
-        """(tokens, heads, size) as `attend` takes it."""
-        return (queries,)
+        """(tokens, heads, size) as `attend` takes it. Any sinks go with it."""
+        return (queries, self.softmax.keywords(queries)["sinks"]) if self.softmax.sinks else (queries,)
 
-    def attend(self, ops: Ops, queries: tuple[Tensor, ...], cache: KVCache, batch: Batch, **mask: Any) -> Tensor:
-        return ops.attention(queries[0], cache, batch, _scale(self.size), self.window, **mask)
+    def attend(self, ops: Ops, queries: tuple[Tensor, ...], cache: KVCache, batch: Batch, **keywords: Any) -> Tensor:
+        if self.softmax.sinks:
+            keywords["sinks"] = queries[1]
+        if self.softmax.softcap:
+            keywords["softcap"] = self.softmax.softcap
+        return ops.attention(queries[0], cache, batch, _scale(self.size), self.window, **keywords)
 
     def by_token(self, output: Tensor) -> Tensor:
         return output
