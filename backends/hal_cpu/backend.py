@@ -30,7 +30,7 @@ class _ReferenceOps(hal.Ops):
     def quantized_bytes(self, layer: hal.Linear | hal.Experts) -> int | None:
         return super().quantized_bytes(layer)
 
-    @hal.supports("quantized_experts")
+    @hal.supports("quantized_experts", "expert_activation", "expert_bias")
     def pack_experts(self, layer: hal.Experts) -> hal.Experts:
         return layer
 

@@ -29,17 +29,17 @@ from hal_cpu.recurrent_ops import RecurrentOps
 class CpuOps(RecurrentOps, LookupOps):
     @supports("quantized")
     def quantized_bytes(self, layer: Linear | Experts) -> int | None:
-        gates = [layer.gated] if isinstance(layer, Linear) else [True, False]
+        gates = [layer.gated] if isinstance(layer, Linear) else [layer.gated, False]
         sizes = [packed_bytes(*matrix, gated) for matrix, gated in zip(matrices(layer), gates, strict=True)]
         return None if None in sizes else sum(filter(None, sizes))
 
-    @supports("quantized")
+    @supports("quantized", "activation")
     def pack(self, layer: Linear) -> Linear:
         if layer.quantization:
             return quantized.pack(layer, layer.quantization)
         return pack(layer) if layer.weight.dtype in DTYPES else layer
 
-    @supports("quantized_experts")
+    @supports("quantized_experts", "expert_activation", "expert_bias")
     def pack_experts(self, layer: Experts) -> Experts:
         return pack_experts(layer) if layer.down_quantization or layer.down.dtype in DTYPES else layer
 
@@ -49,7 +49,7 @@ class CpuOps(RecurrentOps, LookupOps):
     def new_latent_cache(self, shape: tuple[int, int, int], dtype: torch.dtype, device: torch.device) -> Tensor:
         return untouched_zeros(math.prod(shape), dtype).view(shape)
 
-    @supports("quantized")
+    @supports("quantized", "activation")
     @recordable
     def linear(self, x: Tensor, layer: Linear, residual: Tensor | None = None) -> Tensor:
         if isinstance(layer, quantized.CodedLinear):
@@ -74,7 +74,7 @@ class CpuOps(RecurrentOps, LookupOps):
         kernel = rope_cache if has_layout(cache) else super().rope_cache
         return kernel(qkv, rotary, cache, batch, norms)
 
-    @supports("bidirectional", "tree")
+    @supports("bidirectional", "tree", "sinks", "softcap")
     @recordable
     def attention(
         self,
@@ -86,10 +86,13 @@ class CpuOps(RecurrentOps, LookupOps):
         *,
         bidirectional: bool = False,
         tree: Tensor | None = None,
+        sinks: Tensor | None = None,
+        softcap: float | None = None,
     ) -> Tensor:
-        if has_layout(cache):
-            return attention(queries, cache, batch, scale, window, bidirectional, tree)
-        return super().attention(queries, cache, batch, scale, window, bidirectional=bidirectional, tree=tree)
+        kernel = attention if has_layout(cache) else super().attention
+        return kernel(
+            queries, cache, batch, scale, window, bidirectional=bidirectional, tree=tree, sinks=sinks, softcap=softcap
+        )
 
     @supports("latent_tree")
     def latent_attention(
@@ -106,7 +109,7 @@ class CpuOps(RecurrentOps, LookupOps):
             else:
                 super().move_entries([each], sources, destinations)
 
-    @supports("quantized_experts")
+    @supports("quantized_experts", "expert_activation", "expert_bias")
     def experts(
         self, x: Tensor, layer: Experts, chosen: Tensor, shares: Tensor, residual: Tensor | None = None
     ) -> Tensor:

@@ -77,8 +77,8 @@ CASES = [
         "ops/attention",
         paged.attention,
         "softcap",
-        {"softcap-saturated": {**GROUPED, "lengths": edges(2), "width": 2, "sharpness": 32}},
-        softmax=Softmax(softcap=1.0),
+        {"softcap-saturated": {**GROUPED, "lengths": edges(2), "width": 2, "sharpness": 128}},
+        softmax=Softmax(softcap=4.0),
     ),
     *small_cases(
         "ops/attention",

@@ -10,8 +10,8 @@ from hal import Batch, HalError, KVCache
 from hal_cpu.kernels.cache import pages
 from hal_cpu.kernels.launch import Bools, Float32s, Floats, Int32s, Kernel, expect
 from hal_cpu.kernels.native import jit
-from hal_cpu.kernels.scalars import given, read, skip, write
-from hal_cpu.kernels.softmax import exponentiate
+from hal_cpu.kernels.scalars import exp, given, read, skip, write
+from hal_cpu.kernels.softmax import exponentiate_below, largest
 from hal_cpu.kernels.tile import PANEL, ROWS, by_rows, multiply
 
 # Query rows that share one reading of a head's keys and values.
@@ -26,6 +26,8 @@ def attention(
     window: int | None,
     bidirectional: bool,
     tree: Tensor | None,
+    sinks: Tensor | None,
+    softcap: float | None,
 ) -> Tensor:
     blocks, block_size, kv_heads, size = cache.keys.shape
     (requests, table_width), width, dtype = batch.block_table.shape, batch.width, cache.keys.dtype
@@ -34,6 +36,9 @@ def attention(
     expect("lengths", batch.lengths, (requests,))
     span = width if tree is None else max(width, tree.shape[-1])
     expect("a tree's mask", tree, (requests, width, span))
+    expect("sinks", sinks, queries.shape[1:2])
+    if softcap is not None and not 0 < softcap < math.inf:
+        raise HalError(f"A soft cap must be a positive number or None: {softcap}.")
     if width < 1 or (window is not None and window < 1):
         raise HalError(f"Attention needs a width of at least 1, and a window of that or None: {width} and {window}.")
     capacity = table_width * block_size
@@ -41,13 +46,14 @@ def attention(
 
     step = min(width, max(1, _TASK_ROWS // group))
     out = torch.empty(requests * width, kv_heads * group * size, dtype=dtype)
-    tensors = out, queries, *pages(cache), batch.block_table, batch.lengths, tree
+    tensors = out, queries, *pages(cache), batch.block_table, batch.lengths, tree, sinks
+    scales = scale, softcap or 0
     sizes = width, step, group, kv_heads, size, blocks, block_size, table_width, window, span, int(bidirectional)
     tasks, work = requests * kv_heads * -(-width // step), 4 * window * out.numel()
     beyond = step if tree is None and not bidirectional else span  # the keys that a task sees beside one window
     scratch = step * group * (1 + 2 * size + 2 * PANEL + window + beyond + 2 * block_size)
     fault = f"Lengths must be from the width, {width}, to the table's {capacity}, and block ids from 0 to {blocks - 1}"
-    if not _attend(dtype, *tensors, scale, *sizes, tasks=tasks, work=work, scratch=scratch, fault=fault):
+    if not _attend(dtype, *tensors, *scales, *sizes, tasks=tasks, work=work, scratch=scratch, fault=fault):
         low, high = batch.block_table.aminmax()
         raise HalError(f"{fault}: the lengths are {batch.lengths.tolist()}, and the ids run from {low} to {high}.")
     return out
@@ -64,7 +70,9 @@ def _attend(
     tables: Int32s,
     lengths: Int32s,
     tree: Bools,
+    sinks: Float32s,
     scale: float,
+    softcap: float,
     width: int,
     step: int,
     group: int,
@@ -118,10 +126,13 @@ def _attend(
     for row in range(rows):
         own, weights = index + row // group, skip(scores, row * reach)
         start = own + 1 - window
+        if softcap:
+            _cap(weights, end, float32(softcap))
         if given(tree):
             marks, base = skip(tree, (request * width + token + row // group) * span), length - span
             start = min(base, base + _hide(weights, marks, base, own + 1) - window)
-        totals[row] = _weigh(weights, max(0, start), min(end, own + later), end)
+        sink = sinks[head * group + row % group] if given(sinks) else float32(-math.inf)
+        totals[row] = _weigh(weights, max(0, start), min(end, own + later), end, sink)
 
     for at in range(count):
         here, upcoming = skip(values, table[at] * block), skip(values, table[min(at + 1, count - 1)] * block)
@@ -138,6 +149,17 @@ def _attend(
 
 
 @jit
+def _cap(scores: Float32s, count: int, cap: float) -> None:
+    """Each score s becomes cap * tanh(s / cap). Near zero a series is used, since 1 - e**x loses digits there."""
+    one, inverse = float32(1), float32(1) / cap
+    for at in range(count):
+        x = scores[at] * inverse
+        square, decay = x * x, exp(float32(-2) * x)
+        series = one + square * (float32(-1 / 3) + square * (float32(2 / 15) + square * float32(-17 / 315)))
+        scores[at] = scores[at] * series if square < float32(1 / 32) else (one - decay) / (one + decay) * cap
+
+
+@jit
 def _hide(scores: Float32s, marks: Bools, base: int, stop: int) -> int:
     """Drop the scores in [base, stop) that are not marked, and return how many are."""
     marked = 0
@@ -148,10 +170,11 @@ def _hide(scores: Float32s, marks: Bools, base: int, stop: int) -> int:
 
 
 @jit
-def _weigh(scores: Float32s, start: int, stop: int, end: int) -> float:
-    """Turn a row's `end` scores into weights that are zero outside [start, stop), and return their sum."""
+def _weigh(scores: Float32s, start: int, stop: int, end: int, sink: float) -> float:
+    """Turn a row's `end` scores into weights, zero outside [start, stop), and return their sum with the sink's."""
     for at in range(start):
         scores[at] = 0
     for at in range(stop, end):
         scores[at] = 0
-    return exponentiate(skip(scores, start), stop - start)
+    top = largest(skip(scores, start), stop - start)
+    return exponentiate_below(skip(scores, start), stop - start, top) + exp(sink - top)

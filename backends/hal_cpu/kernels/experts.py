@@ -5,11 +5,10 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from hal import Experts, HalError, Linear
+from hal import Activation, Experts, HalError, Linear
 from hal_cpu.kernels.launch import expect
 from hal_cpu.kernels.linear import Panels, linear, pack
-from hal_cpu.kernels.quantized import layout
-from hal_cpu.kernels.quantized.linear import by_experts
+from hal_cpu.kernels.quantized import linear as quantized
 
 
 @dataclass(frozen=True)
@@ -22,8 +21,10 @@ class PanelledExperts(Experts):
         """The rows of `x` come in runs of `counts`, one for each of the `used` experts."""
         hidden, outputs = x.shape[1], []
         for expert, own in zip(used, x.split(counts), strict=True):
-            gated = linear(own, Panels(self.gate_up[expert], gated=True, outputs=self.inner, inputs=hidden), None)
-            outputs.append(linear(gated, Panels(self.down[expert], outputs=hidden, inputs=self.inner), None))
+            first, second = (None if each is None else each[expert] for each in (self.gate_up_bias, self.down_bias))
+            up = Panels(self.gate_up[expert], first, None, self.gated, self.inner, hidden, activation=self.activation)
+            down = Panels(self.down[expert], second, outputs=hidden, inputs=self.inner)
+            outputs.append(linear(linear(own, up, None), down, None))
         return torch.cat(outputs)
 
 
@@ -31,21 +32,31 @@ class PanelledExperts(Experts):
 class CodedExperts(Experts):
     """Each weight is the codes of one of the two stacks."""
 
-    stacks: tuple[layout.Coded, layout.Coded] = field(kw_only=True)
+    stacks: tuple[quantized.CodedLinear, quantized.CodedLinear] = field(kw_only=True)
 
     def apply(self, x: Tensor, used: list[int], counts: list[int]) -> Tensor:
-        return by_experts(x, self.stacks, used, counts)
+        return quantized.by_experts(x, self.stacks, used, counts)
 
 
 def pack_experts(layer: Experts) -> PanelledExperts | CodedExperts:
+    (count, hidden, inner), activation = layer.down.shape, layer.activation or Activation("silu")
+    expect("the experts' gates and ups", layer.gate_up, (count, (1 + layer.gated) * inner, hidden))
+    expect("the biases of the experts' gates and ups", layer.gate_up_bias, layer.gate_up.shape[:2])
+    expect("the biases of the experts' outputs", layer.down_bias, (count, hidden))
     if layer.gate_up_quantization and layer.down_quantization:
-        count, hidden, inner = layer.down.shape
-        expect("the experts' gates and ups", layer.gate_up, (count, 2 * inner, hidden))
-        first = layout.pack(layer.gate_up, layer.gate_up_quantization, gated=True)
-        second = layout.pack(layer.down, layer.down_quantization, gated=False)
-        return CodedExperts(first.codes, second.codes, stacks=(first, second))
-    gate_up, down = _packed(layer.gate_up, gated=True), _packed(layer.down, gated=False)
-    return PanelledExperts(gate_up, down, layer.down.shape[2])
+        up = Linear(layer.gate_up, layer.gate_up_bias, gated=layer.gated, activation=activation)
+        first = quantized.pack(up, layer.gate_up_quantization)
+        second = quantized.pack(Linear(layer.down, layer.down_bias), layer.down_quantization)
+        return CodedExperts(first.weight, second.weight, stacks=(first, second))
+    return PanelledExperts(
+        _packed(layer.gate_up, layer.gated),
+        _packed(layer.down, gated=False),
+        inner,
+        activation=activation,
+        gated=layer.gated,
+        gate_up_bias=layer.gate_up_bias,
+        down_bias=layer.down_bias,
+    )
 
 
 def experts(

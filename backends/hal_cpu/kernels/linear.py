@@ -1,18 +1,18 @@
-"""Projections over weights repacked into panels, with norm, bias, gate and residual fused."""
+"""Projections over weights repacked into panels, with norm, bias, activation and residual fused."""
 
 from dataclasses import dataclass
 
 import torch
-from numba import float32
 from torch import Tensor
 from torch.nn import functional
 
 from hal import Linear
+from hal_cpu.kernels.activation import activate, curve_of
 from hal_cpu.kernels.jobs import threads_for
 from hal_cpu.kernels.launch import Float32s, Floats, Kernel, expect
 from hal_cpu.kernels.native import jit
 from hal_cpu.kernels.norm import norm_arguments, widen
-from hal_cpu.kernels.scalars import exp, given, read, skip, write
+from hal_cpu.kernels.scalars import given, read, skip, write
 from hal_cpu.kernels.tile import PANEL, ROWS, STRANDS, TURN, by_strands, multiply
 
 # The most that one task takes, so that its inputs and sums stay in the core's cache.
@@ -38,7 +38,7 @@ def pack(layer: Linear) -> Panels:
         halves = functional.pad(halves, (0, -inputs % _ROUND, 0, -outputs % PANEL))
     parts = halves.unflatten(2, (-1, STRANDS, TURN)).unflatten(1, (-1, PANEL))
     weight = parts.permute(4, 1, 0, 3, 5, 2).contiguous()
-    return Panels(weight, layer.bias, layer.norm, layer.gated, outputs, inputs)
+    return Panels(weight, layer.bias, layer.norm, layer.gated, outputs, inputs, activation=layer.activation)
 
 
 def panel_rows(index: Tensor, layer: Panels) -> Tensor:
@@ -58,7 +58,8 @@ def linear(x: Tensor, layer: Panels, residual: Tensor | None) -> Tensor:
     scratch = min(rows, _TASK_ROWS) * (halves * span * PANEL + rounds * _ROUND)
     out = torch.empty(rows, outputs, dtype=weight.dtype)
     operands = out, x, residual, *norm_arguments(layer.norm, inputs), weight, layer.bias
-    _product(weight.dtype, *operands, rows, inputs, outputs, halves, span, tasks=tasks, work=work, scratch=scratch)
+    sizes, curve = (rows, inputs, outputs, halves, span), curve_of(layer.activation, layer.gated)
+    _product(weight.dtype, *operands, *sizes, *curve, tasks=tasks, work=work, scratch=scratch)
     return out
 
 
@@ -78,6 +79,11 @@ def _product(
     outputs: int,
     halves: int,
     span: int,
+    kind: int,
+    slope: float,
+    cubic: float,
+    limit: float,
+    shift: float,
 ) -> bool:
     """A task is `span` panels of up to `_TASK_ROWS` rows. `sums` is (rows, halves, width)."""
     width, rounds = span * PANEL, (inputs + _ROUND - 1) // _ROUND
@@ -100,8 +106,10 @@ def _product(
             multiply(by_strands, into, halves * width, x, depth, rows, panel, strand, rounds, skip(panel, lead), False)
             panel = skip(panel, size)
 
+    curve = kind, slope, cubic, limit, shift
     for row in range(rows):
-        finish(out, skip(sums, row * halves * width), residual, bias, top + row, left, columns, outputs, halves, width)
+        y = skip(sums, row * halves * width)
+        finish(out, y, residual, bias, top + row, left, columns, outputs, halves, width, curve)
     return True
 
 
@@ -117,6 +125,7 @@ def finish(
     outputs: int,
     halves: int,
     width: int,
+    curve: tuple[int, float, float, float, float],
 ) -> None:
     """Turn a row's sums, (halves, width), into `columns` of its outputs from `left` on."""
     start = row * outputs + left
@@ -124,9 +133,7 @@ def finish(
         for half in range(halves):
             for at in range(columns):
                 y[half * width + at] += read(bias, half * outputs + left + at)
-    if halves == 2:
-        for at in range(columns):
-            y[at] = y[at] / (float32(1) + exp(-y[at])) * y[width + at]
+    activate(y, columns, (halves - 1) * width, curve)
     if given(residual):
         for at in range(columns):
             y[at] += read(residual, start + at)

@@ -45,7 +45,12 @@ def reaches(x: Float32s, level: float) -> bool:
 @jit
 def exponentiate(x: Float32s, size: int) -> float:
     """Turn scores into a softmax's numerators, and return its denominator."""
-    top = largest(x, size)
+    return exponentiate_below(x, size, largest(x, size))
+
+
+@jit
+def exponentiate_below(x: Float32s, size: int, top: float) -> float:
+    """The same, given the largest score."""
     for at in range(size):
         x[at] = exp(x[at] - top)
     return _sum(x, size)

@@ -1,4 +1,4 @@
-"""Projections over quantized weights, with norm, bias, gate and residual fused."""
+"""Projections over quantized weights, with norm, bias, activation and residual fused."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -7,7 +7,8 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor
 
-from hal import Linear, Norm, Quantization
+from hal import Linear, Quantization
+from hal_cpu.kernels.activation import curve_of
 from hal_cpu.kernels.jobs import threads_for
 from hal_cpu.kernels.launch import Float32s, Floats, Int32s, Int64s, Kernel, expect
 from hal_cpu.kernels.linear import finish
@@ -27,22 +28,22 @@ _LEAD = 96
 
 @dataclass(frozen=True)
 class CodedLinear(Linear):
-    """`weight` is `coded.codes`."""
+    """`weight` is `coded.codes`. For a stack of matrices, `bias` is a stack too."""
 
     coded: Coded = field(kw_only=True)
 
 
 def pack(layer: Linear, quantization: Quantization) -> CodedLinear:
-    expect("a bias", layer.bias, layer.weight.shape[:1])
+    expect("a bias", layer.bias, layer.weight.shape[:-1])
     coded = layout.pack(layer.weight, quantization, layer.gated)
-    return CodedLinear(coded.codes, layer.bias, layer.norm, layer.gated, coded=coded)
+    return CodedLinear(coded.codes, layer.bias, layer.norm, layer.gated, activation=layer.activation, coded=coded)
 
 
 def linear(x: Tensor, layer: CodedLinear, residual: Tensor | None) -> Tensor:
-    return _multiply(x, layer.coded, None, layer.norm, layer.bias, residual)
+    return _multiply(x, layer, None, residual)
 
 
-def by_experts(x: Tensor, stacks: Sequence[Coded], experts: Sequence[int], counts: Sequence[int]) -> Tensor:
+def by_experts(x: Tensor, stacks: Sequence[CodedLinear], experts: Sequence[int], counts: Sequence[int]) -> Tensor:
     """Through each stack in turn. The rows come in runs of `counts`, each for one of `experts`, which must exist."""
     runs = [
         (expert, top, min(_TASK_ROWS, end - top))
@@ -51,34 +52,28 @@ def by_experts(x: Tensor, stacks: Sequence[Coded], experts: Sequence[int], count
     ]
     table = torch.tensor(runs)
     for stack in stacks:
-        x = _multiply(x, stack, table)
+        x = _multiply(x, stack, table, None)
     return x
 
 
-def _multiply(
-    x: Tensor,
-    weight: Coded,
-    runs: Tensor | None,
-    norm: Norm | None = None,
-    bias: Tensor | None = None,
-    residual: Tensor | None = None,
-) -> Tensor:
+def _multiply(x: Tensor, layer: CodedLinear, runs: Tensor | None, residual: Tensor | None) -> Tensor:
     """For a stack, `runs` has each task's matrix, first row and number of rows."""
+    weight, curve = layer.coded, curve_of(layer.activation, layer.gated)
     (*_, panels, halves, groups, pair, _), rows, dtype = weight.scales.shape, x.shape[0], weight.scales.dtype
     expect("a linear layer's input", x, (rows, weight.inputs))
     expect("a residual", residual, (rows, weight.outputs))
     scheme = Scheme(weight.kind, 2 if weight.group % BLOCK else 1, pair == 2, dtype.itemsize == 2)
-    records = prepare(x, norm, dtype, scheme.dot.width)
+    records = prepare(x, layer.norm, dtype, scheme.dot.width)
 
     work = (rows + ROWS) * weight.outputs * weight.inputs
     span = min(_TASK_PANELS, -(-panels // (2 * threads_for(work))))
     tasks = (-(-rows // _TASK_ROWS) if runs is None else len(runs)) * -(-panels // span)
     scratch = min(rows, _TASK_ROWS) * halves * span * PANEL
     out = torch.empty(rows, weight.outputs, dtype=dtype)
-    tensors = out, records, residual, weight.codes, weight.scales, weight.factors, bias, runs
+    tensors = out, records, residual, weight.codes, weight.scales, weight.factors, layer.bias, runs
     sizes = *records.shape, weight.outputs, halves, span, weight.codes.shape[-3], groups * pair * PANEL
     tile = tile_for(scheme).address, scheme.dot.rows, inverse_group(scheme, weight.group)
-    _product(dtype, *tensors, *sizes, *tile, tasks=tasks, work=work, scratch=scratch)
+    _product(dtype, *tensors, *sizes, *tile, *curve, tasks=tasks, work=work, scratch=scratch)
     return out
 
 
@@ -105,6 +100,11 @@ def _product(
     tile: int,
     tile_rows: int,
     inverse: int,
+    kind: int,
+    slope: float,
+    cubic: float,
+    limit: float,
+    shift: float,
 ) -> bool:
     """A task is `span` panels of up to `_TASK_ROWS` rows. `sums` is (rows, halves, width)."""
     width, panels = span * PANEL, (outputs + PANEL - 1) // PANEL * halves
@@ -132,6 +132,10 @@ def _product(
                     into[row * halves * width + at] *= factors[panel * PANEL + at]
             panel += 1
 
+    if given(bias):
+        bias = skip(bias, matrix * halves * outputs)
+    curve = kind, slope, cubic, limit, shift
     for row in range(rows):
-        finish(out, skip(sums, row * halves * width), residual, bias, top + row, left, columns, outputs, halves, width)
+        y = skip(sums, row * halves * width)
+        finish(out, y, residual, bias, top + row, left, columns, outputs, halves, width, curve)
     return True
