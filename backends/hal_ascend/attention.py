@@ -1,5 +1,6 @@
 """One call of the fused attention kernel, in a form that can be issued again with new lengths."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -13,6 +14,13 @@ import hal
 from hal_ascend.limits import BLOCK_SIZE
 
 _WHOLE, _CAUSAL, _BAND = 0, 3, 4  # sparse modes; the diagonal is at the bottom right
+# Only the kernel's second version takes sinks, and it has other names for these arguments.
+_V2_NAMES = {
+    "actual_seq_lengths": "actual_seq_qlen",
+    "actual_seq_lengths_kv": "actual_seq_kvlen",
+    "num_heads": "num_query_heads",
+    "scale": "softmax_scale",
+}
 
 
 def causal_mask(device: torch.device) -> Tensor:
@@ -33,6 +41,8 @@ class AttentionCall:
     bidirectional: bool = False
     # Latent attention's turned channels, of the queries and of the cached keys. Its output has heads first.
     turned: tuple[Tensor, Tensor] | None = None
+    sinks: Tensor | None = None  # (heads,), in the queries' dtype
+    log_sums: bool = False  # whether the second output is the log of each softmax's sum: float32 (tokens, heads, 1)
 
     @classmethod
     def latent(
@@ -69,31 +79,41 @@ class AttentionCall:
             )
         return lengths
 
-    def run(self) -> Tensor:
-        return torch_npu.npu_fused_infer_attention_score(**self._arguments, actual_seq_lengths_kv=self.lengths())[0]
+    def run(self) -> Sequence[Tensor]:
+        return self._kernel(**self._keywords(self.lengths()))
 
     def new_workspace(self, lengths: list[int]) -> Tensor:
         """Scratch memory that is enough for this call at any lengths."""
-        return torch_npu._npu_fused_infer_attention_score_get_max_workspace(
-            **self._arguments, actual_seq_lengths_kv=lengths
-        )
+        if self.sinks is None:
+            return torch_npu._npu_fused_infer_attention_score_get_max_workspace(**self._keywords(lengths))
+        return torch_npu._npu_fused_infer_attention_score_v2_get_max_workspace(**self._keywords(lengths))
 
     def new_outputs(self) -> list[Tensor]:
-        """The result, and a placeholder for the softmax's log-sum."""
-        tokens, heads, size = self.queries.shape
+        """The result, and the log-sums or a placeholder for them."""
+        (tokens, heads, size), new = self.queries.shape, self.queries.new_empty
         shape = (heads, tokens, size) if self.turned else (tokens, heads, size)
-        return [self.queries.new_empty(shape), self.queries.new_empty(1)]
+        return [new(shape), new((tokens, heads, 1), dtype=torch.float32) if self.log_sums else new(1)]
 
     def issue(self, lengths: list[int], workspace: Tensor, outputs: list[Tensor]) -> None:
         """Launch the kernel and nothing else, as a task group requires."""
-        torch_npu.npu_fused_infer_attention_score.out(
-            **self._arguments, actual_seq_lengths_kv=lengths, workspace=workspace, out=outputs
-        )
+        self._kernel.out(**self._keywords(lengths), workspace=workspace, out=outputs)
 
     def by_address(self) -> "AttentionCall":
         """The same call, without a hold on the queries' memory."""
         turned = self.turned and (address_of(self.turned[0]), self.turned[1])
         return replace(self, queries=address_of(self.queries), turned=turned)
+
+    @property
+    def _kernel(self) -> Any:
+        if self.sinks is None:
+            return torch_npu.npu_fused_infer_attention_score
+        return torch_npu.npu_fused_infer_attention_score_v2
+
+    def _keywords(self, lengths: list[int]) -> dict[str, Any]:
+        keywords = {**self._arguments, "actual_seq_lengths_kv": lengths}
+        if self.sinks is None:
+            return keywords
+        return {_V2_NAMES.get(name, name): value for name, value in keywords.items()} | {"learnable_sink": self.sinks}
 
     @cached_property
     def _arguments(self) -> dict[str, Any]:
@@ -113,6 +133,7 @@ class AttentionCall:
             "block_size": BLOCK_SIZE,
             **self._masking(),
             **rope,
+            **({"softmax_lse_flag": True} if self.log_sums else {}),
         }
 
     def _masking(self) -> dict[str, Any]:
@@ -124,13 +145,22 @@ class AttentionCall:
         return {"sparse_mode": _WHOLE} if self.bidirectional else {"sparse_mode": _CAUSAL, "atten_mask": self.mask}
 
 
-def window_alone(batch: hal.Batch, window: int) -> hal.Batch:
-    """`batch` with only the blocks that its windows reach, so that the reference op need not read whole tables."""
-    table, reach = batch.block_table, window + batch.width - 1
-    first = (batch.lengths - reach).clamp(min=0) // BLOCK_SIZE
-    columns = first[:, None] + torch.arange(min(table.shape[1], -(-reach // BLOCK_SIZE) + 1), device=table.device)
-    table = table.gather(1, columns.clamp(max=table.shape[1] - 1))
-    return hal.Batch(batch.width, table, batch.lengths - first * BLOCK_SIZE, batch.cache_slots)
+Launch = Callable[[AttentionCall], Sequence[Tensor]]  # runs or records a call, and gives its outputs
+SinkForm = Callable[[Launch, AttentionCall, Tensor], Tensor]
+
+
+def _sinks_in_kernel(launch: Launch, call: AttentionCall, sinks: Tensor) -> Tensor:
+    return launch(replace(call, sinks=sinks.to(call.queries.dtype)))[0]
+
+
+def _sinks_afterwards(launch: Launch, call: AttentionCall, sinks: Tensor) -> Tensor:
+    """A sink only adds to the softmax's sum, so it scales the output by sum / (sum + exp(sink))."""
+    output, log_sums = launch(replace(call, log_sums=True))
+    return output.mul_((log_sums - sinks[:, None]).sigmoid())
+
+
+# From the fewest launches to the most. The manual allows the first only in bfloat16, for head sizes up to 128.
+SINK_FORMS: tuple[SinkForm, ...] = (_sinks_in_kernel, _sinks_afterwards)
 
 
 def address_of(x: Tensor) -> Tensor:

@@ -69,8 +69,9 @@ class AscendBackend(hal.Backend):
             workspace_bytes = self.ops.check_latent_attention(shape, dtype)
             workspaces.append(workspace_bytes or 0)
             cuts += calls if workspace_bytes is None else 0
-        workload = replace(workload, workspace_bytes=max(workspaces, default=0))
-        return limits.settle(workload, self._max_graphs, cuts)
+        workload = limits.settle(workload, self._max_graphs, cuts)
+        workspaces += [self.ops.check_softmax(shape, workload) for shape in workload.attention_shapes]
+        return replace(workload, workspace_bytes=max(workspaces, default=0))
 
     def record(self, params: hal.GraphParams) -> hal.Recording:
         return AclRecording(self._recorder, params)

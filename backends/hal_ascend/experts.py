@@ -1,6 +1,6 @@
 """Choosing each token's experts, and running them."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 import torch_npu
@@ -9,6 +9,7 @@ from torch.nn import functional
 
 import hal
 from hal.ops import quantized
+from hal_ascend.activations import Activate
 from hal_ascend.limits import MAX_EXPERTS
 from hal_ascend.w8a8 import Quantizer
 
@@ -22,7 +23,7 @@ SCALE_DTYPES = {torch.float16: torch.float32, torch.bfloat16: torch.bfloat16}
 
 @dataclass(frozen=True)
 class Int8Experts(hal.Experts):
-    """Packed. Each pair is for `gate_up` and for `down`, and the second quantizer applies the gate first."""
+    """Packed. Each pair is for `gate_up` and for `down`. With no `activation`, the second quantizer applies SwiGLU."""
 
     scales: tuple[Tensor, ...] = field(kw_only=True)  # (experts, outputs)
     quantizers: tuple[Quantizer, ...] = field(kw_only=True)
@@ -31,13 +32,17 @@ class Int8Experts(hal.Experts):
 def pack(layer: hal.Experts) -> hal.Experts:
     if not 2 <= len(layer.down) <= MAX_EXPERTS:
         raise hal.HalError(f"Ascend's grouped product takes 2 to {MAX_EXPERTS} experts, not {len(layer.down)}.")
-    return hal.Experts(layer.gate_up.mT.contiguous(), layer.down.mT.contiguous())
+    # The grouped product adds float16 biases to float16, and float32 ones to bfloat16.
+    dtype = torch.float16 if layer.down.dtype == torch.float16 else torch.float32
+    first, second = (None if bias is None else bias.to(dtype) for bias in (layer.gate_up_bias, layer.down_bias))
+    gate_up, down = layer.gate_up.mT.contiguous(), layer.down.mT.contiguous()
+    return replace(layer, gate_up=gate_up, down=down, gate_up_bias=first, down_bias=second)
 
 
 def pack_int8(layer: hal.Experts, quantizers: tuple[Quantizer, ...]) -> Int8Experts:
-    codes = pack(layer)
+    codes = pack(replace(layer, gate_up_quantization=None, down_quantization=None))
     scales = tuple(each.scales.flatten(1).to(SCALE_DTYPES[each.dtype]) for _, each in quantized.matrices(layer))
-    return Int8Experts(codes.gate_up, codes.down, scales=scales, quantizers=quantizers)
+    return Int8Experts(**vars(codes), scales=scales, quantizers=quantizers)
 
 
 def can_route(router: hal.Router) -> bool:
@@ -50,7 +55,7 @@ def can_route(router: hal.Router) -> bool:
 
 def route(x: Tensor, router: hal.Router) -> tuple[Tensor, Tensor]:
     # Nothing says where the kernel's sort puts a NaN, and the experts must be in range.
-    logits = functional.linear(x.float(), router.weight.float()).nan_to_num()
+    logits = functional.linear(x.float(), router.weight.float(), router.logit_bias).nan_to_num()
     groups, rescaled = _groups(router), router.renormalise and router.bias is None
     shares, chosen, _ = torch_npu.npu_moe_gating_top_k(
         logits,
@@ -66,8 +71,13 @@ def route(x: Tensor, router: hal.Router) -> tuple[Tensor, Tensor]:
     return chosen, shares * (router.scale / shares.sum(-1, keepdim=True)) if rescaled else shares
 
 
-def experts(x: Tensor, layer: hal.Experts, chosen: Tensor, shares: Tensor, residual: Tensor | None) -> Tensor:
-    grouped, places = _int8_mlps(x, layer, chosen) if isinstance(layer, Int8Experts) else _mlps(x, layer, chosen)
+def experts(
+    x: Tensor, layer: hal.Experts, chosen: Tensor, shares: Tensor, residual: Tensor | None, activate: Activate
+) -> Tensor:
+    if isinstance(layer, Int8Experts):
+        grouped, places = _int8_mlps(x, layer, chosen, activate)
+    else:
+        grouped, places = _mlps(x, layer, chosen, activate)
     # `npu_moe_token_unpermute` is documented for bfloat16 alone, and would round the shares.
     outputs = grouped.index_select(0, places)
     total = (outputs.view(*shares.shape, -1) * shares[..., None]).sum(1)
@@ -79,24 +89,33 @@ def _groups(router: hal.Router) -> int:
     return router.groups if router.kept_groups < router.groups else 1
 
 
-def _mlps(x: Tensor, layer: hal.Experts, chosen: Tensor) -> tuple[Tensor, Tensor]:
+def _mlps(x: Tensor, layer: hal.Experts, chosen: Tensor, activate: Activate) -> tuple[Tensor, Tensor]:
     """The experts' outputs, sorted by expert, and the row of each choice among them."""
+
+    def product(rows: Tensor, weights: Tensor, biases: Tensor | None) -> Tensor:
+        return _grouped_product(rows, weights, counts, bias=None if biases is None else [biases])
+
     grouped, places, counts, _ = _sort_by_expert(x, chosen, len(layer.down))
-    inner = torch_npu.npu_swiglu(_grouped_product(grouped, layer.gate_up, counts))
-    return _grouped_product(inner, layer.down, counts), places
+    return product(activate(product(grouped, layer.gate_up, layer.gate_up_bias)), layer.down, layer.down_bias), places
 
 
-def _int8_mlps(x: Tensor, layer: Int8Experts, chosen: Tensor) -> tuple[Tensor, Tensor]:
+def _int8_mlps(x: Tensor, layer: Int8Experts, chosen: Tensor, activate: Activate) -> tuple[Tensor, Tensor]:
     """The same. A token is rounded once, before it is copied for each of its experts."""
 
-    def product(codes: Tensor, token_scales: Tensor, weights: Tensor, scales: Tensor) -> Tensor:
+    def product(codes: Tensor, token_scales: Tensor, weights: Tensor, scales: Tensor, biases: Tensor | None) -> Tensor:
         options = {"scale": [scales], "per_token_scale": [token_scales], "output_dtype": x.dtype}
-        return _grouped_product(codes, weights, counts, **options)
+        y = _grouped_product(codes, weights, counts, **options)
+        # Beside int8, the kernel's bias is an integer that each token's scale would multiply.
+        return y if biases is None else y.add_(biases.index_select(0, owners))
 
     codes, token_scales = layer.quantizers[0](x)
     codes, places, counts, token_scales = _sort_by_expert(codes, chosen, len(layer.down), token_scales)
-    codes, token_scales = layer.quantizers[1](product(codes, token_scales, layer.gate_up, layer.scales[0]))
-    return product(codes, token_scales, layer.down, layer.scales[1]), places
+    if layer.down_bias is not None:
+        owners = torch.empty_like(places)  # each row's expert
+        owners[places] = chosen.flatten()
+    inner = product(codes, token_scales, layer.gate_up, layer.scales[0], layer.gate_up_bias)
+    codes, token_scales = layer.quantizers[1](activate(inner) if layer.activation else inner)
+    return product(codes, token_scales, layer.down, layer.scales[1], layer.down_bias), places
 
 
 def _sort_by_expert(x: Tensor, chosen: Tensor, experts: int, scales: Tensor | None = None) -> tuple[Tensor, ...]:

@@ -106,7 +106,7 @@ class AclRecording(hal.Recording):
         with _remedied():
             self._recorder.begin(self._graph)
 
-    def attention(self, call: AttentionCall) -> Tensor:
+    def attention(self, call: AttentionCall) -> list[Tensor]:
         """Record `call` so that each replay can give it new lengths."""
         stream, lengths = self._recorder.capture_stream, call.lengths()
         with _remedied():
@@ -126,7 +126,7 @@ class AclRecording(hal.Recording):
             self.tasks.append(
                 AttentionTask(call.by_address(), workspace, list(map(address_of, outputs)), handle, event)
             )
-        return outputs[0]
+        return outputs
 
     def end(self) -> None:
         try:

@@ -5,12 +5,13 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
+import torch_npu
 from torch import Tensor
 
 import hal
 from hal.ops import quantized
-from hal_ascend import delta, experts, w8a8
-from hal_ascend.attention import AttentionCall
+from hal_ascend import activations, delta, experts, w8a8
+from hal_ascend.attention import SINK_FORMS, AttentionCall, SinkForm
 from hal_ascend.limits import BLOCK_SIZE, MAX_DRAFT_TOKENS
 
 _REFERENCE = hal.Ops()
@@ -18,8 +19,9 @@ _TOLERANCE = 2**-4  # of an element's size plus the tensor's root mean square
 _STEP_WIDTHS = (1, 1 + MAX_DRAFT_TOKENS)
 _PROMPT_WIDTH = 33  # some versions take 16 or 32 tokens a request in latent attention, and no more
 _BLOCK_WIDTHS, _BLOCK_WINDOW = (8, 33), 11  # within a window and a verify pass's 16 tokens, and past both
+_SINK_WIDTHS = (1, 8)
 _DELTA_PROMPT_WIDTH = 70  # more than one of the kernel's chunks
-_INT8_TOKENS = (1, 8, 130)  # CANN picks among several kernels by the number of rows
+_TOKENS = (1, 8, 130)  # CANN picks among several kernels by the number of rows
 
 Shape = tuple[int, int, int]
 
@@ -44,6 +46,20 @@ class Trials:
         """Attention that is bidirectional over a call's own tokens."""
         return self._once(_block_window if windowed else _block, shape, dtype, _BLOCK_WIDTHS)
 
+    def sinks(self, shape: Shape, dtype: torch.dtype) -> tuple[SinkForm, int]:
+        """The first way to add sinks that works, and the bytes of workspace that it needs. It raises if none does."""
+        for form in SINK_FORMS:
+            failure, workspace_bytes = self._once(_sinks, (form, shape), dtype, _SINK_WIDTHS)
+            if not failure:
+                return form, workspace_bytes
+        raise hal.HalError(
+            f"This CANN's attention kernel cannot run sinks. Update CANN, or use another model or backend. {failure}"
+        )
+
+    def activation(self, activation: hal.Activation, channels: int, dtype: torch.dtype) -> Outcome:
+        """Its kernel, on a gate and an `up` of `channels` together."""
+        return self._once(_activation, (activation, channels), dtype, _TOKENS)
+
     def latent_attention(self, shape: Shape, dtype: torch.dtype, width: int = 1) -> Outcome:
         """`shape` is heads, latent size and turned key size."""
         return self._once(
@@ -61,14 +77,15 @@ class Trials:
         """What is to round the inputs of each of a W8A8 layer's products. It raises if they cannot run."""
         matrices = quantized.matrices(layer)
         dtype, trial = matrices[0][1].dtype, _int8_experts if isinstance(layer, hal.Experts) else _int8_product
-        if failure := self._once(trial, (128, 64), dtype, _INT8_TOKENS).failure:
+        if failure := self._once(trial, (128, 64), dtype, _TOKENS).failure:
             raise hal.HalError(f"This CANN cannot run an int8 product. {failure}")
-        kinds = zip((w8a8.QUANTIZERS, w8a8.GATED_QUANTIZERS), matrices, strict=False)
+        second = w8a8.QUANTIZERS if layer.activation else w8a8.GATED_QUANTIZERS
+        kinds = zip((w8a8.QUANTIZERS, second), matrices, strict=False)
         return tuple(self._first_sound(forms, codes.shape[-1], dtype) for forms, (codes, _) in kinds)
 
     def _first_sound(self, forms: Sequence[w8a8.Quantizer], channels: int, dtype: torch.dtype) -> w8a8.Quantizer:
         for form in forms:
-            if not (failure := self._once(_quantizer, (form, channels), dtype, _INT8_TOKENS).failure):
+            if not (failure := self._once(_quantizer, (form, channels), dtype, _TOKENS).failure):
                 return form
         raise hal.HalError(f"This CANN cannot round tokens of {channels} channels to int8. {failure}")
 
@@ -118,14 +135,35 @@ class _Bench:
             raise RuntimeError("The kernel ran, and its result was wrong.")
 
 
-def _attention(bench: _Bench, shape: Shape, width: int, window: int | None = None, bidirectional: bool = False) -> int:
+def _attention(
+    bench: _Bench,
+    shape: Shape,
+    width: int,
+    window: int | None = None,
+    bidirectional: bool = False,
+    sink_form: SinkForm | None = None,
+) -> int:
     (heads, kv_heads, size), (host, batch) = shape, bench.batches(width)
     queries, pages = bench.randn(2 * width, heads, size), [bench.randn(4, BLOCK_SIZE, kv_heads, size) for _ in range(2)]
     cache, scale = hal.KVCache(*map(bench.put, pages)), size**-0.5
     call = AttentionCall(bench.put(queries), cache, batch, bench.mask, scale, window, bidirectional)
-    expected = _REFERENCE.attention(queries, hal.KVCache(*pages), host, scale, window, bidirectional=bidirectional)
-    bench.check(call.run().flatten(1), expected)
-    return call.new_workspace(call.lengths()).nbytes
+    workspaces = []
+
+    def launch(call: AttentionCall) -> Sequence[Tensor]:
+        workspaces.append(call.new_workspace(call.lengths()).nbytes)
+        return call.run()
+
+    attend = partial(_REFERENCE.attention, queries, hal.KVCache(*pages), host, scale, window)
+    if sink_form:
+        sinks = torch.arange(heads) % 5 + 1.0  # near the logs of the rows' sums, where they matter most
+        bench.check(sink_form(launch, call, bench.put(sinks, torch.float32)).flatten(1), attend(sinks=sinks))
+    else:
+        bench.check(launch(call)[0].flatten(1), attend(bidirectional=bidirectional))
+    return max(workspaces)
+
+
+def _sinks(bench: _Bench, form: tuple[SinkForm, Shape], width: int) -> int:
+    return max(_attention(bench, form[1], width, window, sink_form=form[0]) for window in (None, _BLOCK_WINDOW))
 
 
 _block = partial(_attention, bidirectional=True)
@@ -138,7 +176,7 @@ def _latent_attention(bench: _Bench, shape: Shape, width: int) -> int:
     latents, keys = (bench.randn(4, BLOCK_SIZE, size) for size in sizes)
     cache, scale = (bench.put(latents), bench.put(keys)), sum(sizes) ** -0.5
     call = AttentionCall.latent(bench.put(absorbed), bench.put(turned), cache, batch, bench.mask, scale)
-    bench.check(call.run()[:heads], _REFERENCE.latent_attention(absorbed, turned, (latents, keys), host, scale))
+    bench.check(call.run()[0][:heads], _REFERENCE.latent_attention(absorbed, turned, (latents, keys), host, scale))
     return call.new_workspace(call.lengths()).nbytes
 
 
@@ -161,6 +199,19 @@ def _gated_delta(bench: _Bench, shape: Shape, width: int) -> int:
     layer = hal.DeltaRule(biases, rates, hal.Norm(weight, 1.0))
     bench.check(actual[:width], _REFERENCE.gated_delta(qkv, gates, layer, state.mT, slots, kept)[:width])
     bench.check(table, state)
+    return 0
+
+
+def _activation(bench: _Bench, form: tuple[hal.Activation, int], tokens: int) -> int:
+    """Some values are past any limit. No manual says that the clamps keep a NaN, which must reach the logits."""
+    activation, channels = form
+    kernel, y = activations.fused(activation), bench.randn(max(tokens, 3), channels) * 4
+    assert kernel
+    y[0, 0] = y[1, -1] = torch.nan
+    actual = torch.cat([kernel(bench.put(part)).cpu() for part in y.split(tokens)])
+    if not (actual[0, 0].isnan() and actual[1, -1].isnan()):
+        raise RuntimeError("The kernel ran, and lost a NaN.")
+    bench.check(actual[2:], activation(y[2:], gated=True))
     return 0
 
 
@@ -194,6 +245,7 @@ def _int8_experts(bench: _Bench, shape: tuple[int, int], tokens: int) -> int:
     packed = experts.pack_int8(layer, (w8a8.QUANTIZERS[0], w8a8.GATED_QUANTIZERS[-1]))
     x, (scores, chosen) = bench.randn(tokens, hidden), bench.randn(tokens, count).topk(2)
     chosen, shares = chosen.int(), scores.softmax(1)
-    actual = experts.experts(bench.put(x), packed, bench.put(chosen), bench.put(shares, torch.float32), None)
+    choice = bench.put(chosen), bench.put(shares, torch.float32)
+    actual = experts.experts(bench.put(x), packed, *choice, None, torch_npu.npu_swiglu)
     bench.check(actual, _REFERENCE.experts(x, hal.Experts(gate_up, down), chosen, shares), slack=4)
     return 0

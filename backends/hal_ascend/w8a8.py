@@ -39,7 +39,7 @@ def fits(layer: hal.Linear | hal.Experts) -> bool:
 def pack(layer: hal.Linear, quantize: Quantizer) -> Linear:
     # The two manuals of the product agree on no other float type for a bias beside float16 outputs.
     bias = None if layer.bias is None else layer.bias.float()
-    return Linear(layer.weight, bias, layer.norm, layer.gated, quantization=layer.quantization, quantize=quantize)
+    return Linear(**vars(layer) | {"bias": bias}, quantize=quantize)
 
 
 def product(x: Tensor, layer: Linear) -> Tensor:

@@ -8,7 +8,7 @@ import hal
 from hal.conformance import CASES, Status, select
 
 create = partial(hal.load_backend, "ascend")
-UNSUPPORTED = ("/float32", "/float64", "/overlapped")
+UNSUPPORTED = ("/float32", "/float64", "/overlapped", "head-512")
 UNDECLARED = {"ragged", "fp8_cache", "quantized_rows", "tree", "latent_tree"}
 MARKED = [pytest.param(case, marks=[pytest.mark.slow] if "/real-" in case.name else []) for case in CASES]
 

@@ -20,7 +20,8 @@ def test_an_emulated_op_has_the_real_names_order_and_defaults(name):
     real = {each.name: each for each in wheel.load().schema(name).arguments}
     ours = parameters(kernels.KERNELS[name])[1:]
     if ours[-1].kind is inspect.Parameter.VAR_KEYWORD:
-        ours[-1:] = parameters(kernels.attention.checked_attention)[4:]
+        version = kernels.attention.V2 if "_v2" in name else kernels.attention.NAME
+        ours[-1:] = parameters(kernels.attention.CHECKS[version])[4:]
     positional = [each.name for each in ours if each.kind is not each.KEYWORD_ONLY]
     assert positional == [key for key, each in real.items() if not each.kwarg_only][: len(positional)]
     defaults = {key: each.default_value for key, each in real.items() if each.has_default_value()}

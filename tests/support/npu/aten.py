@@ -24,6 +24,8 @@ _READS = {Tensor.tolist, Tensor.__repr__, Tensor.__format__}
 _ATTRIBUTES = {Tensor.device.__get__: NPU, Tensor.is_cpu.__get__: False}
 _INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
 _UNWRITTEN = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
+# By default torch_npu ignores `approximate`.
+_QUIRKS = {aten.gelu.default: lambda x, approximate="none": aten.gelu(x, approximate="tanh")}
 
 
 class Placement(TorchFunctionMode):
@@ -127,7 +129,7 @@ class _Launcher(TorchDispatchMode):
             device.wait(f"the read-back in {op}", device.current)
             return _map(self._moved, op(*args, **kwargs))
         name = f"{op} on the AI CPU" if on_ai_cpu(op, args, kwargs) else str(op)
-        kernel = device.faulty.get(op, op)
+        kernel = device.faulty.get(op) or _QUIRKS.get(op, op)
         if traits.written:
             device.launch(name, partial(_run, kernel), args, kwargs, [])
             if not op._schema.returns:

@@ -73,9 +73,10 @@ class Device:
     an aten op's kernel. `streams` and `events` are what is left of the budgets: a graph takes a stream.
 
     `old_cann` has head sizes 64, 128 and 192 alone, latent attention for 32 heads or more and up to 16 tokens a
-    request, and no gated delta ops. The chunked one overflows below `least_log_decay`. `workspace` is the fixed part
-    of attention's. While `dry` is set, kernels are queued and counted but compute nothing, so a model of any size fits.
-    With `drops_nan`, the kernels that round to int8 pass over a NaN in short rows too, as their manuals allow.
+    request, and no sinks, clipped SwiGLU or gated delta ops. The chunked one overflows below `least_log_decay`.
+    `workspace` is the fixed part of attention's. While `dry` is set, kernels are queued and counted but compute
+    nothing, so a model of any size fits. With `drops_nan`, the kernels that round to int8 pass over a NaN in short rows
+    too, and the clipped SwiGLU clamps one, as their manuals allow.
     """
 
     def __init__(

@@ -88,11 +88,11 @@ def _bytes(launch):
     elif name == "npu_scatter_pa_kv_cache":
         sizes[2:4] = sizes[:2]
     elif name == "npu_grouped_matmul":
-        for at in (1, 4) if len(sizes) > 4 else (1,):  # the weights, and their scales
+        for at in (1, 4) if len(sizes) > 4 else (1,):  # the weights, and their scales or biases
             sizes[at] = sizes[at] * min(len(tensors[0]), len(tensors[1])) // len(tensors[1])
     elif name == delta.RECURRENT:
         sizes[-2] = 2 * len(tensors[0]) * tensors[-2][0].nbytes
-    elif name == attention.NAME:
+    elif name in attention.CHECKS:
         pages = {x.data_ptr(): x for x in tensors if x.shape[:2] == tensors[1].shape[:2]}
         table = next(x for x in tensors if x.dtype == torch.int32)
         return 2 * sizes[0] + sum(len(table) * CONTEXT * x[0, 0].nbytes for x in pages.values())

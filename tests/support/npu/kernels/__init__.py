@@ -17,6 +17,8 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "npu_rms_norm": rowwise.rms_norm,
     "npu_add_rms_norm": rowwise.add_rms_norm,
     "npu_swiglu": rowwise.swiglu,
+    "npu_clipped_swiglu": rowwise.clipped_swiglu,
+    "npu_geglu": rowwise.geglu,
     "npu_rotary_mul": rowwise.rotary_mul,
     "npu_mrope": rowwise.mrope,
     "npu_scatter_pa_kv_cache": rowwise.scatter_pa_kv_cache,
@@ -28,9 +30,8 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "npu_quant_matmul": int8.quant_matmul,
     delta.RECURRENT: delta.recurrent,
     delta.CHUNKED: delta.chunked,
-    attention.NAME: attention.attention,
-    f"{attention.NAME}.out": attention.attention_out,
-    f"_{attention.NAME}_get_max_workspace": attention.attention_workspace,
+    **attention.forms(attention.NAME),
+    **attention.forms(attention.V2),
 }
 _STRIDED_ROWS = {"npu_mrope"}  # The others refuse a slice, or spend a launch of their own on copying it.
 _TRANSPOSED = {"npu_quant_matmul"}  # CANN reads a transposed matrix in place.
@@ -38,7 +39,8 @@ _TRANSPOSED = {"npu_quant_matmul"}  # CANN reads a transposed matrix in place.
 
 def namespace(device: Device) -> dict[str, Any]:
     ops = {name: partial(_call, device, name) for name in KERNELS}
-    ops[attention.NAME].out = ops.pop(f"{attention.NAME}.out")
+    for name in attention.CHECKS:
+        ops[name].out = ops.pop(f"{name}.out")
     return ops
 
 

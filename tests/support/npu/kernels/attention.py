@@ -1,4 +1,4 @@
-"""The fused attention op: paged, in layout TND, and in its latent form."""
+"""The fused attention op: paged, in layout TND, with sinks, and in its latent form."""
 
 from functools import cache
 from itertools import pairwise
@@ -10,6 +10,7 @@ from tests.support.npu.errors import require
 from tests.support.npu.kernels.dtypes import HALVES, one_dtype
 
 NAME = "npu_fused_infer_attention_score"
+V2 = f"{NAME}_v2"
 _UNLIMITED = 2**31 - 1
 _MOST_SCORES = 2**24  # computed at once
 
@@ -34,6 +35,7 @@ def checked_attention(
     num_key_value_heads=0,
     sparse_mode=0,
     block_size=0,
+    softmax_lse_flag=False,
 ):
     """The arguments of `_attend`, once they pass what the kernel checks on the host."""
 
@@ -53,6 +55,7 @@ def checked_attention(
         need((size, query_rope.shape[2]) == (512, 64), f"latent head size {size} + {query_rope.shape[2]}")
         need((query_rope.shape[:2], key_rope.shape) == (query.shape[:2], (*key.shape[:2], 64)), "the rope shapes")
         counts = (32, 64, 128) if device.old_cann else (1, 2, 4, 8, 16, 32, 64, 128)
+        need(not softmax_lse_flag, "latent attention gives no log-sums")
         need(heads == num_heads and heads in counts and kv_heads == 1, f"{heads} latent heads")
     else:
         need(size in (64, 128, 192) or (size <= 256 and not device.old_cann), f"head size {size}")
@@ -90,29 +93,90 @@ def checked_attention(
     )
 
 
-def attention(device, query, key, value, **options):
-    require(device.current.group is None, "A task group takes the .out form, which allocates nothing.")
-    arguments = checked_attention(device, query, key, value, **options)
-    output = device.empty(_output_shape(query, options), query.dtype)
-    device.launch(NAME, _attend, *arguments, output, None)
-    return output, device.empty((0,), torch.float32)
-
-
-def attention_out(device, query, key, value, *, workspace=None, out, **options):
-    arguments = checked_attention(device, query, key, value, **options)
-    expected = _output_shape(query, options), query.dtype
-    require(len(out) == 2 and (out[0].shape, out[0].dtype) == expected, "out is [output, lse].")
-    if device.current.group is not None:
+def checked_v2(
+    device,
+    query,
+    key,
+    value,
+    *,
+    atten_mask=None,
+    actual_seq_qlen=None,
+    actual_seq_kvlen=None,
+    block_table=None,
+    learnable_sink=None,
+    num_query_heads=1,
+    num_key_value_heads=0,
+    softmax_scale=1.0,
+    pre_tokens=_UNLIMITED,
+    next_tokens=_UNLIMITED,
+    input_layout="BSH",
+    sparse_mode=0,
+    block_size=0,
+):
+    """The second version renames four arguments, and takes sinks. The limits are the manual's and CANN's together."""
+    if learnable_sink is not None:
+        require(not device.old_cann, "aclnnFusedInferAttentionScoreV4 is not in libopapi.so.")
+        one_dtype((torch.bfloat16,), query, learnable_sink)
         require(
-            workspace is not None and workspace.nbytes >= _workspace_size(device, query), "The workspace is too small."
+            learnable_sink.shape == (num_query_heads,) and query.shape[-1] in (64, 128),
+            "error code is 561002: sinks are one for each head, at head sizes 64 and 128.",
         )
-    device.launch(NAME, _attend, *arguments, out[0], workspace)
-    return tuple(out)
+    return checked_attention(
+        device,
+        query,
+        key,
+        value,
+        atten_mask=atten_mask,
+        actual_seq_lengths=actual_seq_qlen,
+        actual_seq_lengths_kv=actual_seq_kvlen,
+        block_table=block_table,
+        num_heads=num_query_heads,
+        scale=softmax_scale,
+        pre_tokens=pre_tokens,
+        next_tokens=next_tokens,
+        input_layout=input_layout,
+        num_key_value_heads=num_key_value_heads,
+        sparse_mode=sparse_mode,
+        block_size=block_size,
+    )
 
 
-def attention_workspace(device, query, key, value, **options):
-    checked_attention(device, query, key, value, **options)
-    return device.empty((_workspace_size(device, query),), torch.uint8)
+def forms(name):
+    """One version of the op, its `.out` form and its workspace query."""
+    checked = CHECKS[name]
+
+    def attention(device, query, key, value, **options):
+        require(device.current.group is None, "A task group takes the .out form, which allocates nothing.")
+        arguments = checked(device, query, key, value, **options)
+        output = device.empty(_output_shape(query, options), query.dtype)
+        log_sums = device.empty((*query.shape[:2], 1) if options.get("softmax_lse_flag") else (0,), torch.float32)
+        device.launch(name, _attend, *arguments, output, None, *_softmax_operands(options, log_sums))
+        return output, log_sums
+
+    def attention_out(device, query, key, value, *, workspace=None, out, **options):
+        arguments = checked(device, query, key, value, **options)
+        expected = _output_shape(query, options), query.dtype
+        require(len(out) == 2 and (out[0].shape, out[0].dtype) == expected, "out is [output, lse].")
+        if options.get("softmax_lse_flag"):
+            require((out[1].shape, out[1].dtype) == ((*query.shape[:2], 1), torch.float32), "lse is float32 (T, N, 1).")
+        if device.current.group is not None:
+            enough = workspace is not None and workspace.nbytes >= _workspace_size(device, query)
+            require(enough, "The workspace is too small.")
+        device.launch(name, _attend, *arguments, out[0], workspace, *_softmax_operands(options, out[1]))
+        return tuple(out)
+
+    def workspace(device, query, key, value, **options):
+        checked(device, query, key, value, **options)
+        return device.empty((_workspace_size(device, query),), torch.uint8)
+
+    return {name: attention, f"{name}.out": attention_out, f"_{name}_get_max_workspace": workspace}
+
+
+CHECKS = {NAME: checked_attention, V2: checked_v2}
+
+
+def _softmax_operands(options, log_sums):
+    return options.get("learnable_sink"), log_sums if options.get("softmax_lse_flag") else None
 
 
 def _workspace_size(device, query):
@@ -123,7 +187,7 @@ def _output_shape(query, options):
     return (query.transpose(0, 1) if options["input_layout"] == "TND_NTD" else query).shape
 
 
-def _attend(query, key, value, mask, table, ends, lengths, scale, band, rope, output, workspace):
+def _attend(query, key, value, mask, table, ends, lengths, scale, band, rope, output, workspace, sinks, log_sums):
     """Lengths come from the host lists alone. A row that sees no key is NaN."""
     if mask is not None:
         require(torch.equal(mask[::127].bool(), _causal_rows()), "The mask must be 1 strictly above the diagonal.")
@@ -143,7 +207,13 @@ def _attend(query, key, value, mask, table, ends, lengths, scale, band, rope, ou
             behind = (rows + length - end)[:, None] - torch.arange(length)
             hidden = (behind > band[0]) | (behind < -band[1])
             scores = (torch.einsum("qhgd,khd->hgqk", grouped, keys) * scale).masked_fill(hidden, -torch.inf)
-            mixed = torch.einsum("hgqk,khd->qhgd", scores.softmax(-1), values).reshape(-1, heads, size)
+            if sinks is not None:
+                scores = torch.cat(
+                    [scores, sinks.float().view(*scores.shape[:2], 1, 1).expand(-1, -1, len(rows), 1)], 3
+                )
+            if log_sums is not None:
+                log_sums[rows] = scores.logsumexp(-1).flatten(0, 1).T[..., None]
+            mixed = torch.einsum("hgqk,khd->qhgd", scores.softmax(-1)[..., :length], values).reshape(-1, heads, size)
             output[rows] = mixed.masked_fill(hidden.all(1)[:, None, None], torch.nan).to(output.dtype)
 
 

@@ -98,6 +98,7 @@ def grouped_matmul(
     x,
     weight,
     *,
+    bias=None,
     scale=None,
     per_token_scale=None,
     group_list=None,
@@ -121,13 +122,22 @@ def grouped_matmul(
         2 <= len(weight) <= 1024 and max(weight.shape[1:]) < 65536, f"npu_grouped_matmul: bad shape {weight.shape}."
     )
     if x.dtype == torch.int8:
-        scales = _checked_scales(x, weight, scale, per_token_scale, output_dtype)
+        require(bias is None, "npu_grouped_matmul: for int8 the bias is int32, which the emulator does not take.")
+        operands = _checked_scales(x, weight, scale, per_token_scale, output_dtype)
     else:
         require(scale is per_token_scale is output_dtype is None, "npu_grouped_matmul: floats take no scales.")
-        scales = ()
+        operands = () if bias is None else (None, None, _checked_bias(weight, bias))
     output = device.empty((len(x), weight.shape[2]), output_dtype or x.dtype)
-    device.launch("npu_grouped_matmul", _multiply_groups, x, weight, group_list, output, *scales)
+    device.launch("npu_grouped_matmul", _multiply_groups, x, weight, group_list, output, *operands)
     return [output]
+
+
+def _checked_bias(weight, bias):
+    """As for scales, CANN wants two dimensions beside stacked weights."""
+    (biases,) = bias
+    one_dtype((torch.float16 if weight.dtype == torch.float16 else torch.float32,), biases)
+    require(biases.shape == weight.shape[::2], "npu_grouped_matmul: the bias must be (E, N).")
+    return biases
 
 
 def _checked_scales(x, weight, scale, per_token_scale, output_dtype):
@@ -146,10 +156,10 @@ def _checked_scales(x, weight, scale, per_token_scale, output_dtype):
     return scales, token_scales
 
 
-def _multiply_groups(x, weight, counts, y, scales=None, token_scales=None):
+def _multiply_groups(x, weight, counts, y, scales=None, token_scales=None, biases=None):
     require(counts.min() >= 0 and counts.sum() == len(x), "npu_grouped_matmul: the counts must add up to M.")
     for group, rows in enumerate(torch.arange(len(x)).split(counts.tolist())):
         if scales is None:
-            y[rows] = (x[rows].float() @ weight[group].float()).to(y.dtype)
+            y[rows] = (x[rows].float() @ weight[group].float() + (0 if biases is None else biases[group])).to(y.dtype)
         elif len(rows):
             y[rows] = scaled_product(x[rows], weight[group], scales[group], token_scales[rows]).to(y.dtype)

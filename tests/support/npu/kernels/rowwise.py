@@ -1,6 +1,7 @@
-"""Ops on each token's own row: norms, the gate, rotations and the cache write."""
+"""Ops on each token's own row: norms, gates, rotations and the cache write."""
 
 import torch
+from torch.nn import functional
 
 from tests.support.npu.errors import require
 from tests.support.npu.kernels.dtypes import FLOATS, one_dtype
@@ -43,6 +44,35 @@ def swiglu(device, input, dim=-1):
 
     device.launch("npu_swiglu", run, input, output)
     return output
+
+
+def clipped_swiglu(device, x, *, alpha=1.702, limit=7.0, bias=1.0, interleaved=True):
+    require(not device.old_cann, "aclnnClippedSwiglu is not in libopapi.so.")
+    one_dtype(FLOATS, x)
+    require(x.ndim > 1 and x.shape[-1] % 2 == 0, "npu_clipped_swiglu: takes (..., 2 * H).")
+    output, drops_nan = device.empty(x.chunk(2, -1)[0].shape, x.dtype), device.drops_nan
+
+    def run(x, y):
+        x = x.float().masked_fill(x.isnan(), limit) if drops_nan else x.float()
+        gate, up = (x[..., ::2], x[..., 1::2]) if interleaved else x.chunk(2, -1)
+        gate = gate.clamp(max=limit)
+        y.copy_(gate * (alpha * gate).sigmoid() * (up.clamp(-limit, limit) + bias))
+
+    device.launch("npu_clipped_swiglu", run, x, output)
+    return output
+
+
+def geglu(device, input, dim=-1, approximate=1, activate_left=False):
+    one_dtype(FLOATS, input)
+    require(input.shape[dim] % 2 == 0 and approximate in (0, 1), "npu_geglu: an odd dimension, or an unknown mode.")
+    outputs = tuple(device.empty(input.chunk(2, dim)[0].shape, input.dtype) for _ in range(2))
+
+    def run(x, y, activated):
+        gate, up = x.float().chunk(2, dim)[:: 1 if activate_left else -1]
+        y.copy_(activated.copy_(functional.gelu(gate, approximate=("none", "tanh")[approximate])) * up)
+
+    device.launch("npu_geglu", run, input, *outputs)
+    return outputs
 
 
 def rotary_mul(device, input, r1, r2):
