@@ -69,15 +69,16 @@ class Group:
     size: int = 1
     collectives: Collectives | None = None
 
-    def heads(self, count: int) -> Share:
+    def heads(self, count: int, kind: str = "attention heads") -> Share:
+        """An equal share. `kind` is for messages, and ends with its noun."""
         if count % self.size:
-            raise self._refusal(f"it does not divide {count} attention heads", "a divisor of the heads")
+            raise self._refusal(f"it does not divide {count} {kind}", f"a divisor of the {kind.split()[-1]}")
         return self.channels(count)
 
-    def kv_heads(self, count: int) -> Share:
+    def kv_heads(self, count: int, kind: str = "KV heads") -> Share:
         """With fewer of them than ranks, each rank keeps a copy of the one that its query heads use."""
         if max(count, self.size) % min(count, self.size):
-            raise self._refusal(f"it does not fit {count} KV heads", "a divisor or a multiple of the KV heads")
+            raise self._refusal(f"it does not fit {count} {kind}", f"a divisor or a multiple of the {kind}")
         own = self.rank * count // self.size
         return Share(count, (range(own, own + max(1, count // self.size)),))
 

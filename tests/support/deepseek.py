@@ -47,6 +47,27 @@ def make_deepseek(folder, family="deepseek_v3", own=False, **config):
     return eagle.edit_tensors(folder, tensors)
 
 
+def as_kimi(folder):
+    """A DeepSeek-V3 checkpoint, with the config that Kimi K2 is published with."""
+    code = {"AutoConfig": "configuration.DeepseekV3Config", "AutoModelForCausalLM": "modeling.DeepseekV3ForCausalLM"}
+    for name in ("configuration.py", "modeling.py"):
+        (Path(folder) / name).write_text("raise SystemExit('The code in a checkpoint was run.')")
+    return eagle.edit_config(folder, model_type="kimi_k2", auto_map=code)
+
+
+def make_kimi_k25(folder):
+    """As transformers saves it, tower and all. Returns its model."""
+    torch.manual_seed(0)
+    text = models.BASE | CONFIGS["deepseek_v3"] | {"model_type": "deepseek_v3"}
+    tower = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1}
+    config = transformers.AutoConfig.for_model(
+        "kimi_k25", text_config=text, vision_config=tower, projection_hidden_size=16, tie_word_embeddings=False
+    )
+    model = transformers.AutoModelForImageTextToText.from_config(config).eval()
+    model.save_pretrained(folder)
+    return model
+
+
 def draft_reference(folder):
     """For `eagle.worst_error`. transformers runs the MTP layer as the only layer of a model, with no cache."""
     target, tensors = models.oracle(folder), load_file(Path(folder) / "model.safetensors")

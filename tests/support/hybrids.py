@@ -29,11 +29,28 @@ QWEN35 = {
 }
 QWEN3_MOE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24, "norm_topk_prob": True}
 CONFIGS = {"jamba": JAMBA, "qwen3_5_text": QWEN35, "qwen3_moe": QWEN3_MOE}
+SHARED = {
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 24,
+    "shared_expert_intermediate_size": 20,
+}
+MIXTURES = {
+    "qwen3_5_moe_text": QWEN35 | SHARED,
+    "qwen3_next": QWEN35
+    | SHARED
+    | {
+        "mlp_only_layers": [2],
+        "norm_topk_prob": False,
+        "rope_parameters": {"rope_theta": 1e4, "partial_rotary_factor": 0.5},
+    },
+    "mixtral": {"num_local_experts": 4, "sliding_window": 6},
+}
 
 
 def make_hybrid(folder, family, **config):
     """Its states last for dozens of tokens, so that a wrong one shows. Those of transformers' own draw do not."""
-    path = models.make_model(folder, family, **(CONFIGS[family] | config)) / "model.safetensors"
+    path = models.make_model(folder, family, **((CONFIGS | MIXTURES)[family] | config)) / "model.safetensors"
     tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
     for name, tensor in tensors.items():
         if name.endswith("A_log"):

@@ -1,13 +1,20 @@
-"""Random MTP heads for tiny Qwen3.5 checkpoints, and a cache-free reference from transformers' own layer."""
+"""Random MTP heads for tiny Qwen3.5 and Qwen3-Next checkpoints, and a cache-free reference from transformers' own layer."""
 
 import copy
+from importlib import import_module
 
 import torch
 import transformers
-from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
 
 from specdec.drafters import mtp
 from tests.support import eagle
+
+# model_type -> how the names of its layers' classes start, and that of its rotary table
+_CLASSES = {
+    "qwen3_5": ("Qwen3_5", "Qwen3_5Text"),
+    "qwen3_5_moe": ("Qwen3_5Moe", "Qwen3_5MoeText"),
+    "qwen3_next": ("Qwen3Next", "Qwen3Next"),
+}
 
 
 class MtpHead(torch.nn.Module):
@@ -17,16 +24,18 @@ class MtpHead(torch.nn.Module):
         super().__init__()
         config = copy.deepcopy(transformers.AutoConfig.from_pretrained(folder).get_text_config())
         config._attn_implementation, hidden = "sdpa", config.hidden_size
+        config._experts_implementation, kind = "eager", config.model_type.removesuffix("_text")
+        qwen, (stem, rotary) = vars(import_module(f"transformers.models.{kind}.modeling_{kind}")), _CLASSES[kind]
         self.layers = torch.nn.ModuleList(
-            [qwen.Qwen3_5DecoderLayer(config, config.layer_types.index("full_attention"))]
+            [qwen[f"{stem}DecoderLayer"](config, config.layer_types.index("full_attention"))]
         )
         self.fc = torch.nn.Linear(2 * hidden, hidden, bias=False)
         self.pre_fc_norm_embedding, self.pre_fc_norm_hidden, self.norm = (
-            qwen.Qwen3_5RMSNorm(hidden, config.rms_norm_eps) for _ in range(3)
+            qwen[f"{stem}RMSNorm"](hidden, config.rms_norm_eps) for _ in range(3)
         )
         self.embed_tokens = torch.nn.Embedding(config.vocab_size, hidden) if own else None
         self.lm_head = torch.nn.Linear(hidden, config.vocab_size, bias=False) if own else None
-        self.rotary = qwen.Qwen3_5TextRotaryEmbedding(config)
+        self.rotary, self._three_axes = qwen[f"{rotary}RotaryEmbedding"](config), kind != "qwen3_next"
         generator = torch.Generator().manual_seed(5)
         for parameter in self.parameters():
             parameter.data = 0.2 * torch.randn(parameter.shape, generator=generator)
@@ -41,7 +50,8 @@ class MtpHead(torch.nn.Module):
         embedded, hidden, logits = embedded[1:], hidden[:-1], []
         for token in drafts:
             x = self.fc(torch.cat([self.pre_fc_norm_embedding(embedded), self.pre_fc_norm_hidden(hidden)], 1))[None]
-            rotation = self.rotary(x, positions[:, None, : len(hidden)])
+            places = positions[:, None, : len(hidden)]
+            rotation = self.rotary(x, places if self._three_axes else places[0])
             state = self.norm(self.layers[0](x, position_embeddings=rotation))[0, -1:]
             logits.append(head(state))
             embedded, hidden = torch.cat([embedded, table.weight[[token]]]), torch.cat([hidden, state])

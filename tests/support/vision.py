@@ -36,6 +36,10 @@ FAMILIES = {
         LEARNT,
     ),
 }
+MIXTURES = {
+    "qwen3_vl_moe": (FAMILIES["qwen3_vl"][0] | hybrids.QWEN3_MOE | {"mlp_only_layers": [1]}, FAMILIES["qwen3_vl"][1]),
+    "qwen3_5_moe": (FAMILIES["qwen3_5"][0] | hybrids.SHARED, LEARNT),
+}
 TEMPLATE = (
     "{% for m in messages %}{{ m.role }}: {% if m.content is string %}{{ m.content }}{% else %}"
     "{% for part in m.content %}{{ '|~}' if part.type == 'image' else part.text }}{% endfor %}{% endif %}\n"
@@ -46,7 +50,7 @@ TEMPLATE = (
 def make_vision(folder, family, text=None, **top):
     """Low RoPE bases keep every frequency turning, so that one on the wrong axis shows."""
     torch.manual_seed(0)
-    own, tower = FAMILIES[family]
+    own, tower = (FAMILIES | MIXTURES)[family]
     text = models.BASE | own | (text or {})
     config = transformers.AutoConfig.for_model(
         family,

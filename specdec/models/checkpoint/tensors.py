@@ -67,7 +67,29 @@ def stored_tensors(checkpoint: Checkpoint) -> dict[str, Stored]:
     tensors: dict[str, Stored] = {}
     for path in checkpoint.weight_files:
         tensors |= _safetensors(path) if path.suffix == ".safetensors" else _pickled(path)
-    return tensors
+    return tensors | _upright_experts(tensors) if checkpoint.config.get("model_type") == "qwen3_vl_moe" else tensors
+
+
+def _upright_experts(tensors: dict[str, Stored]) -> dict[str, Stored]:
+    """Qwen3-VL's stacks of experts are published as (experts, inputs, outputs), and saved again the other way round.
+
+    They are turned here, with their scales, so that every format's reader meets only the usual layout.
+    """
+    turned = []
+    for stem in (name.removesuffix("down_proj") for name in tensors if name.endswith(".experts.down_proj")):
+        first, second = tensors.get(f"{stem}gate_up_proj"), tensors[f"{stem}down_proj"].shape
+        if first and len(second) == 3 and first.shape == (second[0], second[2], 2 * second[1]):
+            turned.append(stem)
+    stems = tuple(turned)
+    return {name: _transposed(own) for name, own in tensors.items() if name.startswith(stems) and len(own.shape) == 3}
+
+
+def _transposed(stack: Stored) -> Stored:
+    def part(index: Index) -> Tensor:
+        return stack.part((index[0], index[2], index[1])).mT.contiguous()
+
+    experts, inputs, outputs = stack.shape
+    return Stored((experts, outputs, inputs), stack.dtype, lambda: stack.read().mT.contiguous(), part)
 
 
 class _Place(NamedTuple):

@@ -1,4 +1,4 @@
-"""DeepSeek-V3 and GLM-4.5, which differ in their attention: dense layers, then routed ones, then an MTP layer."""
+"""DeepSeek-V3, Kimi K2 and GLM-4.5: dense layers, then routed ones, then an MTP layer. GLM's attention is plain."""
 
 from abc import abstractmethod
 from dataclasses import replace
@@ -86,6 +86,27 @@ class DeepseekV3(_Routed):
 
     def _attention(self, weights: Weights, prefix: str) -> Mixer:
         return LatentAttention(weights, prefix, self.arch, self._sizes)
+
+
+class KimiK2(DeepseekV3):
+    @classmethod
+    def respelt(cls, raw: dict[str, Any]) -> dict[str, Any]:
+        return raw | {"model_type": "deepseek_v3"}
+
+
+class KimiK25(KimiK2):
+    """Its language model alone."""
+
+    @classmethod
+    def respelt(cls, raw: dict[str, Any]) -> dict[str, Any]:
+        text = checks.mapping("text_config", raw.get("text_config"))
+        checks.choice("text_config.model_type", text.get("model_type", "kimi_k2"), ["kimi_k2", "deepseek_v3"])
+        outer = {key: raw[key] for key in ("dtype", "torch_dtype", "tie_word_embeddings") if raw.get(key) is not None}
+        return super().respelt(text | outer)
+
+    def renamed(self, name: str) -> str:
+        """transformers saves the decoder's layers under the word that it has for the tower's."""
+        return name.replace("model.blocks.", "model.layers.", 1)
 
 
 class Glm4Moe(_Routed):

@@ -13,6 +13,8 @@ from specdec.models.weights import Weights
 
 
 class Jamba(Family):
+    shardable = True
+
     def __init__(self, config: Any) -> None:
         config.rope_parameters = None  # transformers keeps a stray key, and its Jamba never reads it
         self.arch, self._mamba = Architecture.read(config), MambaShape.read(config)

@@ -7,9 +7,10 @@ from torch import Tensor
 import hal
 from specdec.common import checks
 from specdec.errors import SpecdecError
+from specdec.models.layers.gating import GatedSwiglu
 from specdec.models.layers.residual import Sublayer
 from specdec.models.matrices.matrix import Matrix, fused, stacked
-from specdec.models.matrices.packing import pack_experts
+from specdec.models.matrices.packing import Projection, pack_experts
 from specdec.models.reads import Reads
 from specdec.models.sharding import Share, Size
 from specdec.models.weights import Weights
@@ -30,11 +31,13 @@ class Mixture:
     kept_groups: int = 1
     scale: float = 1.0
     shared_inner: int = 0  # of all shared experts together
+    shared_gate: bool = False  # a sigmoid of the input scales the shared expert's output
     router_name: str = "gate"
 
     def __post_init__(self) -> None:
         checks.integer("The number of experts", self.experts, 1, MAX_EXPERTS)
         checks.integer("The experts' intermediate size", self.inner, 1, 2**24)
+        checks.integer("The shared experts' intermediate size", self.shared_inner, 0, 2**34)
         members, rest = divmod(self.experts, checks.integer("n_group", self.groups, 1, self.experts))
         checks.integer("topk_group", self.kept_groups, 1, self.groups)
         if rest or (members < 2 and self.kept_groups < self.groups):
@@ -56,9 +59,13 @@ class Experts(Sublayer):
         self.reads = Reads(self._router.weight.nbytes + size * mixture.count // mixture.experts)
         self._shared, inner = None, Share.of(0)
         if mixture.shared_inner:
-            own = f"{prefix}.shared_experts"
+            own = f"{prefix}.shared_expert" if mixture.shared_gate else f"{prefix}.shared_experts"
             inner = weights.inner_share(f"{own}.down_proj.weight", mixture.shared_inner)
-            first = weights.linear({f"{own}.gate_proj": inner, f"{own}.up_proj": inner}, hidden, gated=True)
+            first: GatedSwiglu | Projection = (
+                GatedSwiglu(weights, own, f"{own}_gate", hidden, inner)
+                if mixture.shared_gate
+                else weights.linear({f"{own}.gate_proj": inner, f"{own}.up_proj": inner}, hidden, gated=True)
+            )
             self._shared = first, weights.linear({f"{own}.down_proj": hidden}, inner)
             self.reads += first.reads + self._shared[1].reads
         self.activations = mixture.count * (3 * down.shape[2] + 2 * hidden) + 4 * (len(inner) + mixture.experts)

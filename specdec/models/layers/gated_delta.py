@@ -1,6 +1,7 @@
 """The gated delta net: linear attention whose state is a matrix for each head."""
 
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 from torch import Tensor
@@ -12,6 +13,7 @@ from specdec.models.architecture import Architecture
 from specdec.models.layers.recurrent import DUMMY_STEP_BIAS, Recurrent, take_rates
 from specdec.models.layers.rotary import Rotation
 from specdec.models.matrices.packing import project
+from specdec.models.sharding import Share
 from specdec.models.weights import Weights
 from specdec.state.batch import ForwardBatch
 
@@ -25,26 +27,37 @@ class DeltaShape:
     key_size: int
     value_size: int
     taps: int
+    interleaved: bool = False  # on disk, the input projections are two, each in the order of the key heads
 
     @classmethod
-    def read(cls, config: Any) -> "DeltaShape":
+    def read(cls, config: Any, interleaved: bool = False) -> "DeltaShape":
         heads, key_heads, key_size, value_size = (checks.integer(key, getattr(config, key), 1, 1024) for key in _SIZES)
         if heads % key_heads:
             raise SpecdecError(f"linear_num_key_heads {key_heads} must divide linear_num_value_heads {heads}.")
         taps = checks.integer("linear_conv_kernel_dim", config.linear_conv_kernel_dim, 2, 16)
-        return cls(heads, key_heads, key_size, value_size, taps)
+        return cls(heads, key_heads, key_size, value_size, taps, interleaved)
 
 
 class GatedDelta(Recurrent):
+    """Ranks split the value heads. Each also has the queries and keys that its heads use."""
+
     def __init__(self, weights: Weights, prefix: str, arch: Architecture, sizes: DeltaShape) -> None:
         """`prefix` is the layer's."""
-        own, hidden, heads, values = f"{prefix}.linear_attn", arch.hidden, sizes.heads, sizes.heads * sizes.value_size
-        self._channels = 2 * sizes.key_heads * sizes.key_size + values
-        super().__init__(weights, own, self._channels, sizes.taps, False, (heads, sizes.key_size, sizes.value_size))
-        parts = {"qkv": self._channels, "z": values, "b": heads, "a": heads}
+        own, hidden, group = f"{prefix}.linear_attn", arch.hidden, weights.context.group
+        heads = group.heads(sizes.heads, "linear attention heads")
+        key_heads = group.kv_heads(sizes.key_heads, "linear attention key heads")
+        keys, values = key_heads * sizes.key_size, heads * sizes.value_size
+        channels = keys + keys + values
+        self._channels = len(channels)
+        super().__init__(weights, own, channels, sizes.taps, False, (len(heads), sizes.key_size, sizes.value_size))
+        if sizes.interleaved:
+            parts = [("qkvz", rows) for rows in _interleaved(sizes.key_heads, keys, keys, values, values)]
+            parts += [("ba", rows) for rows in _interleaved(sizes.key_heads, heads, heads)]
+        else:
+            parts = [("qkv", channels), ("z", values), ("b", heads), ("a", heads)]
         matrices = [
-            weights.matrix(f"{own}.in_proj_{part}.weight", outputs, hidden, rounded=part in ("qkv", "z"))
-            for part, outputs in parts.items()
+            weights.matrix(f"{own}.in_proj_{part}.weight", rows, hidden, rounded=part in ("qkvz", "qkv", "z"))
+            for part, rows in parts
         ]
         self._input = project(weights.context, matrices, norm=self._take_norm(weights, prefix, arch))
         self._rule = hal.DeltaRule(
@@ -61,10 +74,23 @@ class GatedDelta(Recurrent):
         raw, gates = self._input(x).tensor_split([self._channels], 1)
         qkv = self._convolve(raw, batch)
         y = batch.recur(ops.gated_delta, [qkv, gates], self._rule, state)
-        return self._output(y, residual)
+        return self._context.group.summed(self._output, y, onto=residual)
 
     def _new_state(self, shape: tuple[int, ...]) -> Tensor:
         context = self._context
         if self._backends_state:
             return context.ops.new_delta_state(shape, context.dtype, context.device)
         return super()._new_state(shape)
+
+
+def _interleaved(turns: int, *parts: Share) -> list[Share]:
+    """Where each of `parts` lies in a tensor that holds a piece of each in turn, `turns` times over."""
+    widths = [part.whole // turns for part in parts]
+    stride, found = sum(widths), []
+    for part, width, offset in zip(parts, widths, accumulate(widths, initial=0), strict=False):
+        (own,), runs = part.runs, []
+        for turn in part.groups(width).runs[0]:
+            piece = range(turn * stride + offset, turn * stride + offset + width)
+            runs.append(piece[max(0, own.start - turn * width) : own.stop - turn * width])
+        found.append(Share(turns * stride, tuple(runs)))
+    return found

@@ -37,12 +37,15 @@ class MambaShape:
 
 
 class Mamba(Recurrent):
+    """Ranks split the channels. The step, B and C depend on all of them, so those are summed over ranks too."""
+
     def __init__(self, weights: Weights, prefix: str, arch: Architecture, sizes: MambaShape) -> None:
         """`prefix` is the layer's."""
-        own, hidden, channels, size = f"{prefix}.mamba", arch.hidden, sizes.channels, sizes.state_size
-        super().__init__(weights, own, channels, sizes.taps, sizes.conv_bias, (channels, size))
+        own, hidden, size = f"{prefix}.mamba", arch.hidden, sizes.state_size
+        channels = weights.context.group.heads(sizes.channels, "Mamba channels")
+        super().__init__(weights, own, channels, sizes.taps, sizes.conv_bias, (len(channels), size))
         norm = self._take_norm(weights, prefix, arch)
-        self._input = weights.linear({f"{own}.in_proj": 2 * channels}, hidden, bias=sizes.bias, norm=norm)
+        self._input = weights.linear({f"{own}.in_proj": channels + channels}, hidden, bias=sizes.bias, norm=norm)
         self._select = weights.linear({f"{own}.x_proj": sizes.rank + 2 * size}, channels, rounded=False)
         self._scan = hal.StateSpace(
             (
@@ -59,9 +62,9 @@ class Mamba(Recurrent):
         self.reads = self._input.reads + self._select.reads + self._output.reads + Reads(self._scan.step_weight.nbytes)
 
     def __call__(self, x: Tensor, rotary: Rotation, batch: ForwardBatch, residual: Tensor | None) -> Tensor:
-        ops, state = self._context.ops, self.states[1]
+        ops, group, state = self._context.ops, self._context.group, self.states[1]
         raw, gate = self._input(x).chunk(2, 1)
         mixed = self._convolve(raw, batch)
-        selection = self._select(mixed)
+        selection = group.summed(self._select, mixed)
         y = batch.recur(ops.selective_scan, [mixed, gate, selection], self._scan, state)
-        return self._output(y, residual)
+        return group.summed(self._output, y, onto=residual)

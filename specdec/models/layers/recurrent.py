@@ -8,6 +8,7 @@ from torch import Tensor
 import hal
 from specdec.models.caches import CacheSpec
 from specdec.models.layers.layer import Mixer
+from specdec.models.sharding import Share, Size
 from specdec.models.weights import Weights
 from specdec.state.batch import ForwardBatch
 
@@ -16,13 +17,15 @@ DUMMY_STEP_BIAS = -4.0  # steps near 0.02, as in trained models, so that a state
 
 class Recurrent(Mixer):
     def __init__(
-        self, weights: Weights, prefix: str, channels: int, taps: int, bias: bool, state_shape: tuple[int, ...]
+        self, weights: Weights, prefix: str, channels: Size, taps: int, bias: bool, state_shape: tuple[int, ...]
     ) -> None:
-        self._context, self._shapes = weights.context, ((taps - 1, channels), state_shape)
+        """`channels` and `state_shape` are this rank's."""
         self._conv = hal.Conv(
             weights.take(f"{prefix}.conv1d.weight", channels, 1, taps).squeeze(1).T.contiguous(),
             weights.take(f"{prefix}.conv1d.bias", channels) if bias else None,
         )
+        channels = len(Share.of(channels))
+        self._context, self._shapes = weights.context, ((taps - 1, channels), state_shape)
         item, wide = weights.context.dtype.itemsize, weights.context.wide.itemsize
         self.cache_spec = CacheSpec(
             state_bytes=(taps - 1) * channels * item + math.prod(state_shape) * wide,
@@ -45,6 +48,6 @@ class Recurrent(Mixer):
         return batch.recur(ops.conv, [x], self._conv, window)
 
 
-def take_rates(weights: Weights, prefix: str, *shape: int) -> Tensor:
+def take_rates(weights: Weights, prefix: str, *shape: Size) -> Tensor:
     logs = weights.take_wide(f"{prefix}.A_log", *shape)
     return logs if logs.is_meta else -logs.exp()
