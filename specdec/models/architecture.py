@@ -12,6 +12,7 @@ from specdec.errors import SpecdecError
 
 ROPE_TYPES = ("default", "linear", "llama3", "yarn", "dynamic", "longrope", "proportional")
 MAX_LAYERS = 1024
+SLIDING, FULL = LAYER_TYPES = "sliding_attention", "full_attention"
 
 Sliding = Literal["none", "all", "by_type"]  # which layers a config's `sliding_window` is for
 
@@ -40,6 +41,10 @@ class Architecture:
     mlp_bias: bool = False
     qk_norm: bool = False
     norm_offset: float = 0  # a norm's gain is its stored weight plus this
+    attention_scale: float | None = None  # of the scores, if it is not head_size ** -0.5
+    # The trunk applies these two. A head that borrows the embedding or the output head gets it without them.
+    embedding_scale: float = 1
+    logit_cap: float | None = None
 
     @property
     def num_layers(self) -> int:
@@ -47,11 +52,19 @@ class Architecture:
 
     @classmethod
     def read(
-        cls, config: Any, sliding: Sliding = "none", partial_rotary: bool = False, **traits: Any
+        cls,
+        config: Any,
+        sliding: Sliding = "none",
+        partial_rotary: bool = False,
+        *,
+        layer_type: str | None = None,
+        silu: bool = True,
+        **traits: Any,
     ) -> "Architecture":
         """From a transformers config. `traits` are the fields that each family spells in its own way.
 
         A config keeps keys that its family never reads, so the family says whether windows and partial RoPE apply.
+        `layer_type` chooses among RoPE parameters that are given by type. Unless `silu`, it checks the activation too.
         """
         hidden, intermediate, heads, kv_heads, vocabulary = (
             checks.integer(key, getattr(config, key), 1, 2**24) for key in _SIZES
@@ -59,12 +72,13 @@ class Architecture:
         head_size = checks.integer("head_dim", getattr(config, "head_dim", None) or hidden // heads, 2, 1024)
         if heads % kv_heads or head_size % 2:
             raise SpecdecError(f"{heads} heads of size {head_size} over {kv_heads} KV heads make no attention layer.")
-        checks.choice("hidden_act", config.hidden_act, ["silu", "swish"])  # two names of one function
+        if silu:
+            checks.choice("hidden_act", config.hidden_act, ["silu", "swish"])  # two names of one function
         if getattr(config, "is_causal", True) is False:
             raise SpecdecError("is_causal is false, and only causal attention is supported.")
-        frequencies, rotary_scale = _frequencies(config, head_size, partial_rotary)
+        frequencies, rotary_scale = _frequencies(config, head_size, partial_rotary, layer_type)
         if not frequencies.isfinite().all():
-            raise checks.refuse("RoPE's factors", "positive numbers", _rope(config))
+            raise checks.refuse("RoPE's factors", "positive numbers", _rope(config, layer_type))
         return cls(
             hidden=hidden,
             intermediate=intermediate,
@@ -75,7 +89,7 @@ class Architecture:
             eps=checks.number("rms_norm_eps", config.rms_norm_eps, 0, 1),
             windows=_windows(config, sliding),
             tied=config.tie_word_embeddings,
-            max_positions=_max_positions(config),
+            max_positions=_max_positions(config, layer_type),
             dtype=config.dtype if config.dtype in (torch.bfloat16, torch.float16) else torch.float32,
             init_std=config.initializer_range,
             frequencies=frequencies,
@@ -84,34 +98,48 @@ class Architecture:
         )
 
 
+def layer_types(config: Any) -> list[str]:
+    """Of a family whose layers all attend, some of them within a window."""
+    kinds = list(config.layer_types)
+    if strange := [kind for kind in kinds if kind not in LAYER_TYPES]:
+        raise checks.unknown("layer type", strange[0], LAYER_TYPES)
+    if SLIDING in kinds:
+        checks.integer("sliding_window", config.sliding_window, 1, 2**31 - 1)
+    return kinds
+
+
 def _windows(config: Any, sliding: Sliding) -> tuple[int | None, ...]:
     window = None if sliding == "none" else config.sliding_window
     if window is not None:
         checks.integer("sliding_window", window, 1, 2**31 - 1)
     if sliding == "by_type" and (kinds := getattr(config, "layer_types", None)):
-        return tuple(window if kind == "sliding_attention" else None for kind in kinds)
+        return tuple(window if kind == SLIDING else None for kind in kinds)
     return (window,) * config.num_hidden_layers
 
 
-def _rope(config: Any) -> dict[str, Any]:
-    return getattr(config, "rope_parameters", None) or {}
+def _rope(config: Any, layer_type: str | None) -> dict[str, Any]:
+    rope = getattr(config, "rope_parameters", None) or {}
+    return rope[layer_type] if layer_type else rope
 
 
-def _frequencies(config: Any, head_size: int, partial_rotary: bool) -> tuple[torch.Tensor, float]:
-    if not (rope := _rope(config)):
+def _frequencies(
+    config: Any, head_size: int, partial_rotary: bool, layer_type: str | None
+) -> tuple[torch.Tensor, float]:
+    if not (rope := _rope(config, layer_type)):
         return torch.empty(0), 1.0
     kind = checks.choice("RoPE type", rope.get("rope_type", "default"), ROPE_TYPES)
     theta = checks.number("rope_theta", rope.get("rope_theta"), 1, MAX_ROPE_THETA)
     share = checks.number("partial_rotary_factor", rope.get("partial_rotary_factor", 1), 0, 1)
     rotary_size = int(head_size * share) if partial_rotary else head_size
     if kind != "default":
-        return ROPE_INIT_FUNCTIONS[kind](config)
+        return ROPE_INIT_FUNCTIONS[kind](config, layer_type=layer_type)
     return 1 / theta ** (torch.arange(0, rotary_size, 2, dtype=torch.float32) / rotary_size), 1.0
 
 
-def _max_positions(config: Any) -> int:
+def _max_positions(config: Any, layer_type: str | None) -> int:
     """Dynamic RoPE changes its frequencies only past the stated length, and LongRoPE past the original one."""
-    rope, stated = _rope(config), checks.integer("max_position_embeddings", config.max_position_embeddings, 2, 2**31)
+    rope = _rope(config, layer_type)
+    stated = checks.integer("max_position_embeddings", config.max_position_embeddings, 2, 2**31)
     kind, original = rope.get("rope_type"), rope.get("original_max_position_embeddings", stated)
     if kind == "yarn":  # often switched on by adding its factor alone, leaving the stated length as it was
         return max(stated, int(original * (rope.get("factor") or 1)))

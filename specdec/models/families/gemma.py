@@ -1,5 +1,144 @@
-"""Gemma 3 and 4, as text models."""
+"""Gemma 3 and 4, as text models. Each half of a layer has a norm after it, and each type of layer its own RoPE."""
 
-from specdec.models.families.base import Family
+from dataclasses import replace
+from typing import Any
 
-FAMILIES: dict[str, tuple[str, type[Family]]] = {}
+import torch
+
+from specdec.common import checks
+from specdec.errors import SpecdecError
+from specdec.models.architecture import FULL, LAYER_TYPES, Architecture, layer_types
+from specdec.models.decoder import Decoder, Trunk
+from specdec.models.families.base import Declined, Family
+from specdec.models.layers.attention import Attention
+from specdec.models.layers.experts import Mixture
+from specdec.models.layers.gemma import GELU, MlpAndExperts, NormedValueAttention, ScaledLayer
+from specdec.models.layers.layer import Layer, Mlp
+from specdec.models.layers.residual import Sublayer
+from specdec.models.weights import Weights
+
+_TANH_GELUS = ("gelu_pytorch_tanh", "gelu_new", "gelu_fast", "gelu_accurate")  # names of one function
+_TOWERS = tuple(f"model.{name}." for name in ("vision_tower", "audio_tower", "embed_vision", "embed_audio"))
+
+
+class _Gemma(Family):
+    shardable = True
+
+    def _read(self, config: Any, **traits: Any) -> None:
+        """Sets `arch`, which has the first layer's heads and RoPE, and every layer's own."""
+        text = _text(config)
+        if text.hidden_activation not in _TANH_GELUS:
+            raise Declined(f"its hidden_activation is {text.hidden_activation!r:.60}, not {_TANH_GELUS[0]}.")
+        text.dtype = text.dtype or config.dtype
+        if (cap := text.final_logit_softcapping) is not None:
+            traits["logit_cap"] = checks.number("final_logit_softcapping", cap, 0, 1e6, above=True)
+        traits |= dict.fromkeys(("qkv_bias", "output_bias"), text.attention_bias)
+
+        def read(kind: str) -> Architecture:
+            checks.mapping(f"rope_parameters.{kind}", text.rope_parameters.get(kind))
+            own = text.per_layer_config[kind]
+            arch = Architecture.read(own, "by_type", layer_type=kind, silu=False, qk_norm=True, **traits)
+            return replace(arch, embedding_scale=arch.hidden**0.5, tied=bool(config.tie_word_embeddings))
+
+        kinds = layer_types(text)
+        by_kind = {kind: read(kind) for kind in dict.fromkeys(kinds)}
+        self._archs = [by_kind[kind] for kind in kinds]
+        self.arch = replace(self._archs[0], max_positions=min(each.max_positions for each in by_kind.values()))
+
+    def renamed(self, name: str) -> str | None:
+        return None if name.startswith(_TOWERS) else name
+
+    def build(self, weights: Weights) -> Decoder:
+        decoder = Decoder(weights, self.arch, Trunk(self._layer, archs=self._archs))
+        weights.finish()
+        return decoder
+
+    def _layer(self, weights: Weights, prefix: str, arch: Architecture, at: int) -> Layer:
+        mixer, mlp = self._attention(weights, prefix, arch, at), self._mlp(weights, prefix, arch)
+        mixer.output_norm, mlp.output_norm = (
+            weights.norm(f"{prefix}.post_{half}_layernorm", arch.hidden, arch.eps)
+            for half in ("attention", "feedforward")
+        )
+        return Layer(mixer, mlp)
+
+    def _attention(self, weights: Weights, prefix: str, arch: Architecture, at: int) -> Attention:
+        return Attention(weights, prefix, arch, arch.windows[at])
+
+    def _mlp(self, weights: Weights, prefix: str, arch: Architecture) -> Sublayer:
+        return _dense_mlp(weights, prefix, arch)
+
+
+class Gemma3(_Gemma):
+    @classmethod
+    def respelt(cls, raw: dict[str, Any]) -> dict[str, Any]:
+        """RoPE parameters that name no type of layer are the full layers', as `rope_scaling` is."""
+        if isinstance(text := raw.get("text_config"), dict):
+            return raw | {"text_config": cls.respelt(text)}
+        rope = raw.get("rope_parameters")
+        is_flat = isinstance(rope, dict) and rope.keys().isdisjoint(LAYER_TYPES)
+        return raw | {"rope_parameters": {FULL: rope}} if is_flat else raw
+
+    def __init__(self, config: Any) -> None:
+        text = _text(config)
+        if text.use_bidirectional_attention:
+            raise SpecdecError("use_bidirectional_attention makes it an encoder, which generates no text.")
+        # transformers ignores the first of these always, and the second in a model with a tower.
+        for key in ("attn_logit_softcapping", "final_logit_softcapping")[: 1 if text is config else 2]:
+            if getattr(text, key) is not None:
+                raise Declined(f"it sets {key}.")
+        scalar = checks.number("query_pre_attn_scalar", text.query_pre_attn_scalar, 0, 2**24, above=True)
+        self._read(config, attention_scale=scalar**-0.5, norm_offset=1.0)
+        if self.arch.dtype == torch.float16:  # as AWQ and GPTQ checkpoints state
+            self.arch = replace(self.arch, dtype=torch.bfloat16)
+
+    def build(self, weights: Weights) -> Decoder:
+        if weights.context.dtype == torch.float16:
+            raise SpecdecError("Gemma 3's residual stream overflows float16. Set dtype to bfloat16 or float32.")
+        return super().build(weights)
+
+
+class Gemma4(_Gemma):
+    def __init__(self, config: Any) -> None:
+        text = _text(config)
+        if text.use_bidirectional_attention == "all":
+            raise SpecdecError("use_bidirectional_attention makes it an encoder, which generates no text.")
+        if text.hidden_size_per_layer_input:
+            raise Declined("its layers have inputs of their own (hidden_size_per_layer_input).")
+        if text.num_kv_shared_layers:
+            raise Declined("its layers share keys and values (num_kv_shared_layers).")
+        self._read(config, attention_scale=1.0)
+        self._keys_are_values = [text.attention_k_eq_v and kind == FULL for kind in text.layer_types]
+        self._mixture = None
+        if text.enable_moe_block:
+            count = checks.integer("top_k_experts", text.top_k_experts, 1, text.num_experts or 2**24)
+            inner = text.moe_intermediate_size
+            self._mixture = Mixture(experts=text.num_experts, inner=inner, count=count, renormalise=True)
+
+    def _layer(self, weights: Weights, prefix: str, arch: Architecture, at: int) -> Layer:
+        layer = super()._layer(weights, prefix, arch, at)
+        factor = weights.take_wide(f"{prefix}.layer_scalar", 1, dummy_mean=1)
+        return ScaledLayer(layer.mixer, layer.mlp, factor.to(weights.context.dtype))
+
+    def _attention(self, weights: Weights, prefix: str, arch: Architecture, at: int) -> Attention:
+        return NormedValueAttention(weights, prefix, arch, arch.windows[at], self._keys_are_values[at])
+
+    def _mlp(self, weights: Weights, prefix: str, arch: Architecture) -> Sublayer:
+        dense = _dense_mlp(weights, prefix, arch)
+        return MlpAndExperts(weights, prefix, arch, dense, self._mixture) if self._mixture else dense
+
+
+def _text(config: Any) -> Any:
+    return getattr(config, "text_config", config)
+
+
+def _dense_mlp(weights: Weights, prefix: str, arch: Architecture) -> Mlp:
+    norm = weights.norm(f"{prefix}.pre_feedforward_layernorm", arch.hidden, arch.eps)
+    return Mlp(weights, f"{prefix}.mlp", arch.hidden, arch.intermediate, norm, activation=GELU)
+
+
+FAMILIES: dict[str, tuple[str, type[Family]]] = {
+    "gemma3": ("Gemma3ForConditionalGeneration", Gemma3),
+    "gemma3_text": ("Gemma3ForCausalLM", Gemma3),
+    "gemma4": ("Gemma4ForConditionalGeneration", Gemma4),
+    "gemma4_text": ("Gemma4ForCausalLM", Gemma4),
+}

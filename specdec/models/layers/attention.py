@@ -74,7 +74,11 @@ class Attention(Mixer):
             paged = segment.paged[self.group]
             return ops.rope_cache(qkv, cos_sin, self.cache, paged, self._norms, **rotary.keywords(paged))
 
-        return batch.writer.each(write, self._qkv(x), rotary.cos_sin)
+        return batch.writer.each(write, self._project(x), rotary.cos_sin)
+
+    def _project(self, x: Tensor) -> Tensor:
+        """(tokens, [queries ; keys ; values]), before the heads' norms and rotation."""
+        return self._qkv(x)
 
     def _take_qkv(self, weights: Weights, parts: dict[str, Share], inputs: int, norm: hal.Norm | None) -> Projection:
         return weights.linear(parts, inputs, bias=self._arch.qkv_bias, norm=norm)
@@ -89,12 +93,25 @@ class Attention(Mixer):
         return batch.each(self._read, self.write_cache(x, rotary, batch))
 
     def _read(self, segment: Segment, queries: Tensor) -> Tensor:
-        paged, scale = segment.paged[self.group], self._arch.head_size**-0.5
+        paged, scale = segment.paged[self.group], self._arch.attention_scale or self._arch.head_size**-0.5
         return self._context.ops.attention(queries, self.cache, paged, scale, self._window, **self._mask(segment))
 
     def _mask(self, segment: Segment) -> dict[str, Any]:
         """The keywords for a mask that is not causal. An older backend knows none of them."""
         return {} if segment.tree is None else {"tree": segment.tree}
+
+
+class SinkAttention(Attention):
+    """Each head has a learnt score that takes a share of its softmax, and stands for no token."""
+
+    def __init__(self, weights: Weights, prefix: str, arch: Architecture, window: int | None) -> None:
+        super().__init__(weights, prefix, arch, window)
+        context = weights.context
+        context.features.require("sinks")
+        self._sinks = weights.take(f"{prefix}.self_attn.sinks", context.group.heads(arch.heads), dtype=context.wide)
+
+    def _mask(self, segment: Segment) -> dict[str, Any]:
+        return super()._mask(segment) | {"sinks": self._sinks}
 
 
 class GatedAttention(Attention):

@@ -16,6 +16,7 @@ class Sublayer:
     reads: Reads
     activations: int  # the most values that it holds at once for each token, besides its input and output
     input_norm: hal.Norm | None = None  # for the stream to apply, where no projection does
+    output_norm: hal.Norm | None = None  # for the stream to apply before it adds
     defers_add = False  # its output is added when the stream is next read
     __call__: Callable[..., Tensor]  # takes its input first, and last the residual to add, or None
 
@@ -47,7 +48,15 @@ class Residual:
     def add(self, sublayer: Sublayer, *args: Any, x: Tensor | None = None) -> None:
         """Add what `sublayer` makes of the stream, or of `x` at the start of a pass."""
         x = self.read(sublayer.input_norm) if x is None else x
-        if sublayer.defers_add:
-            self._deferred = sublayer(x, *args, None)
-        else:
+        if not (sublayer.defers_add or sublayer.output_norm):
             self._sum = sublayer(x, *args, self._sum)
+            return
+        y = sublayer(x, *args, None)
+        y = self._ops.rms_norm(y, sublayer.output_norm) if sublayer.output_norm else y
+        if sublayer.defers_add:
+            self._deferred = y
+        else:
+            self._sum = y + self._sum
+
+    def scale(self, factor: Tensor) -> None:
+        self._sum = self.read() * factor

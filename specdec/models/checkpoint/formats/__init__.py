@@ -11,6 +11,7 @@ from specdec.models.checkpoint.formats.fp8 import Fp8
 from specdec.models.checkpoint.formats.gptq import AutoRoundAwq, AutoRoundGptq, Awq, Gptq
 from specdec.models.checkpoint.formats.modelopt import ModelOpt
 from specdec.models.checkpoint.formats.modelslim import ModelSlim
+from specdec.models.checkpoint.formats.mxfp4 import Mxfp4
 from specdec.models.checkpoint.formats.quantized import Quantized
 from specdec.models.checkpoint.tensors import stored_tensors
 
@@ -21,6 +22,7 @@ _METHODS: dict[str, type[Quantized]] = {
     "gptq": Gptq,
     "auto-round": AutoRoundGptq,
     "modelopt": ModelOpt,
+    "mxfp4": Mxfp4,
     "ascend": ModelSlim,
 }
 _ALIASES = {"compressed_tensors": "compressed-tensors", "modelopt_fp4": "modelopt", "modelslim": "ascend"}
