@@ -75,6 +75,11 @@ def _cache_dtype(name: str, value: Any) -> str:
     return "fp8" if checks.text(name, value).lower() == "fp8_e4m3" else checks.choice(name, value, ("auto", "fp8"))
 
 
+def _model_impl(name: str, value: Any) -> str:
+    """vLLM calls its native families `vllm`."""
+    return "native" if str(value).lower() == "vllm" else checks.choice(name, value, ("auto", "native", "transformers"))
+
+
 def _method(name: str, value: Any) -> str:
     """vLLM also names MTP by family, as in `deepseek_mtp`, and has an `ngram_gpu`."""
     spelt = checks.text(name, value).lower()
@@ -204,6 +209,7 @@ class EngineConfig(_Options):
     generation_config: str = _option("auto", _location)  # or "vllm" for no defaults, or a folder
     override_generation_config: dict[str, Any] | None = _option(None, partial(checks.mapping, keys=GENERATION_KEYS))
     language_model_only: bool = _option(False, checks.flag)
+    model_impl: str = _option("auto", _model_impl)
 
     @classmethod
     def parse(cls, name: str, given: Any) -> Self:

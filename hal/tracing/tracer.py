@@ -42,10 +42,13 @@ _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
 class Tracer:
-    """Between `start` and `stop`, sends this thread's aten calls to `handler(op, args, kwargs)`, which runs them."""
+    """Between `start` and `stop`, sends this thread's aten calls to `handler(op, args, kwargs)`, which runs them.
 
-    def __init__(self, handler: Handler) -> None:
-        self._handler = handler
+    Given `report`, it refuses nothing. It names each thing that some device's graph could not hold, and goes on.
+    """
+
+    def __init__(self, handler: Handler, report: Callable[[str], None] | None = None) -> None:
+        self._handler, self._report = handler, report
         self._modes = ExitStack()
         self._paused = False
         self._validating = False
@@ -83,6 +86,8 @@ class Tracer:
             self._refuse(_HOST_READ, _READING_METHODS[func])
         if func in _CONSTRUCTORS and any(map(_lists_tensors, (*args, *kwargs.values()))):
             self._refuse(_HOST_READ, "Building a tensor from a list of tensors")
+        if self._report and func in _CONSTRUCTORS and (func is Tensor.new_tensor or kwargs.get("device") is not None):
+            self._report("Copying a Python value to the device")
         # Given its classes, one_hot reads only to validate its input, and only on the CPU.
         self._validating = func is torch.nn.functional.one_hot and kwargs.get("num_classes", (*args, -1, -1)[1]) > 0
         try:
@@ -113,8 +118,10 @@ class Tracer:
         elif kwargs.get("output_size") is None:
             self._refuse(problem, op.overloadpacket.__name__)
 
-    def _refuse(self, problem: str, what: str) -> NoReturn:
-        self.fail(user_line().error(problem.format(what)))
+    def _refuse(self, problem: str, what: str) -> None:
+        if not self._report:
+            self.fail(user_line().error(problem.format(what)))
+        self._report(what)
 
 
 @cache

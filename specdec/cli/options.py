@@ -28,6 +28,7 @@ ENGINE_FLAGS = {
     "config": Flag(str, "FILE", "A YAML file of these options. Flags override it."),
     "backend": Flag(str, "NAME", "auto, cpu, cuda, ascend, or a plugin's name."),
     "backend_options": Flag(str, "JSON", "That backend's options."),
+    "model_impl": Flag(str, "WHICH", "auto, native, or transformers to run its code for the model."),
     "dtype": Flag(str, "TYPE", "auto, float64, float32, bfloat16 or float16."),
     "quantization": Flag(str, "NAME", "auto, or fp8, int8 or int4 to quantize weights as they load."),
     "kv_cache_dtype": Flag(str, "TYPE", "auto or fp8."),

@@ -37,7 +37,7 @@ def standardised(
     for name, tensor in stored.items():
         if (known := renamed(standard_name(name))) is None:
             continue
-        own = replace(tensor, alias=name)
+        own = replace(tensor, alias=tensor.alias or name)
         first = tensors.setdefault(known, own)
         if first is not own and not (first.dtype == own.dtype and torch.equal(first.read(), own.read())):
             raise SpecdecError(f"{model} holds one tensor twice, with different values: {first.alias} and {name}.")

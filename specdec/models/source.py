@@ -1,7 +1,7 @@
 """A decoder's checkpoint, understood but not loaded."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cached_property
 
 from specdec.config import EngineConfig
@@ -25,14 +25,19 @@ log = logging.getLogger(__name__)
 
 class ModelSource:
     def __init__(
-        self, checkpoint: Checkpoint, dummy: bool = False, quantization: str | None = None, option: str = "quantization"
+        self,
+        checkpoint: Checkpoint,
+        dummy: bool = False,
+        quantization: str | None = None,
+        option: str = "quantization",
+        model_impl: str = "auto",
     ) -> None:
         """`option` is the one that gave `quantization`, for messages."""
         self.checkpoint = checkpoint
         self.dummy = dummy
         self.format = read_format(checkpoint)
         self._quantization = QuantizationOption(self.format, quantization, option)
-        self.family = read_family(checkpoint.name, self.format.config)
+        self.family = read_family(checkpoint.name, self.format.config, model_impl)
         self.arch = self.family.arch
 
     @classmethod
@@ -43,7 +48,7 @@ class ModelSource:
         checkpoint.generation_config = overrides.generation_config(
             checkpoint, config.generation_config, config.override_generation_config or {}
         )
-        source = cls(checkpoint, config.load_format == "dummy", config.quantization)
+        source = cls(checkpoint, config.load_format == "dummy", config.quantization, model_impl=config.model_impl)
         if config.tokenizer not in (None, config.model) or config.tokenizer_revision:
             name = config.tokenizer or config.model
             source.tokenizer = overrides.other_tokenizer(name, config.tokenizer_revision, source.arch.vocabulary)
@@ -64,6 +69,10 @@ class ModelSource:
         return Preprocessor(self.checkpoint, self.family.vision)
 
     @property
+    def model_impl(self) -> str:
+        return "transformers" if self.family.why_general else "native"
+
+    @property
     def eos_token_ids(self) -> frozenset[int]:
         ends = {*self.checkpoint.eos_token_ids, self.tokenizer.eos_token_id if self.tokenizer else None}
         return frozenset(token for token in ends if token is not None and 0 <= token < self.arch.vocabulary)
@@ -72,7 +81,7 @@ class ModelSource:
         """Those of the checkpoint, by their standard names. With dummy weights there are none."""
         if self.dummy:
             return {}
-        tensors = names.standardised(self.checkpoint.name, self.format.tensors(), self.arch.tied, self.family.renamed)
+        tensors = names.standardised(self.checkpoint.name, self._stored, self.arch.tied, self.family.renamed)
         return {name: tensor for name, tensor in tensors.items() if wanted(name)}
 
     def weights(self, context: BuildContext, wanted: Callable[[str], bool] = lambda name: True) -> Weights:
@@ -91,6 +100,10 @@ class ModelSource:
         log.warning("%s holds no vision tower, so it takes no images.", self.checkpoint.name)
         self.family.vision = None
         return None
+
+    @cached_property
+    def _stored(self) -> Mapping[str, Stored]:
+        return self.family.converted(self.format.tensors())
 
     def _weights(self, context: BuildContext, tensors: dict[str, Stored]) -> Weights:
         arch, stored = self.arch, None if self.dummy else tensors

@@ -52,7 +52,7 @@ class Weights:
         self._stored = stored
         self._unused = {key for key in stored or () if not _BUFFERS.search(key)}
         self._dummy_std, self._rounding = dummy_std, rounding
-        self._norm_offset = 0 if stored is None or context.device.type == "meta" else norm_offset
+        self._norm_offset = norm_offset
 
     def has(self, name: str, dummy: bool = False) -> bool:
         """Whether an optional tensor is there. `dummy` is the answer for random weights."""
@@ -77,9 +77,10 @@ class Weights:
         tensor = self.take(name, *shape, dtype=self.context.wide)
         return tensor + dummy_mean if self._stored is None and not tensor.is_meta else tensor
 
-    def norm(self, name: str, size: int, eps: float) -> hal.Norm:
-        weight = self.take(f"{name}.weight", size)
-        return hal.Norm(weight + self._norm_offset if self._norm_offset else weight, eps)
+    def norm(self, name: str, size: int, eps: float, offset: float | None = None) -> hal.Norm:
+        """Its gain is the stored weight plus `offset`, or else plus the model's."""
+        weight, offset = self.take(f"{name}.weight", size), self._norm_offset if offset is None else offset
+        return hal.Norm(weight + offset if offset and self._stored and not weight.is_meta else weight, eps)
 
     def matrix(self, name: str, *sizes: Size, rounded: bool = True) -> Matrix:
         """As for `take`, but not yet read. Unless it may be `rounded`, it is quantized only if it is stored so."""

@@ -22,6 +22,7 @@ from specdec.models.vision.tower import Tower
 from specdec.state.slots import Slots
 from specdec.worker.buffers import Buffers
 from specdec.worker.depths import draft_features
+from specdec.worker.family_limits import check_taps, fitted_to_family
 from specdec.worker.held import held_bytes
 from specdec.worker.image_feed import ImageFeed, image_bytes
 from specdec.worker.memory import MemoryBudget, is_out_of_memory, size_text
@@ -59,11 +60,7 @@ def load(config: EngineConfig, spec: DrafterSpec | None = None, peers: Peers | N
         if not isinstance(backend, hal.Backend):
             backend = hal.load_backend(peers.claim(backend), **(config.backend_options or {}))
         source = ModelSource.open(config)
-        if peers.group.size > 1 and not source.family.shardable:
-            raise SpecdecError(
-                f"{config.model} cannot be sharded: its family has recurrent layers or reads images. "
-                "Set tensor_parallel_size to 1."
-            )
+        config = fitted_to_family(config, source.family, quiet=peers.group.rank > 0)
         _ = source.eos_token_ids  # a broken tokenizer or generation_config.json shows now
         return _load(config, source, spec or select_drafter(config.speculative_config, source), backend, peers)
     except hal.HalError as error:
@@ -82,6 +79,7 @@ def _load(config: EngineConfig, source: ModelSource, spec: DrafterSpec, backend:
         hal.Ops(), torch.device("meta"), dtype, 0, lambda size: None, peers.group, fp8_cache=fp8_cache
     )
     survey, asked = _survey(source, spec, context), context.features
+    check_taps(source, spec, survey.built.drafter)
     asked.optional |= draft_features(spec, survey.built.model.caches, survey.built.drafter.caches)
     ops, features = choose_ops(backend, survey.built.model, asked, config.exact)
     settings = settle(config, backend, source.arch, spec, survey.built.model.caches, survey.built.drafter, features)
@@ -173,6 +171,7 @@ def _terms(config: EngineConfig, backend: hal.Backend, source: ModelSource, spec
     return {
         "backend": backend.name,
         "load_format": config.load_format,
+        "model_impl": source.model_impl,
         "quantization": config.quantization,
         "kv_cache_dtype": config.kv_cache_dtype,
         "checkpoint's quantization": source.format.names[:1],

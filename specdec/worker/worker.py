@@ -74,6 +74,7 @@ class Worker:
         return {
             **asdict(self.runner.counters),
             "tensor_parallel_size": self.peers.group.size,
+            "model_impl": self.source.model_impl,
             "weight_bytes": self.weight_bytes,
             "cache_bytes": len(layout.groups) * settings.num_blocks * settings.block_size * layout.token_bytes,
             "step_bytes": (step.model.reads() + step.drafter.reads(settings.max_height)).as_json(),

@@ -229,7 +229,6 @@ REFUSED = (
         "runner task convert pooler_config diffusion_config omni!",
         harmless=("auto", "generate", "none"),
     ),
-    Row("Only the native model families run.", "model_impl", harmless=("auto", "vllm", "native")),
     Row(
         "The model's own folder gives its config and weights. `hf_overrides` changes the config.",
         "hf_config_path model_weights disable_sliding_window!",

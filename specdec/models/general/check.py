@@ -1,0 +1,66 @@
+"""Checking, on a skeleton, that our way of running a model gives what its own forward pass gives."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+import hal
+from specdec.models.context import BuildContext
+from specdec.models.general import UnsupportedError, attention
+from specdec.models.general.classes import use_attention
+from specdec.models.general.passes import Passes, first_tensor
+from specdec.models.general.skeleton import Call, Skeleton
+from specdec.models.general.survey import AttentionCall
+from specdec.models.layers.rotary import Rotation
+from specdec.models.weights import Weights
+from specdec.state.running import RunningBatch
+
+TOKENS = 11
+_TOLERANCE = 2e-4  # of the largest value
+
+
+class Check:
+    """Each layer and each attention module is compared on its own, so that rounding cannot add up with depth."""
+
+    def __init__(self, skeleton: Skeleton, calls: Sequence[AttentionCall], limit: int) -> None:
+        """Runs the model's own pass, with its eager attention."""
+        self._skeleton, self._calls, anatomy = skeleton, calls, skeleton.anatomy
+        self._tokens = torch.arange(3, 3 + min(TOKENS, limit)) * 7 % skeleton.modules[anatomy.embedding].num_embeddings
+        self._compared = {*skeleton.layers, *(call.module for call in calls)}
+        self._expected: list[Tensor] = []
+        self.trace: list[Call] = []  # every module's calls, as they ended
+        use_attention(skeleton.modules[anatomy.trunk], "eager")
+        with skeleton.watching(skeleton.modules, self._note), skeleton.running():
+            self._logits = skeleton.model(input_ids=self._tokens[None], use_cache=False).logits
+
+    def run(self) -> None:
+        """Runs ours, and raises where it differs. The skeleton's whole model cannot be called after it."""
+        skeleton, count, zero = self._skeleton, len(self._tokens), torch.zeros(1, dtype=torch.long)
+        context = BuildContext(hal.Ops(), torch.device("cpu"), torch.float32, 0, lambda size: None)
+        layers = [attention.PagedAttention(Weights("", None, context, 0), "", call) for call in self._calls]
+        for layer in layers:
+            layer.allocate_pages(1, count)
+        batch = RunningBatch(zero, zero, (zero[None].int(),), count, None).rectangle(0, count)
+        use_attention(skeleton.modules[skeleton.anatomy.trunk], attention.NAME)
+        passes, unturned = Passes(skeleton.model, skeleton.anatomy), Rotation(torch.empty(count, 0), {})
+        with skeleton.watching(self._compared, self._compare), skeleton.running():
+            with attention.attending(layers, unturned, batch):
+                hidden = passes.hidden(self._tokens, batch.index.flatten())
+            logits = passes.logits(hidden)
+        _require_equal(logits, self._logits, "its logits")
+
+    def _note(self, call: Call) -> None:
+        self.trace.append(call)
+        if call.path in self._compared:
+            self._expected.append(first_tensor(call.output).clone())
+
+    def _compare(self, call: Call) -> None:
+        output, expected = first_tensor(call.output), self._expected.pop(0)
+        _require_equal(output, expected, call.path)
+        output.copy_(expected.reshape(output.shape))
+
+
+def _require_equal(ours: Tensor, theirs: Tensor, where: str) -> None:
+    if not (ours.flatten() - theirs.flatten()).abs().max() <= _TOLERANCE * theirs.abs().max():
+        raise UnsupportedError(f"over paged attention, {where} would differ from the model's own forward pass")

@@ -1,0 +1,136 @@
+"""Studying a model's code on a skeleton: whether it can run, and which of its modules our ops will stand for."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import hal
+from specdec.models.general import UnsupportedError, probes
+from specdec.models.general.check import TOKENS, Check
+from specdec.models.general.classes import Anatomy, context_limit, is_within, tunes_temperature
+from specdec.models.general.skeleton import Call, Skeleton
+from specdec.models.general.survey import AttentionCall, survey_attention
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """Modules go by their paths."""
+
+    anatomy: Anatomy
+    hidden: int
+    vocabulary: int
+    tied: bool
+    embedding_scale: float
+    max_positions: int
+    layers: Sequence[str]
+    plain_stream: bool  # each layer's input is one vector of `hidden` for each token, as heads want it
+    attention: Sequence[AttentionCall]
+    used: frozenset[str]  # the trunk's modules, and those others that text passes through
+    linears: Sequence[tuple[str, ...]]  # those that are called in a row on one input are together
+    norms: Mapping[str, probes.NormForm]
+    mlps: Mapping[str, probes.MlpForm]
+    experts: Mapping[str, tuple[hal.Activation, int]]  # with how many of them a token uses
+    eager: Mapping[str, str]  # blocks that no graph can hold, each with the cause. "" is the whole model.
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
+def study(config: Any) -> Plan:
+    """Raises `UnsupportedError`, or whatever the model's own code does."""
+    skeleton, text = Skeleton(config), config.get_text_config(decoder=True)
+    anatomy, modules = skeleton.anatomy, skeleton.modules
+    experts = _stub_experts(skeleton)
+    calls = survey_attention(skeleton)
+    limit = min([context_limit(text), *(call.chunk for call in calls if call.chunk)])
+    check = Check(skeleton, calls, limit)
+    if any(TOKENS in skeleton.counted[call.module] for call in calls) and not tunes_temperature(text):
+        raise UnsupportedError("its attention counts positions for itself, and would miss those in the cache")
+    check.run()
+    eager = _eager_blocks(skeleton, calls)
+    if (scale := probes.embedding_scale(skeleton)) is None or {anatomy.embedding, anatomy.head} & skeleton.borrowed:
+        raise UnsupportedError("it does more with its token embedding or output head than look up, scale and multiply")
+
+    vocabulary, hidden = modules[anatomy.embedding].weight.shape
+    if modules[anatomy.head].weight.shape != (vocabulary, hidden):
+        raise UnsupportedError("its output head and its token embedding differ in shape")
+    ours = [call for call in check.trace if call.path not in (*skeleton.borrowed, anatomy.head)]
+    products = [call for call in ours if probes.is_linear(modules[call.path])]
+    mlps = _mlps(skeleton, ours, products)
+    used = {path for path in modules if is_within(path, anatomy.trunk)} | {call.path for call in check.trace}
+    fused = {path for form in mlps.values() for path in (*form.first, form.down)}
+    single = {path for path in used if probes.is_linear(modules[path])} - {*fused, *skeleton.borrowed, anatomy.head}
+    streams = [layer_input(call.args, call.kwargs).shape for call in check.trace if call.path in skeleton.layers]
+    return Plan(
+        anatomy=anatomy,
+        hidden=hidden,
+        vocabulary=vocabulary,
+        tied=skeleton.tied,
+        embedding_scale=scale,
+        max_positions=limit,
+        layers=skeleton.layers,
+        plain_stream=len(streams) == len(skeleton.layers)
+        and {(each[0], *each[2:]) for each in streams} == {(1, hidden)},
+        attention=calls,
+        used=frozenset(used),
+        linears=_siblings(products, [path for path in modules if path in single]),
+        norms={call.path: form for call in ours if (form := probes.norm_form(skeleton, call))},
+        mlps=mlps,
+        experts={call.path: (experts[call.path], _chosen(call)) for call in ours if call.path in experts},
+        eager=eager,
+    )
+
+
+def layer_input(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tensor:
+    return args[0] if args else kwargs["hidden_states"]
+
+
+def _stub_experts(skeleton: Skeleton) -> dict[str, hal.Activation]:
+    """Those that our op will run. transformers' own loop over them would only slow the study."""
+    found = {}
+    for path, module in skeleton.modules.items():
+        if is_within(path, skeleton.anatomy.trunk) and (activation := probes.experts_activation(skeleton, module)):
+            found[path], module.forward = activation, lambda x, *_, **__: x.roll(1, -1)
+    return found
+
+
+def _chosen(call: Call) -> int:
+    return [*call.args, *call.kwargs.values()][1].shape[-1]
+
+
+def _eager_blocks(skeleton: Skeleton, calls: Sequence[AttentionCall]) -> dict[str, str]:
+    """Around each host read, the outermost module with no attention in it: its results have fixed shapes."""
+    blocks = {}
+    for reader, what in skeleton.host_reads:
+        parts = reader.split(".")
+        around = (".".join(parts[: at + 1]) for at in range(len(parts)))
+        apart = (path for path in around if not any(is_within(call.module, path) for call in calls))
+        cause = f"{what[0].lower()}{what[1:]} in {type(skeleton.modules[reader]).__name__}"
+        blocks.setdefault(next(apart, ""), cause)
+    return {"": blocks[""]} if "" in blocks else blocks
+
+
+def _mlps(skeleton: Skeleton, calls: Sequence[Call], products: Sequence[Call]) -> dict[str, probes.MlpForm]:
+    by_parent = defaultdict(list)
+    for call in products:
+        by_parent[_parent(call.path)].append(call)
+    parents = (call for call in calls if call.path in by_parent)
+    return {call.path: form for call in parents if (form := probes.mlp_form(skeleton, call, by_parent[call.path]))}
+
+
+def _siblings(products: Sequence[Call], paths: Sequence[str]) -> list[tuple[str, ...]]:
+    """`paths`, in groups that read one tensor, such as the projections of queries, keys and values."""
+    inputs = defaultdict(list)
+    for call in products:
+        inputs[call.path].append(id(call.args[0]))
+    groups = defaultdict(list)
+    for path in paths:
+        groups[(_parent(path), *inputs[path]) if len(inputs[path]) == 1 else path].append(path)
+    return list(map(tuple, groups.values()))
+
+
+def _parent(path: str) -> str:
+    return path.rpartition(".")[0]
