@@ -38,10 +38,11 @@ def test_a_bare_backend_passes_all_but_the_graphs_that_it_lacks(size):
 
 @SIZES
 def test_the_example_vendor_passes_all_that_it_declares(size):
+    attention_features = {"ragged", "fp8_cache", "bidirectional", "tree", "sinks", "softcap"}
     for case in select(CASES, size):
         result = case.run(Acme)
         declared = not case.name.endswith(("/float64", "/float16", "/overlapped"))
-        declared = declared and {"ragged", "fp8_cache", "bidirectional", "tree"}.isdisjoint(case.features)
+        declared = declared and attention_features.isdisjoint(case.features)
         assert result.status is (Status.PASSED if declared else Status.UNSUPPORTED), result
 
 
