@@ -1,7 +1,10 @@
 """Which calls go to the Triton kernels, and which stay with the reference ops."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from hal import (
     Batch,
@@ -38,6 +41,7 @@ from hal_cuda.kernels.pieces import Share
 from hal_cuda.kernels.quantized import experts as quantized_experts
 from hal_cuda.kernels.quantized import layout, native
 from hal_cuda.kernels.quantized import linear as quantized_linear
+from hal_cuda.kernels.softmax import Softmax
 from hal_cuda.lookup_ops import LookupOps
 from hal_cuda.recurrent_ops import RecurrentOps
 from hal_cuda.tree_ops import TreeOps
@@ -78,20 +82,23 @@ class CudaOps(RecurrentOps, LookupOps, TreeOps):
             return None
         return sum(each.matrix_bytes for each in layouts) * (len(layer.down) if isinstance(layer, Experts) else 1)
 
-    @supports("quantized_experts")
+    @supports("quantized_experts", "expert_activation", "expert_bias")
     def pack_experts(self, layer: Experts) -> Experts:
         if not layer.down_quantization:
             return layer
         gate_up, down = self._packed(layer)
+        kept = {name: getattr(layer, name) for name in ("activation", "gated", "gate_up_bias", "down_bias")}
         return quantized_experts.PackedExperts(
-            gate_up.codes, down.codes, matrices=(gate_up, down), count=len(layer.down)
+            gate_up.codes, down.codes, **kept, matrices=(gate_up, down), count=len(layer.down)
         )
 
-    @supports("quantized")
+    @supports("quantized", "activation")
     def pack(self, layer: Linear) -> Linear:
         if layer.quantization:
             (matrix,) = self._packed(layer)
-            return quantized_linear.PackedLinear(matrix.codes, layer.bias, layer.norm, layer.gated, matrix=matrix)
+            return quantized_linear.PackedLinear(
+                matrix.codes, layer.bias, layer.norm, layer.gated, activation=layer.activation, matrix=matrix
+            )
         # float16 lacks the range: a small gain would push weights into its subnormals.
         return linear.fold(layer) if layer.weight.dtype in (torch.bfloat16, torch.float32) else layer
 
@@ -104,16 +111,18 @@ class CudaOps(RecurrentOps, LookupOps, TreeOps):
             return native.expanded(self._card, layer.matrix, index)
         return super().quantized_rows(index, layer)
 
-    @supports("quantized")
+    @supports("quantized", "activation")
     def linear(self, x: Tensor, layer: Linear, residual: Tensor | None = None) -> Tensor:
         if isinstance(layer, quantized_linear.PackedLinear):
             return quantized_linear.linear(self._card, x, layer, residual)
         if bands := one_wave.choose_tile(self._card, len(x), layer):
             return one_wave.linear(self._card, bands, x, layer, residual)
-        tile = linear.choose_tile(self._card, len(x), layer)
-        if tile is None:
+        if tile := linear.choose_tile(self._card, len(x), layer):
+            return linear.linear(self._card, tile, x, layer, residual)
+        if layer.activation is None or x.dtype == torch.float64:
             return super().linear(x, layer, residual)  # cuBLAS between this class's norm and gate
-        return linear.linear(self._card, tile, x, layer, residual)
+        sums = functional.linear(self.rms_norm(x, layer.norm) if layer.norm else x, layer.weight, layer.bias)
+        return rowwise.finish(self._card, sums, None, replace(layer, bias=None), residual)
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
         if x.dtype == torch.float64:
@@ -133,7 +142,7 @@ class CudaOps(RecurrentOps, LookupOps, TreeOps):
             return super().rope_cache(qkv, rotary, cache, batch, norms)
         return rope.rope_cache(self._card, qkv, rotary, cache, batch, norms)
 
-    @supports("ragged", "fp8_cache", "bidirectional", "tree")
+    @supports("ragged", "fp8_cache", "bidirectional", "tree", "sinks", "softcap")
     def attention(
         self,
         queries: Tensor,
@@ -144,17 +153,30 @@ class CudaOps(RecurrentOps, LookupOps, TreeOps):
         *,
         bidirectional: bool = False,
         tree: Tensor | None = None,
+        sinks: Tensor | None = None,
+        softcap: float | None = None,
     ) -> Tensor:
-        call = queries, cache, batch, scale, window
         if queries.dtype == torch.float64 or queries.shape[2] > attention.MAX_HEAD_SIZE:
-            return super().attention(*call, bidirectional=bidirectional, tree=tree)
+            return super().attention(
+                queries,
+                cache,
+                batch,
+                scale,
+                window,
+                bidirectional=bidirectional,
+                tree=tree,
+                sinks=sinks,
+                softcap=softcap,
+            )
+        softmax = Softmax(scale, sinks, softcap)
+        call = queries, cache, batch, softmax, window
         if bidirectional or tree is not None:
             return attention.attention(self._card, *call, bidirectional=bidirectional, tree=tree)
-        if window is None and fp8_attention.takes(self._card, queries, cache, batch):
-            return fp8_attention.attention(self._card, queries, cache, batch, scale)
+        if window is None and fp8_attention.takes(self._card, queries, cache, batch, softmax):
+            return fp8_attention.attention(self._card, queries, cache, batch, softmax)
         if not batch.spans or scale <= 0:  # The ragged kernels scale a row's highest score, not each score.
             return attention.attention(self._card, *call)
-        return ragged.attention(self._card, queries, cache, batch, batch.spans, scale, window)
+        return ragged.attention(self._card, queries, cache, batch, batch.spans, softmax, window)
 
     @supports("ragged")
     def latent_cache(
@@ -183,12 +205,13 @@ class CudaOps(RecurrentOps, LookupOps, TreeOps):
             return super().expanded_attention(queries, turned, keys, values, cache, batch, scale)
         return expanded.expanded_attention(self._card, queries, turned, keys, values, cache, batch, scale)
 
+    @supports("router_bias")
     def route(self, x: Tensor, router: Router) -> tuple[Tensor, Tensor]:
         if x.dtype == torch.float64:
             return super().route(x, router)
         return route.route(self._card, x, router)
 
-    @supports("quantized_experts")
+    @supports("quantized_experts", "expert_activation", "expert_bias")
     def experts(
         self, x: Tensor, layer: Experts, chosen: Tensor, shares: Tensor, residual: Tensor | None = None
     ) -> Tensor:
@@ -215,7 +238,7 @@ class CudaOps(RecurrentOps, LookupOps, TreeOps):
 
     def _layouts(self, layer: Linear | Experts) -> list[layout.Layout]:
         """One for each of its weights, or none if the kernels cannot serve them all."""
-        gated = (layer.gated,) if isinstance(layer, Linear) else (True, False)
+        gated = (layer.gated,) if isinstance(layer, Linear) else (layer.gated, False)
         found = [layout.Layout.of(self._card, *each, own) for each, own in zip(matrices(layer), gated, strict=True)]
         return [] if None in found else [each for each in found if each]
 
@@ -228,16 +251,18 @@ class CudaOps(RecurrentOps, LookupOps, TreeOps):
 class ExactOps(CudaOps):
     """The norm, the rotation and the sampler already work row by row. Products and attention get one fixed order."""
 
+    @supports("activation")
     def pack(self, layer: Linear) -> Linear:
         if layer.weight.itemsize > 4:
             raise HalError("Exact mode has no float64 kernels. Use bfloat16, float16 or float32.")
         return layer  # unfolded, so the norm is its own kernel at every batch size
 
+    @supports("activation")
     def linear(self, x: Tensor, layer: Linear, residual: Tensor | None = None) -> Tensor:
         tile = linear.exact_tile(self._card, len(x), layer)
         return linear.linear(self._card, tile, x, layer, residual, exact=True)
 
-    @supports("ragged", "bidirectional")
+    @supports("ragged", "bidirectional", "sinks", "softcap")
     def attention(
         self,
         queries: Tensor,
@@ -247,16 +272,20 @@ class ExactOps(CudaOps):
         window: int | None = None,
         *,
         bidirectional: bool = False,
+        sinks: Tensor | None = None,
+        softcap: float | None = None,
     ) -> Tensor:
         """It takes no tree, because a node's place among the keys would change the order of its sums."""
         if queries.shape[2] > attention.MAX_HEAD_SIZE:
             raise HalError(f"Exact mode takes heads of up to {attention.MAX_HEAD_SIZE}, not {queries.shape[2]}.")
-        call = queries, cache, batch, scale, window
+        call = queries, cache, batch, Softmax(scale, sinks, softcap), window
         return attention.attention(self._card, *call, exact=True, bidirectional=bidirectional)
 
+    @supports("router_bias")
     def route(self, x: Tensor, router: Router) -> tuple[Tensor, Tensor]:
         return route.route(self._card, x, router, exact=True)
 
+    @supports("expert_activation", "expert_bias")
     def experts(
         self, x: Tensor, layer: Experts, chosen: Tensor, shares: Tensor, residual: Tensor | None = None
     ) -> Tensor:

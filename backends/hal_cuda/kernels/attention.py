@@ -7,7 +7,6 @@ merges the splits. The grid is fixed; the splits' bounds follow the lengths on t
 In exact mode every pass has the same tile and the same splits, which take tiles of keys in turn from position 0.
 """
 
-import math
 from typing import NamedTuple
 
 import torch
@@ -18,9 +17,11 @@ from torch import Tensor
 from hal import Batch, KVCache
 from hal_cuda.kernels.card import Card, take_turn
 from hal_cuda.kernels.rope import as_operand, page_offsets
+from hal_cuda.kernels.softmax import Softmax, capped, with_sinks
 from hal_cuda.kernels.tree_mask import all_seen, count_marked, hide_unseen, mask_arguments, seen_bits
 
-MAX_HEAD_SIZE = 256
+MAX_HEAD_SIZE = 512
+WIDE_HEAD = 256  # Past this, four warps lack the registers for a tile's sums.
 MAX_SPLITS = 32
 _EXACT_SPLITS = 8
 _PROGRAMS_PER_PROCESSOR = 2
@@ -37,6 +38,10 @@ class Tile(NamedTuple):
 
 def choose_tile(card: Card, rows: int, channels: int, dtype: torch.dtype, groups: int | None = None) -> Tile:
     """`groups` is how many times there are that many rows: once for each request and KV head."""
+    if channels > WIDE_HEAD:
+        if dtype == torch.float32 or card.shared_bytes < 200 * 1024:
+            return Tile(16, 16, 1 if dtype == torch.float32 else 3, 8, merging_warps=8)
+        return Tile(16 if rows <= 16 else 32, 32, 5, 8, merging_warps=8)
     if dtype == torch.float32:
         return Tile(16, 32 if channels <= 128 else 16, 2)
     # The block table is read ahead of the keys, so five stages hold only two or three tiles of them.
@@ -49,12 +54,6 @@ def choose_tile(card: Card, rows: int, channels: int, dtype: torch.dtype, groups
     return Tile(128, keys, stages, 8) if rows > 256 and stages == 5 and channels <= 128 else Tile(64, keys, 3)
 
 
-def scales(scale: float, cache: KVCache) -> tuple[float, float | None]:
-    """What multiplies the scores, for powers of two, and what multiplies the result."""
-    of_keys, of_values = cache.scales or (1, None)
-    return scale * of_keys * math.log2(math.e), None if of_values is None else float(of_values)
-
-
 def exact_workspace_bytes(rows: int, size: int) -> int:
     """Each token's head has a float32 part and its mass for each split."""
     return rows * _EXACT_SPLITS * (size + 1) * 4
@@ -65,7 +64,7 @@ def attention(
     queries: Tensor,
     cache: KVCache,
     batch: Batch,
-    scale: float,
+    softmax: Softmax,
     window: int | None,
     *,
     exact: bool = False,
@@ -78,8 +77,8 @@ def attention(
     group, capacity, channels = heads // kv_heads, blocks * block_size, max(16, triton.next_power_of_2(size))
     groups = None if exact or batch.spans else requests * kv_heads
     tile = choose_tile(card, 64 if exact else batch.width * group, channels, queries.dtype, groups)
-    if cache.scales and tile.rows == 16:  # A tile has half the bytes, so more programs must share a processor.
-        tile = tile._replace(warps=2)
+    if cache.scales and tile.rows == 16 and size <= WIDE_HEAD:
+        tile = tile._replace(warps=2)  # A tile has half the bytes, so more programs must share a processor.
     tiles, layers, offsets = triton.cdiv(batch.width * group, tile.rows), requests, None
     if batch.spans:  # All requests' tiles are on one axis: see `_find_request`.
         tiles, layers, offsets = tokens * group // tile.rows + requests, 1, batch.spans.offsets.contiguous()
@@ -104,7 +103,7 @@ def attention(
         batch.lengths.contiguous(),
         parts,
         masses,
-        *scales(scale, cache),
+        *softmax.arguments(cache),
         batch.width,
         group,
         blocks,
@@ -165,7 +164,7 @@ def _find_request(offsets, requests, tile, group, ROWS: tl.constexpr):
 )  # fmt: skip
 def _attend(
     queries, keys, values, key_strides, value_strides, table, lengths, out, masses,
-    scale, value_scale, width, group, blocks, window, splits, offsets, requests, tree, span,
+    scale, value_scale, slope, sinks, width, group, blocks, window, splits, offsets, requests, tree, span,
     BLOCK_SIZE: tl.constexpr, SIZE: tl.constexpr, CHANNELS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
     IN_TURN: tl.constexpr, BIDIRECTIONAL: tl.constexpr, WINDOWED_TREE: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
@@ -205,13 +204,14 @@ def _attend(
         high = tl.minimum(high, low + share)
     part = head * splits + split
     if masses is not None:  # noqa: SIM102 (Triton settles this test when it compiles, and the next when it runs)
-        if low >= high:
+        if low >= high if sinks is None else (low >= high) & (split > 0):
             tl.store(masses + part, -float("inf"), token < width)
             return
 
     # A finite start keeps rows that see no key of this split free of NaN.
     top = tl.full((ROWS,), -1e30, tl.float32)
     mass = tl.zeros((ROWS,), tl.float32)
+    top, mass = with_sinks(top, mass, sinks, kv_head * group + row % group, split == 0)
     mixed = tl.zeros((ROWS, CHANNELS), tl.float32)
     for start in range(low, high, splits * KEYS if IN_TURN else KEYS):
         at = start + tl.arange(0, KEYS)
@@ -226,7 +226,7 @@ def _attend(
             seen = all_seen(marks, KEYS)
             if (start + KEYS > root) | (start < past + width - window):
                 seen = seen_bits(marks, span, start - root, horizon, KEYS)
-        scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
+        scores = capped(tl.dot(query, tl.trans(key), input_precision="ieee"), slope) * scale
         if tree is not None:
             scores = hide_unseen(scores, seen)
         elif BIDIRECTIONAL:

@@ -13,8 +13,9 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from hal import Experts
+from hal_cuda.kernels.activation import activated, activated_gate
 from hal_cuda.kernels.card import Card, take_turn
-from hal_cuda.kernels.rowwise import gated
+from hal_cuda.kernels.expert_stage import Stage
 
 _SORTED_AT_ONCE = 1024
 _HOPPER_SHARED_BYTES = 200 * 1024  # Cards with more than this also have the tensor copy engine.
@@ -54,8 +55,9 @@ def outputs(card: Card, x: Tensor, layer: Experts, chosen: Tensor) -> Tensor:
     """(pairs, hidden): what each token's chosen experts make of it."""
     pairs = Pairs(card, chosen, len(layer.down))
     inner, y = (x.new_empty(chosen.numel(), size) for size in (layer.down.shape[2], x.shape[1]))
-    pairs.multiply(x, layer.gate_up, inner, gated=True)
-    pairs.multiply(inner, layer.down, y, gated=False)
+    up, down = Stage.both(layer)
+    pairs.multiply(x, layer.gate_up, inner, up)
+    pairs.multiply(inner, layer.down, y, down)
     return y
 
 
@@ -67,11 +69,12 @@ class Pairs:
         self._plan = _plan(card, chosen.numel(), experts)
         self._sorted = _sort(card, chosen, experts, self._plan.pairs)
 
-    def multiply(self, x: Tensor, weight: Tensor, y: Tensor, gated: bool, first: int = 0) -> None:
-        """If `gated`, from tokens to sorted pairs, and else from those to pairs. `weight` starts at expert `first`."""
+    def multiply(self, x: Tensor, weight: Tensor, y: Tensor, stage: Stage, first: int = 0) -> None:
+        """From tokens to sorted pairs, or from those to pairs. `weight` starts at expert `first`."""
         pairs = self._sorted if len(weight) == self._experts else self._of_experts(first, len(weight))
-        plan, count = (self._plan.gate_up, self._count) if gated else (self._plan.down, None)
-        _product(self._card, self._plan.pairs, plan, x, weight, pairs, y, count)
+        plan, count = (self._plan.gate_up, self._count) if stage.first else (self._plan.down, None)
+        stage = stage if stage.bias is None else stage._replace(bias=stage.bias[first:])
+        _product(self._card, self._plan.pairs, plan, x, weight, stage, pairs, y, count)
 
     def _of_experts(self, first: int, count: int) -> _Sorted:
         order, tiles, total = self._sorted
@@ -94,10 +97,18 @@ def _sort(card: Card, chosen: Tensor, experts: int, tile: int) -> _Sorted:
 
 
 def _product(
-    card: Card, tile: int, plan: _Product, x: Tensor, weight: Tensor, pairs: _Sorted, y: Tensor, count: int | None
+    card: Card,
+    tile: int,
+    plan: _Product,
+    x: Tensor,
+    weight: Tensor,
+    stage: Stage,
+    pairs: _Sorted,
+    y: Tensor,
+    count: int | None,
 ) -> None:
-    """Given the `count` of experts a token, it is gated."""
-    halves, (experts, rows, inputs) = 2 if count else 1, weight.shape
+    """The first stage is given the `count` of experts a token."""
+    halves, (experts, rows, inputs) = 1 + stage.gated, weight.shape
     jobs = len(pairs.tiles) * triton.cdiv(rows, plan.rows)
     copied = plan.copied and inputs * weight.itemsize % 16 == 0 and weight.data_ptr() % 16 == 0
     parts, block = weight.view(experts * halves, -1, inputs), [halves, plan.rows // halves, plan.depth]
@@ -106,8 +117,10 @@ def _product(
         (min(jobs, plan.resident * card.processors or jobs),),
         TensorDescriptor.from_tensor(x, [tile, plan.depth]) if copied and not count else x,
         TensorDescriptor.from_tensor(parts, block) if copied else weight,
-        *(*pairs, y),
+        *(stage.bias, *pairs, y),
         COUNT=count,
+        HALVES=halves,
+        ACTIVATION=stage.activation,
         OUTPUTS=y.shape[1],
         INPUTS=inputs,
         PAIRS=tile,
@@ -167,12 +180,12 @@ def _columns(rows, start, INPUTS: tl.constexpr, DEPTH: tl.constexpr):
 
 @triton.jit
 def _crowded_product(
-    x, weight, order, tiles, total, y,
-    COUNT: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, PAIRS: tl.constexpr, ROWS: tl.constexpr,
-    DEPTH: tl.constexpr, COPIED: tl.constexpr, RESIDENT: tl.constexpr, CHAINED: tl.constexpr,
+    x, weight, bias, order, tiles, total, y,
+    COUNT: tl.constexpr, HALVES: tl.constexpr, ACTIVATION: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
+    PAIRS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, COPIED: tl.constexpr, RESIDENT: tl.constexpr,
+    CHAINED: tl.constexpr,
 ):  # fmt: skip
     take_turn(CHAINED)
-    HALVES: tl.constexpr = 1 if COUNT is None else 2
     WIDTH: tl.constexpr = ROWS // HALVES
     JOBS: tl.constexpr = (OUTPUTS + WIDTH - 1) // WIDTH  # a tile
     # Flattened, the loops load a job's first inputs while the job before it ends.
@@ -198,10 +211,13 @@ def _crowded_product(
             sums = tl.dot(some_x, tl.trans(some_weights), sums)
 
         place, column = first + tl.arange(0, PAIRS), output + tl.arange(0, WIDTH)[None, :]
-        if COUNT is None:
-            result, target = sums, tl.load(order + place, place < end, 0)
-        else:
+        if bias is not None:
+            sums += tl.load(bias + row).to(tl.float32)[None, :]
+        if HALVES == 2:
             gate, up = tl.split(tl.permute(tl.reshape(sums, (PAIRS, 2, WIDTH)), (0, 2, 1)))
-            result, target = gated(gate, up), place
+            result = activated_gate(gate, up, ACTIVATION)
+        else:
+            result = activated(sums, ACTIVATION)
+        target = tl.load(order + place, place < end, 0) if COUNT is None else place
         cells = y + target.to(tl.int64)[:, None] * OUTPUTS + column
         tl.store(cells, result, (place < end)[:, None] & (column < OUTPUTS))

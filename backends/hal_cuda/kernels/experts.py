@@ -9,8 +9,9 @@ from torch import Tensor
 
 from hal import Experts
 from hal_cuda.kernels import crowded_experts
+from hal_cuda.kernels.activation import activated_tile
 from hal_cuda.kernels.card import Card, take_turn
-from hal_cuda.kernels.rowwise import gated
+from hal_cuda.kernels.expert_stage import Stage
 
 _BLOCK = 1024
 _SUM_BLOCK, _CROWDED_SUM_BLOCK = 256, 1024
@@ -36,8 +37,9 @@ def experts(
     else:
         tile = _FLOAT32 if x.dtype == torch.float32 else _SPARSE
         order = grouped(card, chosen, len(layer.down), tile.pairs) if len(x) > tile.pairs else None
-        inner = _product(card, tile, x, layer.gate_up, chosen, order, first=True)
-        outputs = _product(card, tile, inner, layer.down, chosen, order, first=False)
+        up, down = Stage.both(layer)
+        inner = _product(card, tile, x, layer.gate_up, up, chosen, order)
+        outputs = _product(card, tile, inner, layer.down, down, chosen, order)
     return combined(card, outputs, shares, residual, crowded)
 
 
@@ -57,16 +59,18 @@ def grouped(card: Card, chosen: Tensor, experts: int, pairs: int) -> Tensor:
 
 
 def _product(
-    card: Card, tile: _Tile, x: Tensor, weight: Tensor, chosen: Tensor, order: Tensor | None, first: bool
+    card: Card, tile: _Tile, x: Tensor, weight: Tensor, stage: Stage, chosen: Tensor, order: Tensor | None
 ) -> Tensor:
-    """A row for each pair. The `first` product reads a row for each token, and is gated."""
+    """A row for each pair."""
     _, rows, inputs = weight.shape
-    y = x.new_empty(chosen.numel(), rows // 2 if first else rows)
+    y = x.new_empty(chosen.numel(), rows // (1 + stage.gated))
     card.launch(
         _expert_product,
         (triton.cdiv(rows, tile.rows), chosen.numel() if order is None else len(order)),
-        *(x, weight, chosen, order, y, len(chosen), y.shape[1], inputs),
-        FIRST=first,
+        *(x, weight, stage.bias, chosen, order, y, len(chosen), y.shape[1], inputs),
+        FIRST=stage.first,
+        HALVES=1 + stage.gated,
+        ACTIVATION=stage.activation,
         COUNT=chosen.shape[1],
         PLACES=triton.next_power_of_2(chosen.shape[1]),
         ROWS=tile.rows,
@@ -114,15 +118,14 @@ def _tile_pairs(chosen, order, tokens, COUNT: tl.constexpr, PLACES: tl.constexpr
 
 @triton.jit(do_not_specialize=["tokens"])
 def _expert_product(
-    x, weight, chosen, order, y, tokens, outputs, inputs,
-    FIRST: tl.constexpr, COUNT: tl.constexpr, PLACES: tl.constexpr, ROWS: tl.constexpr, PAIRS: tl.constexpr,
-    DEPTH: tl.constexpr, CHAINED: tl.constexpr,
+    x, weight, bias, chosen, order, y, tokens, outputs, inputs,
+    FIRST: tl.constexpr, HALVES: tl.constexpr, ACTIVATION: tl.constexpr, COUNT: tl.constexpr, PLACES: tl.constexpr,
+    ROWS: tl.constexpr, PAIRS: tl.constexpr, DEPTH: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     take_turn(CHAINED)
     expert, pair = _tile_pairs(chosen, order, tokens, COUNT, PLACES, PAIRS)
     if expert < 0:
         return
-    HALVES: tl.constexpr = 2 if FIRST else 1
     index, k, live = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, DEPTH), pair >= 0
     # Gate and up alternate, and the last row repeats at the edge.
     row = (expert.to(tl.int64) * HALVES + index % HALVES) * outputs + tl.minimum(index // HALVES, outputs - 1)
@@ -136,9 +139,9 @@ def _expert_product(
 
     WIDTH: tl.constexpr = ROWS // HALVES
     result = tl.trans(sums)
-    if FIRST:
-        gate, up = tl.split(tl.reshape(result, (PAIRS, WIDTH, 2)))
-        result = gated(gate, up)
+    if bias is not None:
+        result += tl.load(bias + row).to(tl.float32)[None, :]
+    result = activated_tile(result, HALVES == 2, ACTIVATION)
     output = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)[None, :]
     tl.store(y + pair.to(tl.int64)[:, None] * outputs + output, result, live[:, None] & (output < outputs))
 

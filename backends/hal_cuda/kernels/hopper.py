@@ -19,6 +19,7 @@ from hal import KVCache
 from hal_cuda.kernels.attention import Tile
 from hal_cuda.kernels.card import take_turn
 from hal_cuda.kernels.pieces import own_piece, read_piece, weigh
+from hal_cuda.kernels.softmax import capped, with_sinks
 
 _COPIES = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))  # 16 bytes a thread
 _SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(128, 16))
@@ -102,13 +103,13 @@ def _masked(scores, start, first_row, past, window, GROUP: gl.constexpr):
 
 @gluon.jit
 def _attend(
-    rings, turns, staged, pointers, piece, scale, window,
+    rings, turns, staged, pointers, piece, scale, slope, sinks, window,
     HALF: gl.constexpr, HEADS: gl.constexpr, GROUP: gl.constexpr,
 ):  # fmt: skip
     """`staged` holds this half's queries, and at the end its results."""
     key_ring, value_ring = rings
     queries, out, parts, masses = pointers
-    past, first_row, rows, low, tiles, splits = piece
+    past, first_row, rows, low, tiles, splits, first_head = piece
     ROWS: gl.constexpr = staged.shape[0]
     SIZE: gl.constexpr = staged.shape[1]
     KEYS: gl.constexpr = key_ring[0].shape[1]
@@ -128,6 +129,8 @@ def _attend(
     # A finite start keeps rows that see no key of this piece free of NaN.
     top = gl.full([ROWS], -1e30, gl.float32, gl.SliceLayout(1, SCORES))
     mass = gl.zeros([ROWS], gl.float32, gl.SliceLayout(1, SCORES))
+    head = (first_row + gl.arange(0, ROWS, gl.SliceLayout(1, SCORES))) % GROUP
+    top, mass = with_sinks(top, mass, sinks, first_head + head, splits > 0)
     mixed, blank = gl.zeros([ROWS, SIZE], gl.float32, SUMS), gl.zeros([ROWS, KEYS], gl.float32, SCORES)
     key = _filled(key_ring, 0)
     fence_async_shared()
@@ -135,7 +138,8 @@ def _attend(
     scores = warpgroup_mma_wait(0, deps=[scores])
     gl.thread_barrier()
     _release(key_ring, 0)
-    exponents, _, top, mass = weigh(_masked(scores, low, first_row, past, window, GROUP), top, mass, scale)
+    scores = _masked(capped(scores, slope), low, first_row, past, window, GROUP)
+    exponents, _, top, mass = weigh(scores, top, mass, scale)
     weights = gl.convert_layout(exponents.to(staged.dtype), WEIGHTS)
 
     for tile in range(1, tiles):
@@ -149,7 +153,7 @@ def _attend(
         scores = warpgroup_mma_wait(1, deps=[scoring])
         gl.thread_barrier()
         _release(key_ring, tile)
-        scores = _masked(scores, low + tile * KEYS, first_row, past, window, GROUP)
+        scores = _masked(capped(scores, slope), low + tile * KEYS, first_row, past, window, GROUP)
         exponents, fade, top, mass = weigh(scores, top, mass, scale)
         mixed, weights = warpgroup_mma_wait(0, deps=[mixing, weights])
         gl.thread_barrier()
@@ -177,7 +181,7 @@ def _attend(
 @gluon.jit(do_not_specialize=["table", "blocks", "window", "count", "together"])
 def attend_pieces(
     queries, keys, values, key_strides, value_strides, table, pieces, out, parts, masses,
-    scale, value_scale, blocks, window, count, together,
+    scale, value_scale, slope, sinks, blocks, window, count, together,
     KV_HEADS: gl.constexpr, GROUP: gl.constexpr, BLOCK_SIZE: gl.constexpr, SIZE: gl.constexpr, ROWS: gl.constexpr,
     KEYS: gl.constexpr, STAGES: gl.constexpr, CHAINED: gl.constexpr,
 ):  # fmt: skip
@@ -193,12 +197,12 @@ def attend_pieces(
         past = gl.where(low < high, past, -(2**29))  # An empty split takes one tile, which no row sees.
         start, part = (begin.to(gl.int64) * HEADS + kv_head * GROUP) * SIZE, (piece * KV_HEADS + kv_head) * ROWS
         pointers = queries + start, out + start, parts + part * SIZE, masses + part
-        own = past, first_row, rows, low, tiles, splits
+        own = past, first_row, rows, low, tiles, splits, kv_head * GROUP
         keys, values, table = keys + kv_head * SIZE, values + kv_head * SIZE, table + request.to(gl.int64) * blocks
         gl.warp_specialize(
             [
-                (_attend, (rings, turns, staged.index(0), pointers, own, scale, window, 0, HEADS, GROUP)),
-                (_attend, (rings, turns, staged.index(1), pointers, own, scale, window, 1, HEADS, GROUP)),
+                (_attend, (rings, turns, staged.index(0), pointers, own, scale, slope, sinks, window, 0, HEADS, GROUP)),
+                (_attend, (rings, turns, staged.index(1), pointers, own, scale, slope, sinks, window, 1, HEADS, GROUP)),
                 (_copy, (rings, keys, values, table, low, high, tiles, BLOCK_SIZE, KV_HEADS * SIZE)),
             ],
             [4, 4],

@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from hal import Batch, Norm
-from hal_cuda.kernels.attention import MAX_HEAD_SIZE, MAX_SPLITS, Tile, merge
+from hal_cuda.kernels.attention import MAX_SPLITS, WIDE_HEAD, Tile, merge
 from hal_cuda.kernels.card import Card, take_turn
 from hal_cuda.kernels.rowwise import scaled
 from hal_cuda.kernels.tree_mask import hide_unseen, mask_arguments, seen_bits
@@ -77,7 +77,7 @@ def latent_attention(
         num_warps=tile.warps,
     )
     if masses is not None:
-        merge(card, parts, masses, out, MAX_SPLITS, 4 if latent <= MAX_HEAD_SIZE else 8)
+        merge(card, parts, masses, out, MAX_SPLITS, 4 if latent <= WIDE_HEAD else 8)
     return out
 
 

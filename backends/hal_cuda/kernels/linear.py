@@ -9,8 +9,9 @@ from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from hal import Linear, Norm
+from hal_cuda.kernels.activation import activated_tile
 from hal_cuda.kernels.card import Card
-from hal_cuda.kernels.rowwise import gated, rms_norm
+from hal_cuda.kernels.rowwise import rms_norm
 
 _FEW_TOKENS = 32  # Past this, cuBLAS is as fast for some layers.
 _MAX_TOKENS = 128
@@ -37,7 +38,8 @@ def fold(layer: Linear) -> Linear:
     if layer.norm is None:
         return layer
     gain = layer.norm.weight
-    return Folded(layer.weight * gain, layer.bias, Norm(torch.ones_like(gain), layer.norm.eps), layer.gated)
+    norm = Norm(torch.ones_like(gain), layer.norm.eps)
+    return Folded(layer.weight * gain, layer.bias, norm, layer.gated, activation=layer.activation)
 
 
 def choose_tile(card: Card, tokens: int, layer: Linear) -> Tile | None:
@@ -124,6 +126,7 @@ def linear(card: Card, tile: Tile, x: Tensor, layer: Linear, residual: Tensor | 
         inputs,
         fused.eps if fused else None,
         GATED=layer.gated,
+        ACTIVATION=layer.activation,
         ROWS=tile.rows,
         TOKENS=tile.tokens,
         SLICES=tile.slices,
@@ -146,8 +149,8 @@ def _weight_rows(index, outputs, GATED: tl.constexpr, ROWS: tl.constexpr):
 @triton.jit(do_not_specialize=["tokens"])
 def _linear(
     x, weight, bias, residual, y, tokens, outputs, inputs, eps,
-    GATED: tl.constexpr, ROWS: tl.constexpr, TOKENS: tl.constexpr, SLICES: tl.constexpr, DEPTH: tl.constexpr,
-    STAGES: tl.constexpr, CHAINED: tl.constexpr,
+    GATED: tl.constexpr, ACTIVATION: tl.constexpr, ROWS: tl.constexpr, TOKENS: tl.constexpr, SLICES: tl.constexpr,
+    DEPTH: tl.constexpr, STAGES: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     first = tl.program_id(0).to(tl.int64) * TOKENS
     x, y, tokens = x + first * inputs, y + first * outputs, tokens - first.to(tl.int32)
@@ -190,9 +193,7 @@ def _linear(
         result *= tl.rsqrt(tl.sum(squares, 1) / inputs + eps)[:, None]
     if bias is not None:
         result += tl.load(bias + _weight_rows(tl.arange(0, ROWS), outputs, GATED, ROWS)).to(tl.float32)[None, :]
-    if GATED:
-        gate, up = tl.split(tl.reshape(result, (TOKENS, WIDTH, 2)))
-        result = gated(gate, up)
+    result = activated_tile(result, GATED, ACTIVATION)
     if residual is not None:
         result += carried.to(tl.float32)
     tl.store(y + at, result, live)

@@ -11,9 +11,9 @@ from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from hal import Linear
+from hal_cuda.kernels.activation import activated_tile
 from hal_cuda.kernels.card import Card
 from hal_cuda.kernels.linear import Folded
-from hal_cuda.kernels.rowwise import gated
 
 _DEPTH = 128
 
@@ -47,6 +47,7 @@ def linear(card: Card, tile: Tile, x: Tensor, layer: Linear, residual: Tensor | 
         *(x.contiguous(), layer.weight.contiguous(), layer.bias, None if residual is None else residual.contiguous()),
         *(y, len(x), y.shape[1], inputs, layer.norm.eps),
         HALVES=1 + layer.gated,
+        ACTIVATION=layer.activation,
         ROWS=tile.rows,
         MORE_ROWS=tile.more_rows,
         TOKENS=max(32, triton.next_power_of_2(len(x))),
@@ -64,13 +65,11 @@ def _band(first, outputs, HALVES: tl.constexpr, ROWS: tl.constexpr):
 
 
 @triton.jit
-def _store_band(sums, scale, first, bias, residual, y, tokens, outputs, HALVES: tl.constexpr):
+def _store_band(sums, scale, first, bias, residual, y, tokens, outputs, HALVES: tl.constexpr, ACTIVATION: tl.constexpr):
     result = tl.trans(sums) * scale[:, None]
     if bias is not None:
         result += tl.load(bias + _band(first, outputs, HALVES, sums.shape[0])).to(tl.float32)[None, :]
-    if HALVES == 2:
-        gate, up = tl.split(tl.reshape(result, (sums.shape[1], sums.shape[0] // 2, 2)))
-        result = gated(gate, up)
+    result = activated_tile(result, HALVES == 2, ACTIVATION)
     token, output = tl.arange(0, result.shape[0])[:, None], first // HALVES + tl.arange(0, result.shape[1])[None, :]
     at, live = token * outputs + output, (token < tokens) & (output < outputs)
     if residual is not None:
@@ -81,8 +80,8 @@ def _store_band(sums, scale, first, bias, residual, y, tokens, outputs, HALVES: 
 @triton.jit(do_not_specialize=["tokens"])
 def _one_wave(
     x, weight, bias, residual, y, tokens, outputs, inputs, eps,
-    HALVES: tl.constexpr, ROWS: tl.constexpr, MORE_ROWS: tl.constexpr, TOKENS: tl.constexpr, DEPTH: tl.constexpr,
-    STAGES: tl.constexpr, CHAINED: tl.constexpr,
+    HALVES: tl.constexpr, ACTIVATION: tl.constexpr, ROWS: tl.constexpr, MORE_ROWS: tl.constexpr, TOKENS: tl.constexpr,
+    DEPTH: tl.constexpr, STAGES: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     first, token, k = tl.program_id(0) * (ROWS + MORE_ROWS), tl.arange(0, TOKENS)[:, None], tl.arange(0, DEPTH)[None, :]
     band = weight + _band(first, outputs, HALVES, ROWS)[:, None] * inputs + k
@@ -115,6 +114,6 @@ def _one_wave(
     if TOKENS == 64:
         squares = tl.where(token == tl.arange(0, TOKENS)[None, :], squares, 0.0)
     scale = tl.rsqrt(tl.sum(squares, 1) / inputs + eps)
-    _store_band(sums, scale, first, bias, residual, y, tokens, outputs, HALVES)
+    _store_band(sums, scale, first, bias, residual, y, tokens, outputs, HALVES, ACTIVATION)
     if MORE_ROWS:
-        _store_band(more_sums, scale, first + ROWS, bias, residual, y, tokens, outputs, HALVES)
+        _store_band(more_sums, scale, first + ROWS, bias, residual, y, tokens, outputs, HALVES, ACTIVATION)

@@ -1,4 +1,7 @@
-"""Paged attention for a ragged call. Each program takes one of the `pieces` for one KV head."""
+"""Paged attention for a ragged call. Each program takes one of the `pieces` for one KV head.
+
+With a wide head it takes only half of the values' channels, so two programs work out the same scores.
+"""
 
 import torch
 import triton
@@ -6,10 +9,11 @@ import triton.language as tl
 from torch import Tensor
 
 from hal import Batch, KVCache, Spans
-from hal_cuda.kernels.attention import Tile, scales
+from hal_cuda.kernels.attention import WIDE_HEAD, Tile
 from hal_cuda.kernels.card import Card, take_turn
 from hal_cuda.kernels.pieces import UNLIMITED, Pieces, Share, own_piece, parts_bytes, read_piece, weigh
 from hal_cuda.kernels.rope import as_operand, page_offsets
+from hal_cuda.kernels.softmax import Softmax, capped, with_sinks
 
 TILE = Tile(128, 64, 5, 8)  # for heads of 128 on a card with Hopper's shared memory
 _FP8_TILE = Tile(128, 64, 3)
@@ -18,7 +22,9 @@ _MOST_ROWS = 128
 
 def choose_tile(card: Card, channels: int, dtype: torch.dtype) -> Tile:
     if dtype == torch.float32:
-        return Tile(16, 32 if channels <= 128 else 16, 2)
+        return Tile(16, 32 if channels <= 128 else 16, 2 if channels <= WIDE_HEAD else 1)
+    if channels > WIDE_HEAD:
+        return Tile(16, 16, 3) if card.shared_bytes < 200 * 1024 else Tile(64, 32, 5)
     if card.shared_bytes < 200 * 1024:
         return Tile(64, 64 if channels <= 128 else 32, 3)
     # The block table is read ahead of the keys, so five stages hold only two or three tiles of them.
@@ -30,14 +36,14 @@ def workspace_bytes(card: Card, kv_heads: int, size: int) -> int:
 
 
 def attention(
-    card: Card, queries: Tensor, cache: KVCache, batch: Batch, spans: Spans, scale: float, window: int | None
+    card: Card, queries: Tensor, cache: KVCache, batch: Batch, spans: Spans, softmax: Softmax, window: int | None
 ) -> Tensor:
     (tokens, heads, size), (_, block_size, kv_heads, _) = queries.shape, cache.keys.shape
     channels, window = max(16, triton.next_power_of_2(size)), min(window or UNLIMITED, UNLIMITED)
     kernel, tile = _attend_pieces, choose_tile(card, channels, queries.dtype)
     if cache.scales and tile == TILE:
         tile = _FP8_TILE
-    options = {"CHANNELS": channels, "num_stages": tile.stages}
+    options = {"CHANNELS": channels, "VALUES": min(channels, WIDE_HEAD), "num_stages": tile.stages}
     if card.hopper and triton.__version__.startswith("3.6."):  # Gluon changes with each release.
         from hal_cuda.kernels import hopper
 
@@ -52,9 +58,9 @@ def attention(
     together = 1 if tokens * shape[1] >= card.processors * tile.rows else kv_heads
     card.launch(
         kernel,
-        (pieces.count * kv_heads,),
+        (pieces.count * kv_heads, triton.cdiv(size, WIDE_HEAD)),
         *(queries.contiguous(), cache.keys, cache.values, cache.keys.stride(), cache.values.stride()),
-        *(batch.block_table.contiguous(), pieces.table, out, *parts, *scales(scale, cache)),
+        *(batch.block_table.contiguous(), pieces.table, out, *parts, *softmax.arguments(cache)),
         *(batch.block_table.shape[1], window, pieces.count, together),
         KV_HEADS=kv_heads,
         GROUP=shape[1],
@@ -70,24 +76,31 @@ def attention(
 
 
 @triton.jit
+def _value_channels(VALUES: tl.constexpr, SIZE: tl.constexpr):
+    return (tl.program_id(1) * VALUES if SIZE > VALUES else 0) + tl.arange(0, VALUES)[None, :]
+
+
+@triton.jit
 def _take_keys(
-    query, top, mass, mixed, pages, index, low, high, window, scale,
+    query, top, mass, mixed, pages, index, low, high, window, scale, slope,
     BLOCK_SIZE: tl.constexpr, SIZE: tl.constexpr, KEYS: tl.constexpr, MASKED: tl.constexpr,
 ):  # fmt: skip
     """Unless `MASKED`, the keys from `low` to `high` are whole tiles that every row sees."""
     keys, values, key_strides, value_strides, table, kv_head = pages
-    channel = tl.arange(0, query.shape[1])[None, :]
+    channel, mixed_channel = tl.arange(0, query.shape[1])[None, :], _value_channels(mixed.shape[1], SIZE)
     for start in range(low, high, KEYS):
         at = start + tl.arange(0, KEYS)
         if MASKED:
-            block, stored = tl.load(table + at // BLOCK_SIZE, at < high, 0), (at < high)[:, None] & (channel < SIZE)
+            block, stored = tl.load(table + at // BLOCK_SIZE, at < high, 0), (at < high)[:, None]
         else:
-            block, stored = tl.load(table + at // BLOCK_SIZE), channel < SIZE
-        where = block[:, None], (at.to(tl.uint32) % BLOCK_SIZE).to(tl.int32)[:, None], kv_head, channel
-        key = tl.load(keys + page_offsets(key_strides, *where), stored, 0.0)
-        value = tl.load(values + page_offsets(value_strides, *where), stored, 0.0)
+            block, stored = tl.load(table + at // BLOCK_SIZE), tl.full((1, 1), True, tl.int1)
+        where = block[:, None], (at.to(tl.uint32) % BLOCK_SIZE).to(tl.int32)[:, None], kv_head
+        key = tl.load(keys + page_offsets(key_strides, *where, channel), stored & (channel < SIZE), 0.0)
+        value = tl.load(
+            values + page_offsets(value_strides, *where, mixed_channel), stored & (mixed_channel < SIZE), 0.0
+        )
         key, value = key.to(query.dtype), value.to(query.dtype)
-        scores = tl.dot(query, tl.trans(key), input_precision="ieee")
+        scores = capped(tl.dot(query, tl.trans(key), input_precision="ieee"), slope)
         if MASKED:
             seen = (at[None, :] <= index[:, None]) & (at[None, :] > (index - window)[:, None])
             scores = tl.where(seen, scores, -float("inf"))
@@ -99,9 +112,9 @@ def _take_keys(
 @triton.jit(do_not_specialize=["table", "blocks", "window", "count", "together"])
 def _attend_pieces(
     queries, keys, values, key_strides, value_strides, table, pieces, out, parts, masses,
-    scale, value_scale, blocks, window, count, together,
+    scale, value_scale, slope, sinks, blocks, window, count, together,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, BLOCK_SIZE: tl.constexpr, SIZE: tl.constexpr, ROWS: tl.constexpr,
-    KEYS: tl.constexpr, CHANNELS: tl.constexpr, CHAINED: tl.constexpr,
+    KEYS: tl.constexpr, CHANNELS: tl.constexpr, VALUES: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     piece, kv_head = own_piece(count, together)
     take_turn(CHAINED)
@@ -116,7 +129,8 @@ def _attend_pieces(
     # A finite start keeps rows that see no key of this piece free of NaN.
     top = tl.full((ROWS,), -1e30, tl.float32)
     mass = tl.zeros((ROWS,), tl.float32)
-    mixed = tl.zeros((ROWS, CHANNELS), tl.float32)
+    top, mass = with_sinks(top, mass, sinks, kv_head * GROUP + row % GROUP, splits > 0)
+    mixed = tl.zeros((ROWS, VALUES), tl.float32)
     pages = keys, values, key_strides, value_strides, table + request.to(tl.int64) * blocks, kv_head
     index, first, last = past + row // GROUP, past + first_row // GROUP, past + (first_row + ROWS - 1) // GROUP
     # Every row sees the keys from `inner` to `outer`.
@@ -125,12 +139,14 @@ def _attend_pieces(
     bounds = low, inner, outer, high
     for run in tl.static_range(3):
         top, mass, mixed = _take_keys(
-            query, top, mass, mixed, pages, index, bounds[run], bounds[run + 1], window, scale,
+            query, top, mass, mixed, pages, index, bounds[run], bounds[run + 1], window, scale, slope,
             BLOCK_SIZE, SIZE, KEYS, run != 1,
         )  # fmt: skip
 
     mass = tl.maximum(mass, 1e-30)
     mixed *= ((1 if value_scale is None else value_scale) / mass)[:, None]
+    channel = _value_channels(VALUES, SIZE)
+    live = (row < rows)[:, None] & (channel < SIZE)
     if splits == 1:
         tl.store(out + head[:, None] * SIZE + channel, mixed, live)
     else:

@@ -12,6 +12,7 @@ _PARTS = 8  # of the hidden size: the weight has too few rows to keep the card b
 _MANY_TOKENS = 2048  # Past this, the tokens alone keep it busy.
 _DEPTH = 64
 _WORST = tl.constexpr(-1e30)  # the merit of NaN: still above an expert that is taken or barred
+_TAKEN = tl.constexpr(1 - 2**31)
 
 
 def route(card: Card, x: Tensor, router: Router, exact: bool = False) -> tuple[Tensor, Tensor]:
@@ -30,13 +31,13 @@ def route(card: Card, x: Tensor, router: Router, exact: bool = False) -> tuple[T
     card.launch(
         _pick,
         (tokens,),
-        *(logits, router.bias, chosen, shares, groups, experts // groups, router.kept_groups, router.count),
+        *(logits, router.logit_bias, router.bias, chosen, shares),
+        *(groups, experts // groups, router.kept_groups, router.count),
         float(router.scale),
         router.EPS if router.renormalise else None,
         PARTS=parts,
         GROUPS=triton.next_power_of_2(groups),
         MEMBERS=triton.next_power_of_2(experts // groups),
-        PLACES=triton.next_power_of_2(router.count),
         num_warps=1,
     )
     return chosen, shares
@@ -70,8 +71,8 @@ def _in_best_groups(merits, kept_groups, GROUPS: tl.constexpr, MEMBERS: tl.const
 
 @triton.jit(do_not_specialize=["groups", "members", "kept_groups", "count"])
 def _pick(
-    logits, bias, chosen, shares, groups, members, kept_groups, count, scale, eps,
-    PARTS: tl.constexpr, GROUPS: tl.constexpr, MEMBERS: tl.constexpr, PLACES: tl.constexpr, CHAINED: tl.constexpr,
+    logits, logit_bias, bias, chosen, shares, groups, members, kept_groups, count, scale, eps,
+    PARTS: tl.constexpr, GROUPS: tl.constexpr, MEMBERS: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     take_turn(CHAINED)
     token, experts = tl.program_id(0).to(tl.int64), groups * members
@@ -81,6 +82,8 @@ def _pick(
     scores = tl.zeros((GROUPS, MEMBERS), tl.float32)
     for part in tl.static_range(PARTS):
         scores += tl.load(logits + (token * PARTS + part) * experts + expert, live, -float("inf"))
+    if logit_bias is not None:
+        scores += tl.load(logit_bias + expert, live, 0.0)
     if bias is None:
         scores = tl.exp(scores - tl.max(scores))
         scores /= tl.sum(scores)
@@ -92,14 +95,13 @@ def _pick(
     if GROUPS > 1:
         merits = tl.where(_in_best_groups(merits, kept_groups, GROUPS, MEMBERS), merits, -float("inf"))
 
-    place = tl.arange(0, PLACES)
-    picks, weights = tl.zeros((PLACES,), tl.int32), tl.zeros((PLACES,), tl.float32)
+    # As integers in the same order, of which a warp finds the highest in one instruction.
+    bits = merits.to(tl.int32, bitcast=True)
+    keys, place = tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits), tl.full((GROUPS, MEMBERS), -1, tl.int32)
     for at in range(count):
-        pick = tl.min(tl.where(merits == tl.max(merits), expert, experts))
-        picks = tl.where(place == at, pick, picks)
-        weights = tl.where(place == at, tl.sum(tl.where(expert == pick, scores, 0.0)), weights)
-        merits = tl.where(expert == pick, -float("inf"), merits)
+        picked = expert == tl.min(tl.where(keys == tl.max(keys), expert, experts))
+        keys, place = tl.where(picked, _TAKEN, keys), tl.where(picked, at, place)
     if eps is not None:
-        weights /= tl.sum(weights) + eps
-    tl.store(chosen + token * count + place, picks, place < count)
-    tl.store(shares + token * count + place, weights * scale, place < count)
+        scores /= tl.sum(tl.where(place >= 0, scores, 0.0)) + eps
+    tl.store(chosen + token * count + place, expert, place >= 0)
+    tl.store(shares + token * count + place, scores * scale, place >= 0)

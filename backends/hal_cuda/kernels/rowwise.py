@@ -5,7 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hal import Norm
+from hal import Linear, Norm
+from hal_cuda.kernels.activation import activated, activated_gate
 from hal_cuda.kernels.card import Card, take_turn
 
 _GATE_BLOCK = 1024
@@ -27,20 +28,16 @@ def swiglu(card: Card, x: Tensor) -> Tensor:
 
 
 def finish(
-    card: Card,
-    sums: Tensor,
-    scales: tuple[Tensor, Tensor] | None,
-    bias: Tensor | None,
-    is_gated: bool,
-    residual: Tensor | None,
+    card: Card, sums: Tensor, scales: tuple[Tensor, Tensor] | None, layer: Linear, residual: Tensor | None
 ) -> Tensor:
-    """What follows a plain product, in one pass: `scales` by token and by column, bias, gate and residual."""
-    if scales is None and bias is None and residual is None and not is_gated:
+    """What follows a plain product, in one pass: `scales` by token and by column, bias, activation and residual."""
+    if scales is None and layer.bias is None and residual is None and not (layer.gated or layer.activation):
         return sums
-    size = sums.shape[1] // (1 + is_gated)
+    size = sums.shape[1] // (1 + layer.gated)
     y, grid = sums.new_empty(len(sums), size), (len(sums), triton.cdiv(size, _GATE_BLOCK))
     residual = None if residual is None else residual.contiguous()
-    card.launch(_finish_product, grid, sums, scales, bias, residual, y, size, GATED=is_gated, BLOCK=_GATE_BLOCK)
+    constants = {"GATED": layer.gated, "ACTIVATION": layer.activation, "BLOCK": _GATE_BLOCK}
+    card.launch(_finish_product, grid, sums, scales, layer.bias, residual, y, size, **constants)
     return y
 
 
@@ -52,7 +49,7 @@ def scaled(x, scale, gain):
 
 @triton.jit
 def gated(gate, up):
-    return gate * tl.sigmoid(gate) * up
+    return activated_gate(gate, up, None)
 
 
 @triton.jit
@@ -83,14 +80,17 @@ def _columns(row, scales, bias, at, live):
 
 @triton.jit
 def _finish_product(
-    sums, scales, bias, residual, y, size, GATED: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr
-):
+    sums, scales, bias, residual, y, size,
+    GATED: tl.constexpr, ACTIVATION: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
+):  # fmt: skip
     take_turn(CHAINED)
     start, at = tl.program_id(0).to(tl.int64) * size, tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     row = sums + start * (2 if GATED else 1)
     result = _columns(row, scales, bias, at, at < size)
     if GATED:
-        result = gated(result, _columns(row, scales, bias, size + at, at < size))
+        result = activated_gate(result, _columns(row, scales, bias, size + at, at < size), ACTIVATION)
+    else:
+        result = activated(result, ACTIVATION)
     if residual is not None:
         result += tl.load(residual + start + at, at < size, 0.0).to(tl.float32)
     tl.store(y + start + at, result, at < size)

@@ -7,6 +7,7 @@ from torch import Tensor
 from hal import Experts
 from hal_cuda.kernels import crowded_experts
 from hal_cuda.kernels.card import Card
+from hal_cuda.kernels.expert_stage import Stage
 from hal_cuda.kernels.experts import combined, grouped
 from hal_cuda.kernels.quantized import native
 from hal_cuda.kernels.quantized.layout import Matrix
@@ -31,24 +32,25 @@ def experts(
 
 def _few(card: Card, x: Tensor, layer: PackedExperts, chosen: Tensor) -> Tensor:
     pairs, order = min(len(x), 2 * chosen.numel() // layer.count + 1), None
-    for matrix in layer.matrices:
+    for matrix, stage in zip(layer.matrices, Stage.both(layer), strict=True):
         tile = native.choose_tile(card, matrix.layout, pairs, chosen.numel())
         if order is None and len(chosen) > _MOST_UNGROUPED:
             order = grouped(card, chosen, layer.count, tile.tokens)
-        x = native.product(card, tile, x, matrix, routes=native.Routes(chosen, order))
+        routes = native.Routes(chosen, order, stage.first)
+        x = native.product(card, tile, x, matrix, stage.bias, stage.activation, routes=routes)
     return x
 
 
 def _expanded(card: Card, x: Tensor, layer: PackedExperts, chosen: Tensor) -> Tensor:
     """The kernel for 16-bit weights, on as many experts at a time as the scratch holds."""
     pairs = crowded_experts.Pairs(card, chosen, layer.count)
-    for matrix in layer.matrices:
+    for matrix, stage in zip(layer.matrices, Stage.both(layer), strict=True):
         layout = matrix.layout
         rows, y = layout.outputs * (1 + layout.gated), x.new_empty(chosen.numel(), layout.outputs)
         at_once = max(1, SCRATCH_BYTES // (2 * rows * layout.inputs))
         for first in range(0, layer.count, at_once):
             weights = native.expanded(card, matrix, range(first * rows, min(first + at_once, layer.count) * rows))
-            pairs.multiply(x, weights.unflatten(0, (-1, rows)), y, layout.gated, first)
+            pairs.multiply(x, weights.unflatten(0, (-1, rows)), y, stage, first)
             del weights  # before the next are made
         x = y
     return x

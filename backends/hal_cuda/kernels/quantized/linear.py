@@ -29,7 +29,7 @@ def linear(card: Card, x: Tensor, layer: PackedLinear, residual: Tensor | None) 
         sums, scales = rounded.product(card, *rounded.round_inputs(card, x, layout.kind, layer.norm), layer.matrix)
     else:
         sums, scales = _expanded(card, rowwise.rms_norm(card, x, layer.norm) if layer.norm else x, layer.matrix), None
-    return rowwise.finish(card, sums, scales, layer.bias, layer.gated, residual)
+    return rowwise.finish(card, sums, scales, layer, residual)
 
 
 def _few(card: Card, x: Tensor, layer: PackedLinear, residual: Tensor | None) -> Tensor:
@@ -40,7 +40,7 @@ def _few(card: Card, x: Tensor, layer: PackedLinear, residual: Tensor | None) ->
     elif norm and not layout.rounds and (x.dtype == torch.float16 or len(x) > _MOST_NORMED):
         x, norm = rowwise.rms_norm(card, x, norm), None
     tile = native.choose_tile(card, layout, len(x))
-    return native.product(card, tile, x, layer.matrix, norm=norm, bias=layer.bias, residual=residual)
+    return native.product(card, tile, x, layer.matrix, layer.bias, layer.activation, norm=norm, residual=residual)
 
 
 def _expanded(card: Card, x: Tensor, matrix: Matrix) -> Tensor:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import triton
 from torch import Tensor
 
-from hal import Norm
+from hal import Activation, Norm
 from hal_cuda.kernels.card import Card
 from hal_cuda.kernels.nvrtc import Source, aligned
 from hal_cuda.kernels.quantized.layout import Layout, Matrix
@@ -15,6 +15,7 @@ _HERE = Path(__file__).parent
 PRODUCT, EXPAND = (Source.of(_HERE / "codes.cuh", _HERE / own) for own in ("product.cu", "expand.cu"))
 MOST_TOKENS = 32  # of a block, as a rule
 _EXPANDING_WARPS = 4
+_FUNCTIONS = {"silu": 1, "gelu_tanh": 2, "relu2": 3}  # 0 is a layer with no activation of its own
 
 
 class Tile(NamedTuple):
@@ -29,6 +30,7 @@ class Tile(NamedTuple):
 class Routes(NamedTuple):
     chosen: Tensor  # (tokens, experts a token)
     order: Tensor | None  # (blocks, tile's tokens): pairs of one expert, then -1s. With none, a block takes one pair.
+    first: bool  # The first product reads a row for each token, and the second one for each pair.
 
 
 def choose_tile(card: Card, layout: Layout, tokens: int, blocks: int | None = None) -> Tile:
@@ -84,22 +86,29 @@ def product(
     tile: Tile,
     x: Tensor,
     matrix: Matrix,
+    bias: Tensor | None,
+    activation: Activation | None,
     *,
     norm: Norm | None = None,
-    bias: Tensor | None = None,
     residual: Tensor | None = None,
     routes: Routes | None = None,
 ) -> Tensor:
-    """With `routes` the result has a row for each pair, and so has `x` unless the matrix is gated."""
-    layout, (chosen, order) = matrix.layout, routes or (None, None)
+    """With `routes` the result has a row for each pair, and `bias` one for each expert."""
+    layout, (chosen, order, first) = matrix.layout, routes or (None, None, False)
+    form = activation or Activation("silu")
     y = x.new_empty(len(x) if chosen is None else chosen.numel(), layout.outputs)
     blocks = triton.cdiv(len(x), tile.tokens) if chosen is None else len(y if order is None else order)
     card.launch_native(
         PRODUCT,
         (blocks, layout.padded * (1 + layout.gated) // tile.rows),
-        *(*matrix.tensors, aligned(x), aligned(norm.weight) if norm else None, bias),
+        *(
+            *matrix.tensors,
+            aligned(x),
+            aligned(norm.weight) if norm else None,
+            None if bias is None else bias.contiguous(),
+        ),
         *(None if residual is None else residual.contiguous(), chosen, order, y),
-        *(len(x), float(norm.eps) if norm else 0.0),
+        *(len(x), float(norm.eps) if norm else 0.0, float(form.slope), float(form.limit), float(form.shift)),
         **layout.constants,
         TILES=tile.tokens // 8,
         WARPS=tile.warps,
@@ -110,6 +119,8 @@ def product(
         NORMED=norm is not None,
         ROUNDS=layout.rounds and layout.kind == "e4m3",
         CHOICES=0 if chosen is None else chosen.shape[1],
+        FIRST=first,
+        FUNCTION=_FUNCTIONS[activation.kind] if activation else 0,
     )
     return y
 

@@ -3,6 +3,9 @@
 // A block takes TALL tiles of 16 rows, of which half are gate and half up if GATED, and TILES tiles of 8 tokens. Its
 // warps take the steps in turn, and add up their sums at the end. With CHOICES experts a token, a block's tokens are
 // pairs of a token and one expert: those in its row of `order`, or with no `order` the pair of the block's number.
+// The experts' FIRST product reads a row for each token, and their second one for each pair.
+
+enum { PLAIN, SILU, GELU_TANH, RELU2 };  // the values of FUNCTION. PLAIN is SiLU on a gate, and else nothing.
 
 constexpr int TOKENS = TILES * 8, ROWS = TALL * 16, WIDTH = GATED ? ROWS / 2 : ROWS, THREADS = WARPS * 32;
 constexpr int RESULTS = (TOKENS * WIDTH + THREADS - 1) / THREADS;  // of a thread
@@ -97,6 +100,14 @@ __device__ inline void take_step(Sums& sums, const Stage& stage, Inputs& inputs,
   }
 }
 
+// Here and in the clamps, a NaN stays one.
+__device__ inline float activated(float x, float slope) {
+  if constexpr (FUNCTION == RELU2) return x < 0 ? 0 : x * x;
+  if constexpr (FUNCTION == GELU_TANH) return x / (1 + __expf(-1.5957691216f * (x + 0.044715f * x * x * x)));
+  if constexpr (FUNCTION == SILU) return x / (1 + __expf(-slope * x));
+  return GATED ? x / (1 + __expf(-x)) : x;
+}
+
 // The row of `y` that a block's token has, or -1.
 __device__ inline int row_of(int token, const int* order, int tokens) {
   int at = blockIdx.x * TOKENS + token;
@@ -107,7 +118,8 @@ __device__ inline int row_of(int token, const int* order, int tokens) {
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) kernel(
     const char* codes, const char* highs, const Words<SCALE_WORDS>* scales, const float* factors,
     const unsigned short* x, const unsigned short* gain, const unsigned short* bias, const unsigned short* residual,
-    const int* chosen, const int* order, unsigned short* y, int tokens, float eps) {
+    const int* chosen, const int* order, unsigned short* y, int tokens, float eps,
+    float slope, float limit, float shift) {
   const Matrix matrix = {codes, highs, scales, factors};
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, column = threadIdx.x % WIDTH;
   long long first = blockIdx.y * WIDTH;
@@ -117,6 +129,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) kernel(
     wait_for_previous();
     if ((lead = row_of(0, order, tokens)) < 0) return;
     first += (long long)chosen[lead] * (1 + GATED) * PADDED;
+    if (bias) bias += chosen[lead] * (1 + GATED) * OUTPUTS;
   }
   Stage ring[AHEAD];
 #pragma unroll
@@ -133,7 +146,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) kernel(
 #pragma unroll
   for (int some = 0; some < TILES; some++) {
     int row = row_of(some * 8 + lane / 4, order, tokens);
-    inputs.rows[some] = x + (long long)((row < 0 ? lead : row) / (CHOICES && GATED ? CHOICES : 1)) * INPUTS;
+    inputs.rows[some] = x + (long long)((row < 0 ? lead : row) / (FIRST ? CHOICES : 1)) * INPUTS;
   }
   if (EARLY && warp < STEPS) fetch(inputs, warp, lane);
   const int output = blockIdx.y * WIDTH + column;
@@ -180,8 +193,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) kernel(
     }
     float norm = NORMED ? rsqrtf(squares / INPUTS + eps) : 1;
     value = value * factor * norm + (bias ? to_float(bias[output]) : 0);
-    if constexpr (GATED)
-      value = value / (1 + __expf(-value)) * (up * up_factor * norm + (bias ? to_float(bias[OUTPUTS + output]) : 0));
+    if constexpr (GATED) up = up * up_factor * norm + (bias ? to_float(bias[OUTPUTS + output]) : 0);
+    if constexpr (GATED && FUNCTION != PLAIN) {
+      value = value > limit ? limit : value;
+      up = (up > limit ? limit : up < -limit ? -limit : up) + shift;
+    }
+    value = GATED ? activated(value, slope) * up : activated(value, slope);
     y[(long long)targets[at] * OUTPUTS + output] = to_pair(value + to_float(carried[at]), 0);
   }
 }
