@@ -46,7 +46,7 @@ class Loss(nn.Module):
         """Summed over a chain's drafts, for as long as they are right."""
         student, chosen = self._student, self._candidates(batch, seed)
         ids, total = self._vocabulary[chosen], batch.states.new_zeros(())
-        teacher = (batch.states[:, -1] / _TEACHER_TEMPERATURE @ student.tables.head[ids].float().T).float().softmax(-1)
+        teacher = (student.tables.logits(batch.states[:, -1], ids) / _TEACHER_TEMPERATURE).softmax(-1)
         chains = student.chains(student.shape, student.weights(batch.tokens, chosen), batch, batch.lessons)
         while True:
             logits = chains.logits().float()

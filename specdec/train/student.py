@@ -25,13 +25,19 @@ class TargetTables:
 
     embedding: Tensor
     head: Tensor
+    logit_cap: float | None = None
 
     @classmethod
     def read(cls, source: ModelSource, context: BuildContext) -> "TargetTables":
         weights, size = source.weights(context), (source.arch.vocabulary, source.arch.hidden)
         embedding = weights.take(f"{EMBEDDING}.weight", *size)
         tied = source.arch.tied and not weights.has(f"{HEAD}.weight")
-        return cls(embedding, embedding if tied else weights.take(f"{HEAD}.weight", *size))
+        return cls(embedding, embedding if tied else weights.take(f"{HEAD}.weight", *size), source.arch.logit_cap)
+
+    def logits(self, states: Tensor, ids: Tensor) -> Tensor:
+        """The target's own for the tokens `ids`, from its final states."""
+        logits, cap = (states @ self.head[ids].float().T).float(), self.logit_cap
+        return (logits / cap).tanh() * cap if cap else logits
 
 
 class Student(ABC):

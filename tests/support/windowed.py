@@ -42,7 +42,11 @@ CONFIGS = {
     | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32},
 }
 _TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-_TOWERS = {"gemma3": {"image_size": 28, "patch_size": 14}, "gemma4": {"num_key_value_heads": 2, "head_dim": 8}}
+_TOWERS = {
+    "gemma3": _TOWER | {"image_size": 28, "patch_size": 14},
+    "gemma4": _TOWER | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 8},
+    "gemma4_unified": {"patch_size": 2, "mm_embed_dim": 16, "mm_posemb_size": 8, "output_proj_dims": 16},
+}
 
 
 def config_of(name, **changes):
@@ -55,7 +59,7 @@ def make_windowed(folder, name, tower=False, **changes):
     config = config_of(name, **changes)
     if tower:
         kind = config["model_type"].removesuffix("_text")
-        config = {"model_type": kind, "text_config": config, "vision_config": _TOWER | _TOWERS[kind]}
+        config = {"model_type": kind, "text_config": config, "vision_config": _TOWERS[kind]}
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**config))
     for key, tensor in model.state_dict().items():

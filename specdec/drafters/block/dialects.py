@@ -15,6 +15,7 @@ class Dialect:
     second: bool = False  # DFlash 2
     spreads_taps: bool = False  # unless it names them, it has one for each of its layers, evenly spaced
     own_tables: bool = False  # its files hold an embedding and an output head
+    scaled_rows: bool = False  # it was trained on the target's embedding as the target scales it
     window_slack: int = 0  # 1 where a key that is a whole window away is still seen
     fc: str = "fc"
     context_norm: str = "hidden_norm"
@@ -23,8 +24,10 @@ class Dialect:
 _DFLASH2 = {"conv_kernel_size": 2, "conv_group_size": 16, "selector_rank": 256, "selector_top_k": 16}
 _DSPARK = {"block_size": 16, "sample_from_anchor": True, "markov_rank": 0}
 _BY_ARCHITECTURE = {
-    "DFlashDraftModel": Dialect(defaults={"block_size": 16}, spreads_taps=True),
-    "DFlash2DraftModel": Dialect(defaults={"block_size": 16} | _DFLASH2, second=True, spreads_taps=True),
+    "DFlashDraftModel": Dialect(defaults={"block_size": 16}, spreads_taps=True, scaled_rows=True),
+    "DFlash2DraftModel": Dialect(
+        defaults={"block_size": 16} | _DFLASH2, second=True, spreads_taps=True, scaled_rows=True
+    ),
     "DSparkDraftModel": Dialect(defaults=_DSPARK, spreads_taps=True),
     "Qwen3DSparkModel": Dialect(defaults=_DSPARK, own_tables=True),
     "MuseGlimmerAssistantModel": Dialect(

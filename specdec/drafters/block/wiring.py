@@ -74,6 +74,7 @@ def block_wiring(method: str, source: HeadSource, target: Architecture, options:
     _refuse_unsupported(source, keys)
     arch, causal = _layers(source, dialect, keys, target, options)
     first_row = 0 if keys.flag("sample_from_anchor") else 1
+    scaled_rows = dialect.scaled_rows and target.embedding_scale != 1 and not _has_embedding(source)
     wiring = BlockWiring(
         arch=arch,
         dialect=dialect,
@@ -83,13 +84,17 @@ def block_wiring(method: str, source: HeadSource, target: Architecture, options:
         first_row=first_row,
         mask_token=_mask_token(source, keys, target.vocabulary),
         vocabulary=draft_vocabulary(source, target.vocabulary),
-        embedding_scale=keys.number("input_embedding_scale", 1),
+        embedding_scale=keys.number("input_embedding_scale", target.embedding_scale if scaled_rows else 1),
         logit_scale=keys.number("output_multiplier", 1),
         logit_cap=keys.number("final_logit_softcapping", 0),
     )
     if method == "dspark":
         return _with_dspark(wiring, source, keys)
     return _with_dflash2(wiring, source, keys) if dialect.second else wiring
+
+
+def _has_embedding(source: HeadSource) -> bool:
+    return "embed_tokens.weight" in (source.tensors or ())
 
 
 def _refuse_unsupported(source: HeadSource, keys: Keys) -> None:

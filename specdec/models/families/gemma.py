@@ -18,7 +18,8 @@ from specdec.models.layers.residual import Sublayer
 from specdec.models.weights import Weights
 
 _TANH_GELUS = ("gelu_pytorch_tanh", "gelu_new", "gelu_fast", "gelu_accurate")  # names of one function
-_TOWERS = tuple(f"model.{name}." for name in ("vision_tower", "audio_tower", "embed_vision", "embed_audio"))
+_TOWERS = ("model.vision_", "model.audio_tower.", "model.embed_vision.", "model.embed_audio.")
+_ENCODER = "use_bidirectional_attention makes it an encoder, and only decoders are supported."
 
 
 class _Gemma(Family):
@@ -28,7 +29,7 @@ class _Gemma(Family):
         """Sets `arch`, which has the first layer's heads and RoPE, and every layer's own."""
         text = _text(config)
         if text.hidden_activation not in _TANH_GELUS:
-            raise Declined(f"its hidden_activation is {text.hidden_activation!r:.60}, not {_TANH_GELUS[0]}.")
+            raise Declined(f"its hidden_activation is {text.hidden_activation!r:.60}.")
         text.dtype = text.dtype or config.dtype
         if (cap := text.final_logit_softcapping) is not None:
             traits["logit_cap"] = checks.number("final_logit_softcapping", cap, 0, 1e6, above=True)
@@ -46,7 +47,8 @@ class _Gemma(Family):
         self.arch = replace(self._archs[0], max_positions=min(each.max_positions for each in by_kind.values()))
 
     def renamed(self, name: str) -> str | None:
-        return None if name.startswith(_TOWERS) else name
+        """Some quantizers put the experts under `moe`."""
+        return None if name.startswith(_TOWERS) else name.replace(".moe.experts.", ".experts.")
 
     def build(self, weights: Weights) -> Decoder:
         decoder = Decoder(weights, self.arch, Trunk(self._layer, archs=self._archs))
@@ -81,11 +83,12 @@ class Gemma3(_Gemma):
     def __init__(self, config: Any) -> None:
         text = _text(config)
         if text.use_bidirectional_attention:
-            raise SpecdecError("use_bidirectional_attention makes it an encoder, which generates no text.")
-        # transformers ignores the first of these always, and the second in a model with a tower.
-        for key in ("attn_logit_softcapping", "final_logit_softcapping")[: 1 if text is config else 2]:
-            if getattr(text, key) is not None:
-                raise Declined(f"it sets {key}.")
+            raise SpecdecError(_ENCODER)
+        # transformers' classes take these two keys and do not apply them, so what is meant is unclear.
+        if text.attn_logit_softcapping is not None:
+            raise Declined("it sets attn_logit_softcapping.")
+        if text.final_logit_softcapping is not None and text is not config:
+            raise Declined("it sets final_logit_softcapping, and has a tower.")
         scalar = checks.number("query_pre_attn_scalar", text.query_pre_attn_scalar, 0, 2**24, above=True)
         self._read(config, attention_scale=scalar**-0.5, norm_offset=1.0)
         if self.arch.dtype == torch.float16:  # as AWQ and GPTQ checkpoints state
@@ -98,18 +101,20 @@ class Gemma3(_Gemma):
 
 
 class Gemma4(_Gemma):
+    """The config of its unified kind has no keys for per-layer inputs or experts."""
+
     def __init__(self, config: Any) -> None:
         text = _text(config)
         if text.use_bidirectional_attention == "all":
-            raise SpecdecError("use_bidirectional_attention makes it an encoder, which generates no text.")
-        if text.hidden_size_per_layer_input:
+            raise SpecdecError(_ENCODER)
+        if getattr(text, "hidden_size_per_layer_input", 0):
             raise Declined("its layers have inputs of their own (hidden_size_per_layer_input).")
         if text.num_kv_shared_layers:
             raise Declined("its layers share keys and values (num_kv_shared_layers).")
         self._read(config, attention_scale=1.0)
         self._keys_are_values = [text.attention_k_eq_v and kind == FULL for kind in text.layer_types]
         self._mixture = None
-        if text.enable_moe_block:
+        if getattr(text, "enable_moe_block", False):
             count = checks.integer("top_k_experts", text.top_k_experts, 1, text.num_experts or 2**24)
             inner = text.moe_intermediate_size
             self._mixture = Mixture(experts=text.num_experts, inner=inner, count=count, renormalise=True)
@@ -141,4 +146,6 @@ FAMILIES: dict[str, tuple[str, type[Family]]] = {
     "gemma3_text": ("Gemma3ForCausalLM", Gemma3),
     "gemma4": ("Gemma4ForConditionalGeneration", Gemma4),
     "gemma4_text": ("Gemma4ForCausalLM", Gemma4),
+    "gemma4_unified": ("Gemma4UnifiedForConditionalGeneration", Gemma4),
+    "gemma4_unified_text": ("Gemma4UnifiedForCausalLM", Gemma4),
 }

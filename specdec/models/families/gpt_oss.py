@@ -1,5 +1,6 @@
 """gpt-oss: attention with sinks, a window in every other layer, and clamped experts with biases."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -9,6 +10,8 @@ from torch import Tensor
 import hal
 from specdec.common import checks
 from specdec.models.architecture import Architecture, layer_types
+from specdec.models.checkpoint.formats.mxfp4 import STACKS
+from specdec.models.checkpoint.tensors import Index, Stored
 from specdec.models.decoder import Decoder, Trunk
 from specdec.models.families.base import Family
 from specdec.models.layers.attention import SinkAttention
@@ -42,6 +45,11 @@ class GptOss(Family):
         )
         self._activation = hal.Activation("silu", slope=slope, limit=limit, shift=1.0)
 
+    def converted(self, stored: Mapping[str, Stored]) -> Mapping[str, Stored]:
+        """Experts that are not quantized are stored as (experts, inputs, outputs)."""
+        turned = (name for name, each in stored.items() if name.endswith(STACKS) and len(each.shape) == 3)
+        return {**stored, **{name: _outputs_first(stored[name]) for name in turned if not stored[name].codes}}
+
     def build(self, weights: Weights) -> Decoder:
         decoder = Decoder(weights, self.arch, Trunk(self._layer))
         weights.finish()
@@ -68,9 +76,9 @@ class BiasedExperts(Sublayer):
         self._router = replace(router, logit_bias=weights.take_wide(f"{prefix}.router.bias", experts))
 
         first, second = f"{prefix}.experts.gate_up_proj", f"{prefix}.experts.down_proj"
-        own = weights.inner_share(f"{second}.weight", mixture.inner)
-        gate_up = weights.matrix(f"{first}.weight", experts, own * 2, hidden).reordered(_gates_first)
-        down = weights.matrix(f"{second}.weight", experts, hidden, own)
+        own = weights.inner_share(second, mixture.inner)
+        gate_up = weights.matrix(first, experts, own * 2, hidden).reordered(_gates_first)
+        down = weights.matrix(second, experts, hidden, own)
         down_bias = weights.take(f"{second}_bias", experts, hidden)
         if self._group.once(down_bias) is None:
             down_bias = torch.zeros_like(down_bias)
@@ -82,6 +90,13 @@ class BiasedExperts(Sublayer):
     def __call__(self, normed: Tensor, residual: Tensor | None) -> Tensor:
         chosen, shares = self._ops.route(normed, self._router)
         return self._group.summed(self._ops.experts, normed, self._routed, chosen, shares, onto=residual)
+
+
+def _outputs_first(stack: Stored) -> Stored:
+    def read(index: Index = (slice(None),) * 3) -> Tensor:
+        return stack.part((index[0], *index[:0:-1])).mT.contiguous()
+
+    return replace(stack, shape=(stack.shape[0], *stack.shape[:0:-1]), read=read, read_part=read)
 
 
 def _gates_first(stack: Tensor) -> Tensor:

@@ -5,7 +5,6 @@ from typing import Any
 from specdec.errors import SpecdecError
 from specdec.models.checkpoint.codes import Scheme
 from specdec.models.checkpoint.files import Checkpoint
-from specdec.models.checkpoint.formats.stacks import with_outputs_first
 from specdec.models.checkpoint.tensors import Stored, stored_tensors
 
 
@@ -33,7 +32,7 @@ class Format:
                 f"{self.checkpoint.name} holds quantized weights, such as {packed!r:.200}, but its config.json has no "
                 "quantization_config to say how to read them."
             )
-        return with_outputs_first(tensors)
+        return tensors
 
     def dummy_scheme(self, module: str) -> Scheme | None:
         """What the config says of a projection, for random weights."""

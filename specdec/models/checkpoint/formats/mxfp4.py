@@ -3,9 +3,10 @@
 from specdec.models.checkpoint.codes import Codes, Scheme
 from specdec.models.checkpoint.formats.parts import read_scales
 from specdec.models.checkpoint.formats.quantized import Quantized, module_names
-from specdec.models.checkpoint.formats.stacks import STACKS
 from specdec.models.checkpoint.formats.unpacking import unpacked
 from specdec.models.checkpoint.tensors import Stored
+
+STACKS = (".experts.gate_up_proj", ".experts.down_proj")
 
 _GROUP = 32
 _SCHEME = Scheme("e2m1", _GROUP)
@@ -18,6 +19,7 @@ class Mxfp4(Quantized):
         self.ignored = module_names(self.settings, "modules_to_not_convert")
 
     def _gather(self, name: str, tensor: Stored, stored: dict[str, Stored]) -> None:
+        """A stack becomes (experts, outputs, inputs), with its rows in the file's order."""
         stack, _, role = name.rpartition("_")
         if role not in ("blocks", "scales") or not stack.endswith(STACKS):
             return
@@ -29,7 +31,7 @@ class Mxfp4(Quantized):
             return Codes(unpacked(blocks.read().flatten(-2), 4, centred=False), read_scales(scales))
 
         *rows, groups = scales.shape
-        stored[f"{stack}.weight"] = Stored.quantized((*rows, groups * _GROUP), _SCHEME, read)
+        stored[stack] = Stored.quantized((*rows, groups * _GROUP), _SCHEME, read)
 
     def _dummy_scheme(self, module: str) -> Scheme | None:
         return _SCHEME if ".experts." in module else None

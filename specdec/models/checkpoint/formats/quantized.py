@@ -12,7 +12,6 @@ from specdec.models.checkpoint.files import Checkpoint
 from specdec.models.checkpoint.formats.base import Format
 from specdec.models.checkpoint.formats.parts import Blocks, Parts
 from specdec.models.checkpoint.formats.patterns import Modules
-from specdec.models.checkpoint.formats.stacks import with_outputs_first
 from specdec.models.checkpoint.tensors import Stored, stored_tensors
 
 T = TypeVar("T")
@@ -95,7 +94,7 @@ class Quantized(Format):
                 tensors |= {f"{cache[1]}.{side}_scale": tensor for side in cache[2] or cache[3] if self.fp8_cache}
             elif not _UNUSED.search(name):
                 tensors[name] = tensor
-        return with_outputs_first(tensors)
+        return tensors
 
 
 def optional(settings: dict[str, Any], key: str, check: Callable[[str, Any], T], default: T) -> T:
