@@ -19,7 +19,7 @@ class ParallelExecutor(LocalExecutor):
     def submit(self, plan: StepPlan) -> Callable[[], StepResult]:
         # Ctrl-C takes effect afterwards, when rank 0 has queued all that the others have.
         with defer_interrupts(), self._ranks.together():
-            self._ranks.send(replace(plan, logprobs={}, guide=None))  # only rank 0's tokens and results count
+            self._ranks.send(self._for_others(plan))
             return partial(self._checked, super().submit(plan))
 
     def follow(self) -> None:
@@ -38,6 +38,12 @@ class ParallelExecutor(LocalExecutor):
 
     def on_loss(self, callback: Callable[[], None]) -> None:
         self._ranks.on_loss(callback)
+
+    def _for_others(self, plan: StepPlan) -> StepPlan:
+        """Only rank 0's tokens and results count. Every rank has a tower, and holds the same images encoded."""
+        feed = self.worker.runner.step.images
+        prefills = [feed.lightened(chunk) for chunk in plan.prefills] if feed else plan.prefills
+        return replace(plan, logprobs={}, guide=None, prefills=prefills)
 
     def _checked(self, wait: Callable[[], StepResult]) -> StepResult:
         result = wait()

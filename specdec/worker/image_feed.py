@@ -1,6 +1,7 @@
 """Bringing prompts' images to the passes that read them, through static buffers, so that those can be graphs."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -54,6 +55,13 @@ class ImageFeed:
         ends = [(chunk.images, chunk.start + chunk.count) for chunk in chunks]
         unread = {image.digest for images, end in ends for image in overlapping(images, end, end + 1)}
         self.encoded = {digest: features for digest, features in self.encoded.items() if digest in unread}
+
+    def lightened(self, chunk: Chunk) -> Chunk:
+        """`chunk` with no pixels but those that the next step would encode for it."""
+        touched = overlapping(chunk.images, chunk.start, chunk.start + chunk.count + 1)
+        wanted = {image for image in touched if image.digest not in self.encoded}
+        images = (image if image in wanted else replace(image, pixels=image.pixels[:0]) for image in chunk.images)
+        return replace(chunk, images=tuple(images))
 
     def _encode(self, image: PromptImage) -> Tensor:
         if image.digest not in self.encoded:

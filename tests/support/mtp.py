@@ -1,4 +1,4 @@
-"""Random MTP heads for tiny Qwen3.5 and Qwen3-Next checkpoints, and a cache-free reference from transformers' own layer."""
+"""Random MTP heads for tiny Qwen checkpoints, and a cache-free reference from transformers' own layer."""
 
 import copy
 from importlib import import_module

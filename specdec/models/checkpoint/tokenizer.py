@@ -9,6 +9,7 @@ import transformers
 
 from specdec.common.textfiles import read_json_object
 from specdec.errors import SpecdecError
+from specdec.models.checkpoint import kimi
 from specdec.models.checkpoint.files import Checkpoint
 from specdec.models.checkpoint.spelling import Spellings
 
@@ -30,14 +31,15 @@ class Tokenizer:
 
     @classmethod
     def find(cls, checkpoint: Checkpoint) -> "Tokenizer | None":
-        if not checkpoint.gguf and not any((checkpoint.folder / name).is_file() for name in _FILES):
+        is_kimis = not checkpoint.gguf and kimi.has_tokenizer(checkpoint.folder)
+        if not (checkpoint.gguf or is_kimis or any((checkpoint.folder / name).is_file() for name in _FILES)):
             return None
         try:
             if checkpoint.gguf:
                 from specdec.models.checkpoint.gguf.vocabulary import build_tokenizer
 
                 return None if (inner := build_tokenizer(checkpoint.gguf)) is None else cls(inner)
-            inner = _load(checkpoint.folder)
+            inner = kimi.build_tokenizer(checkpoint.folder) if is_kimis else _load(checkpoint.folder)
         except Exception as error:  # the Rust tokenizer raises plain Exception
             raise SpecdecError(f"The tokenizer of {checkpoint.name} cannot be loaded: {error}") from error
         if (path := checkpoint.folder / "chat_template.json").is_file():  # a vision model's, which knows of images

@@ -1,5 +1,6 @@
 """The vision tower. It is transformers' own module, run eagerly on plain torch: no two images need have one shape."""
 
+import threading
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
@@ -12,6 +13,9 @@ from specdec.errors import SpecdecError
 from specdec.models.architecture import MAX_LAYERS, Architecture
 from specdec.models.names import TOWER
 from specdec.models.weights import Weights
+
+# `no_init_weights` patches torch. Two threads that were inside it at once could leave it patched for good.
+_PATCHING = threading.Lock()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,7 +93,7 @@ def _unloaded(vision: Vision, meta: bool) -> Any:
     kind, name = vision.module
     build = getattr(import_module(f"transformers.models.{kind}.modeling_{kind}"), name)
     try:
-        with torch.device("meta" if meta else "cpu"), no_init_weights():
+        with _PATCHING, torch.device("meta" if meta else "cpu"), no_init_weights():
             return build(vision.config).requires_grad_(False)
     except Exception as error:  # transformers raises many types for a bad config
         raise SpecdecError(f"The vision_config cannot be used: {' '.join(str(error).split()):.300}") from error

@@ -1,9 +1,11 @@
 import dataclasses
 
+import numpy as np
 import pytest
 
 from specdec import SamplingParams
 from specdec.engine.plan import Chunk, StepPlan
+from specdec.engine.prompt_image import PromptImage
 from specdec.engine.request import Request
 from specdec.parallel import messages
 
@@ -26,6 +28,16 @@ def test_a_plan_arrives_as_it_was_sent():
         (1, 4, 2, [], False),
         (5, 0, 3, [], True),
     ]
+
+
+def test_images_arrive_and_shared_pixels_are_sent_once():
+    pixels = np.random.default_rng(0).integers(256, size=(2, 40, 56, 3), dtype=np.uint8)
+    first, second = (PromptImage(at, 5, 7, own, bytes([at, 0, 255])) for at, own in enumerate(pixels))
+    images = first, second, dataclasses.replace(first, pixels=first.pixels[:0])
+    body = messages.encode([Chunk(slot, 0, 3, images) for slot in range(2)])
+    assert pixels.size < len(body) < 1.2 * pixels.size
+    for chunk in messages.decode(body):
+        np.testing.assert_equal([vars(image) for image in chunk.images], [vars(image) for image in images])
 
 
 def test_only_a_plans_records_can_be_made():

@@ -12,10 +12,12 @@ from specdec.models.checkpoint import tensors
 from specdec.parallel.collectives import check_collective
 from specdec.parallel.subprocesses import Subprocesses
 from specdec.worker.loading import load
-from tests.support import eagle, models
+from tests.support import eagle, hybrids, models
 from tests.support.engine import backend_with
 from tests.support.npu import emulated
 from tests.support.parallel import OPTIONS
+
+THREE_KEY_HEADS = {"linear_num_value_heads": 6, "linear_num_key_heads": 3}
 
 
 @pytest.fixture(autouse=True)
@@ -31,7 +33,9 @@ def _nothing_starts(monkeypatch):
         (8, "llama", {}, "does not divide 4 attention heads"),
         (4, "llama", {"num_attention_heads": 12, "num_key_value_heads": 3, "hidden_size": 48}, "3 KV heads"),
         (4, "llama", {"intermediate_size": 2}, "only 2 channels"),
-        (2, "jamba", {"num_experts": 2, "use_mamba_kernels": False}, "cannot be sharded"),
+        (3, "jamba", hybrids.JAMBA, "does not divide 64 Mamba channels"),
+        (4, "qwen3_5_text", hybrids.QWEN35 | {"linear_num_value_heads": 6}, "does not divide 6 linear attention heads"),
+        (2, "qwen3_5_text", hybrids.QWEN35 | THREE_KEY_HEADS, "does not fit 3 linear attention key heads"),
     ],
 )
 def test_a_model_that_does_not_split(tmp_path, size, family, config, message):

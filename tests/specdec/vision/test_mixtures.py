@@ -1,0 +1,65 @@
+"""The vision models with routed experts, against transformers' cache-free forward."""
+
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.support import eagle, mtp, quantized, vision
+from tests.support.engine import greedy, use_script
+from tests.support.threads import answer, engine_on, on_threads
+
+pytestmark = pytest.mark.slow
+
+EAGER = {"sanitize": False, "graph_config": {"mode": "none"}}
+PROMPTS = [vision.prompt([1], 2, (3, 4), 2), vision.prompt([2], (1, 2), 1, seed=1), vision.prompt([3], 3)]
+
+
+def stacks_of(folder):
+    return {name: each for name, each in load_file(folder / "model.safetensors").items() if ".experts." in name}
+
+
+@pytest.mark.parametrize("family", vision.MIXTURES)
+def test_chunks_padded_batches_and_drafts_that_are_partly_right(make_llm, seeing, monkeypatch, family):
+    folder, oracle = seeing(family)
+    params = [greedy(count, logprobs=3) for count in (7, 4, 6)]
+    plain = make_llm(folder, **EAGER).generate(PROMPTS, params)
+    use_script(monkeypatch, plain, 2, lambda request, length: (2, (request + length) % 3))
+    graphs = {"mode": "full_decode_only", "capture_sizes": [12]}
+    llm = make_llm(folder, max_num_seqs=4, max_num_batched_tokens=12, max_model_len=32, graph_config=graphs)
+    oracle.check(PROMPTS * 2, plain + llm.generate(PROMPTS, params))
+    stats = llm.stats()
+    assert stats["eager_decode_steps"] == 0 < stats["accepted_tokens"] < stats["drafted_tokens"]
+
+
+def test_a_routed_mtp_head_reads_images(make_llm, seeing, monkeypatch, tmp_path):
+    folder, oracle = seeing("qwen3_5_moe")
+    head, drafts = mtp.MtpHead(folder), mtp.watch_drafts(monkeypatch)
+    folder = head.save_in(shutil.copytree(folder, tmp_path / "model"))
+    make_llm(folder, speculative_config=mtp.drafting(2), **EAGER).generate(PROMPTS[0], eagle.hot(6))
+    assert eagle.worst_error(drafts, head.of_images(oracle, PROMPTS)) < eagle.TOLERANCE
+
+
+def test_stacks_transposed_as_they_are_published(make_llm, tmp_path):
+    """Each `gate_up_proj` is square, so that only its `down_proj` shows which way round it is."""
+    folder = vision.make_vision(tmp_path, "qwen3_vl_moe", {"moe_intermediate_size": 16})
+    oracle, stacks = vision.Oracle(folder), stacks_of(folder)
+    assert {each.shape for each in stacks.values()} == {(4, 32, 32), (4, 32, 16)}
+    _, logits = on_threads(1, lambda group: answer(engine_on(group, folder, language_model_only=True)))[0]
+    eagle.edit_tensors(folder, {name: each.mT.contiguous() for name, each in stacks.items()})
+    oracle.check(PROMPTS[:1], make_llm(folder, **EAGER).generate(PROMPTS[:1], greedy(3, logprobs=3)))
+    for _, own in on_threads(2, lambda group: answer(engine_on(group, folder, language_model_only=True))):
+        torch.testing.assert_close(own, logits)
+
+
+def test_transposed_stacks_in_fp8_blocks(seeing, tmp_path):
+    folder, changes, meant = shutil.copytree(seeing("qwen3_vl_moe")[0], tmp_path / "model"), {}, {}
+    for name, stack in stacks_of(folder).items():
+        parts, values = zip(*(quantized.fp8(each, 8, 8) for each in stack.mT.contiguous()), strict=True)
+        changes[name] = torch.stack([each["weight"] for each in parts])
+        changes[f"{name}_scale_inv"] = torch.stack([each["weight_scale"] for each in parts])
+        meant[name] = torch.stack(values).mT
+    expected = load_file(folder / "model.safetensors") | meant
+    eagle.edit_config(folder, quantization_config={"quant_method": "fp8", "weight_block_size": [8, 8]})
+    assert quantized.assert_holds(eagle.edit_tensors(folder, changes), expected).keys() == meant.keys()
