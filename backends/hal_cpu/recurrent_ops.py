@@ -2,7 +2,9 @@
 
 from torch import Tensor
 
-from hal import DeltaRule, Ops, StateSpace
+import hal
+from hal import DeltaRule, Mamba2, Ops, StateSpace
+from hal_cpu.kernels.mamba2 import mamba2_scan
 from hal_cpu.kernels.scalars import DTYPES
 from hal_cpu.kernels.scans import gated_delta, selective_scan
 
@@ -20,6 +22,13 @@ class RecurrentOps(Ops):
     ) -> Tensor:
         kernel = selective_scan if x.dtype in DTYPES else super().selective_scan
         return kernel(x, gate, selection, layer, state, slots, kept)
+
+    @hal.supports("mamba2")
+    def mamba2_scan(
+        self, xbc: Tensor, gate: Tensor, steps: Tensor, layer: Mamba2, state: Tensor, slots: Tensor, kept: Tensor | None
+    ) -> Tensor:
+        kernel = mamba2_scan if xbc.dtype in DTYPES else super().mamba2_scan
+        return kernel(xbc, gate, steps, layer, state, slots, kept)
 
     def gated_delta(
         self, qkv: Tensor, gates: Tensor, layer: DeltaRule, state: Tensor, slots: Tensor, kept: Tensor | None

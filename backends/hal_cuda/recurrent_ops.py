@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 import hal
-from hal import Conv, DeltaRule, Ops, Spans, StateSpace
-from hal_cuda.kernels import chunked_delta, chunked_scan, conv, scans
+from hal import Conv, DeltaRule, Mamba2, Ops, Spans, StateSpace
+from hal_cuda.kernels import chunked_delta, chunked_scan, conv, mamba2, scans
 from hal_cuda.kernels.card import Card
 from hal_cuda.kernels.chunks import Requests
 
@@ -43,6 +43,25 @@ class RecurrentOps(Ops):
         if prompts := _prompts(len(x), slots, kept, spans):
             return chunked_scan.selective_scan(self._card, x, gate, selection, layer, state, prompts)
         return scans.selective_scan(self._card, x, gate, selection, layer, state, slots, kept)
+
+    @hal.supports("mamba2", "ragged")
+    def mamba2_scan(
+        self,
+        xbc: Tensor,
+        gate: Tensor,
+        steps: Tensor,
+        layer: Mamba2,
+        state: Tensor,
+        slots: Tensor,
+        kept: Tensor | None,
+        *,
+        spans: Spans | None = None,
+    ) -> Tensor:
+        if _has_no_kernel(xbc, 0, kept, spans) or state.shape[3] > mamba2.MAX_STATE_SIZE:
+            return super().mamba2_scan(xbc, gate, steps, layer, state, slots, kept, spans=spans)
+        if prompts := _prompts(len(xbc), slots, kept, spans):
+            return mamba2.scan_chunks(self._card, xbc, gate, steps, layer, state, prompts)
+        return mamba2.scan_steps(self._card, xbc, gate, steps, layer, state, slots, kept)
 
     @hal.supports("ragged")
     def gated_delta(

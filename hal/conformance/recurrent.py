@@ -162,8 +162,8 @@ CASES = [
         "mamba2",
         {
             "step": {**STEP, "heads": 2, "groups": 1, "head_size": 32, "size": 128},
-            "odd-verify": {**VERIFY, **ODD_MAMBA2},
-            "prompt": {**PROMPT, **MAMBA2, "groups": 4},
+            "odd-verify": {**VERIFY, **ODD_MAMBA2, "heads": 4},
+            "prompt": {**PROMPT, **MAMBA2, "heads": 2},
         },
         make=mamba2_scan,
     ),

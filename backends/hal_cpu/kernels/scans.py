@@ -19,7 +19,7 @@ def selective_scan(
     x: Tensor, gate: Tensor, selection: Tensor, layer: StateSpace, state: Tensor, slots: Tensor, kept: Tensor | None
 ) -> Tensor:
     (_, channels, size), rank = state.shape, layer.step_weight.shape[1]
-    width = _checked_width(x, state, slots, kept)
+    width = checked_width(x, state, slots, kept)
     expect("the scan's input", x, (len(x), channels))
     expect("the scan's gate", gate, x.shape)
     expect("the selection", selection, (len(x), rank + 2 * size))
@@ -45,7 +45,7 @@ def gated_delta(
     qkv: Tensor, gates: Tensor, layer: DeltaRule, state: Tensor, slots: Tensor, kept: Tensor | None
 ) -> Tensor:
     _, heads, key_size, value_size = state.shape
-    width = _checked_width(qkv, state, slots, kept)
+    width = checked_width(qkv, state, slots, kept)
     key_heads = (qkv.shape[1] - heads * value_size) // (2 * key_size)
     if key_heads < 1 or heads % key_heads:
         raise HalError(f"A state of {heads} heads cannot share the {key_heads} keys in an input of {tuple(qkv.shape)}.")
@@ -65,7 +65,7 @@ def gated_delta(
     return out
 
 
-def _checked_width(x: Tensor, state: Tensor, slots: Tensor, kept: Tensor | None) -> int:
+def checked_width(x: Tensor, state: Tensor, slots: Tensor, kept: Tensor | None) -> int:
     width, rest = divmod(len(x), len(slots))
     if rest:
         raise HalError(f"{len(x)} tokens are not equally many for each of {len(slots)} requests.")
@@ -80,17 +80,17 @@ def _checked_width(x: Tensor, state: Tensor, slots: Tensor, kept: Tensor | None)
 
 
 @jit
-def _softplus(x: float) -> float:
+def softplus(x: float) -> float:
     return max(x, float32(0)) + math.log1p(exp(-abs(x)))
 
 
 @jit
-def _sigmoid(x: float) -> float:
+def sigmoid(x: float) -> float:
     return float32(1) / (float32(1) + exp(-x))
 
 
 @jit
-def _copy(into: Floats, source: Floats, size: int) -> None:
+def copy(into: Floats, source: Floats, size: int) -> None:
     for at in range(size):
         write(into, at, read(source, at))
 
@@ -105,7 +105,7 @@ def _dot(first: Float32s, second: Float32s, size: int) -> float:
 
 @jit
 def _unit(out: Float32s, x: Floats, size: int, eps: float, length: float) -> None:
-    _copy(out, x, size)
+    copy(out, x, size)
     scale = float32(length / math.sqrt(_dot(out, out, size) + eps))
     for at in range(size):
         out[at] *= scale
@@ -135,21 +135,21 @@ def _selective_scan(
     memory, first = skip(weights, rank), request * width
     for channel in range(part * _TASK_CHANNELS, min((part + 1) * _TASK_CHANNELS, channels)):
         stored, rate = skip(state, (slots[request] * channels + channel) * size), skip(rates, channel * size)
-        _copy(weights, skip(step_weight, channel * rank), rank)
-        _copy(memory, stored, size)
+        copy(weights, skip(step_weight, channel * rank), rank)
+        copy(memory, stored, size)
         for token in range(first, first + (kept[request] if given(kept) else width)):
             row, cell = skip(selection, token * (rank + 2 * size)), token * channels + channel
             step, value, opened = (
-                _softplus(_dot(row, weights, rank) + step_bias[channel]),
+                softplus(_dot(row, weights, rank) + step_bias[channel]),
                 read(x, cell),
                 read(gate, cell),
             )
             for at in range(size):
                 memory[at] = memory[at] * exp(step * rate[at]) + step * value * row[rank + at]
             y = _dot(memory, skip(row, rank + size), size) + value * skips[channel]
-            write(out, cell, y * opened * _sigmoid(opened))
+            write(out, cell, y * opened * sigmoid(opened))
         if given(kept):
-            _copy(stored, memory, size)
+            copy(stored, memory, size)
     return True
 
 
@@ -205,18 +205,18 @@ def _gated_delta(
     query = skip(memory, rows * size)
     key, value, y = skip(query, rows), skip(query, 2 * rows), skip(query, 2 * rows + size)
     keys, shared = key_heads * rows, head // (heads // key_heads) * rows
-    _copy(memory, stored, rows * size)
+    copy(memory, stored, rows * size)
     for token in range(first, first + (kept[request] if given(kept) else width)):
         inputs, gate = skip(qkv, token * (2 * keys + heads * size)), skip(gates, token * heads * (size + 2))
         _unit(query, skip(inputs, shared), rows, unit_eps, rows**-0.5)
         _unit(key, skip(inputs, keys + shared), rows, unit_eps, 1.0)
-        _copy(value, skip(inputs, 2 * keys + head * size), size)
-        decay = exp(rates[head] * _softplus(read(gate, heads * (size + 1) + head) + step_bias[head]))
-        _delta_step(y, memory, query, key, value, decay, _sigmoid(read(gate, heads * size + head)), rows, size)
+        copy(value, skip(inputs, 2 * keys + head * size), size)
+        decay = exp(rates[head] * softplus(read(gate, heads * (size + 1) + head) + step_bias[head]))
+        _delta_step(y, memory, query, key, value, decay, sigmoid(read(gate, heads * size + head)), rows, size)
         widen(y, y, size, norm, eps)
         for at in range(size):
             opened = read(gate, head * size + at)
-            write(out, (token * heads + head) * size + at, y[at] * opened * _sigmoid(opened))
+            write(out, (token * heads + head) * size + at, y[at] * opened * sigmoid(opened))
     if given(kept):
-        _copy(stored, memory, rows * size)
+        copy(stored, memory, rows * size)
     return True

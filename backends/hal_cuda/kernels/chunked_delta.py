@@ -19,15 +19,12 @@ from torch import Tensor
 
 from hal import DeltaRule
 from hal_cuda.kernels.card import Card, take_turn
-from hal_cuda.kernels.chunks import VARYING, Requests, find_chunk, rows_of
+from hal_cuda.kernels.chunks import PRECISION, VARYING, Requests, find_chunk, rows_of, summed_logs
 from hal_cuda.kernels.rowwise import gated
 from hal_cuda.kernels.scans import softplus
 
-_FORGOTTEN = tl.constexpr(-100.0)  # the logarithm of a decay that leaves nothing
 _FACTORS = tl.constexpr(4)  # for each token and head; `_solve_chunks` lists them
 _NORMED_AT_ONCE = 4096
-# Of products in float32. TF32 truncates, and over a chunk that adds up to more than float16's rounding.
-_PRECISION = {torch.bfloat16: "tf32", torch.float16: "tf32x3", torch.float32: "ieee"}
 
 
 class _Plan(NamedTuple):
@@ -60,7 +57,7 @@ def gated_delta(card: Card, qkv: Tensor, gates: Tensor, layer: DeltaRule, state:
         "VALUE": value_size,
         "ROWS": max(16, triton.next_power_of_2(key_size)),
         "CHUNK": plan.chunk,
-        "PRECISION": _PRECISION[qkv.dtype],
+        "PRECISION": PRECISION[qkv.dtype],
     }
     card.launch(
         _solve_chunks,
@@ -138,12 +135,7 @@ def _solve_chunks(
     logs = tl.load(rates + head) * softplus(
         tl.load(gates + HEADS, live, 0.0).to(tl.float32) + tl.load(step_bias + head)
     )
-    logs = tl.where(live, tl.where(logs < _FORGOTTEN, _FORGOTTEN, logs), 0.0).to(tl.float64)
-
-    # The sums are kept in two parts, or a steep decay would swamp the slight ones that follow it.
-    sums, whole = tl.cumsum(logs, 0), tl.sum(logs)
-    high = sums.to(tl.float32)
-    low = (sums - high.to(tl.float64)).to(tl.float32)
+    high, low, rest, whole = summed_logs(logs, live)
     between = (high[:, None] - high[None, :]) + (low[:, None] - low[None, :])
     decays = tl.exp(tl.where(row >= column, between, -float("inf"))) * key_scale[None, :]
 
@@ -151,8 +143,8 @@ def _solve_chunks(
     factors += place * _FACTORS
     tl.store(factors, tl.exp(high) * key_scale, live)  # of what the key reads from S
     tl.store(factors + 1, tl.exp(high) * query_scale, live)  # of what the query reads from S
-    tl.store(factors + 2, tl.exp((whole - sums).to(tl.float32)) * key_scale, live)  # of what the key writes
-    tl.store(factors + 3, tl.exp(whole.to(tl.float32)), live)  # of S itself
+    tl.store(factors + 2, tl.exp(rest) * key_scale, live)  # of what the key writes
+    tl.store(factors + 3, tl.exp(whole), live)  # of S itself
 
     squares += place[:, None] * 2 * CHUNK + column
     scores = tl.dot(queries, tl.trans(keys), input_precision=PRECISION) * decays * query_scale[:, None]

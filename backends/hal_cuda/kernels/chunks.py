@@ -6,13 +6,17 @@ its chunk with no table. The rows before the first request and after the last ar
 
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 # These vary from call to call, in value or in alignment, and must not cause a compile.
 VARYING = ["offsets", "slots", "kept", "requests", "tokens"]
+# Of products in float32. TF32 truncates, and over a chunk that adds up to more than float16's rounding.
+PRECISION = {torch.bfloat16: "tf32", torch.float16: "tf32x3", torch.float32: "ieee"}
 _SEARCHED = tl.constexpr(128)  # offsets at once
+_FORGOTTEN = tl.constexpr(-100.0)  # the logarithm of a decay that leaves nothing
 
 
 class Requests(NamedTuple):
@@ -55,3 +59,15 @@ def rows_of(request, offsets, kept):
     """The request's first row, and the end of those that it keeps."""
     start = tl.load(offsets + request)
     return start, tl.minimum(tl.load(offsets + request + 1), start + tl.load(kept + request).to(tl.int32))
+
+
+@triton.jit
+def summed_logs(logs, live):
+    """The logarithms of a chunk's decays, summed along axis 0: through each token, after it, and over all.
+
+    The first comes in a high and a low part, or a steep decay would swamp the slight ones that follow it.
+    """
+    logs = tl.where(live, tl.where(logs < _FORGOTTEN, _FORGOTTEN, logs), 0.0).to(tl.float64)
+    sums, whole = tl.cumsum(logs, 0), tl.sum(logs, 0)
+    high = sums.to(tl.float32)
+    return high, (sums - high.to(tl.float64)).to(tl.float32), (whole - sums).to(tl.float32), whole.to(tl.float32)

@@ -72,7 +72,7 @@ def softplus(x):
 
 
 @triton.jit
-def _steps_taken(kept, request, width):
+def steps_taken(kept, request, width):
     count = width
     if kept is not None:
         count = tl.load(kept + request).to(tl.int32)
@@ -120,7 +120,7 @@ def _selective_scan(
     state += tl.load(slots + request) * channels * SIZE
     memory, rate = tl.load(state + cell, held, 0.0), tl.load(rates + cell, held, 0.0)
     bias, skips = tl.load(step_bias + channel, inside, 0.0), tl.load(skip + channel, inside, 0.0)
-    count = _steps_taken(kept, request, width)
+    count = steps_taken(kept, request, width)
 
     # All that does not depend on the state is worked out for a tile of tokens at once.
     for start in range(0, width, TILE):
@@ -179,7 +179,7 @@ def _gated_delta(
     memory = tl.load(state + cell, held, 0.0)
     bias, rate = tl.load(step_bias + head), tl.load(rates + head)
     gains = tl.load(gain + column, column < VALUE, 0.0).to(tl.float32)
-    first, count = request * width, _steps_taken(kept, request, width)
+    first, count = request * width, steps_taken(kept, request, width)
     y += head * VALUE
 
     # Each token's inputs are asked for a token early, which hides the wait for them.
