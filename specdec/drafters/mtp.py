@@ -59,7 +59,7 @@ class Mtp(Head):
 
 def has_head(source: ModelSource) -> bool:
     layout = source.family.mtp
-    return layout is not None and (source.dummy or bool(source.tensors(layout.holds)))
+    return layout is not None and not layout.refusal and (source.dummy or bool(source.tensors(layout.holds)))
 
 
 def drafter_spec(choice: Choice) -> DrafterSpec:
@@ -70,6 +70,8 @@ def drafter_spec(choice: Choice) -> DrafterSpec:
             f"speculative_config: method is mtp, but the architecture of {target.checkpoint.name} has no MTP head. "
             "Use `method: ngram`, or give a drafter's `model`."
         )
+    if layout.refusal:
+        raise SpecdecError(f"The MTP head of {target.checkpoint.name} is not supported: {layout.refusal}.")
     checkpoint = target.checkpoint
     if model:
         checkpoint = Checkpoint(model, choice.config.revision, lambda name: layout.holds(standard_name(name)))

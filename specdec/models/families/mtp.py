@@ -20,6 +20,7 @@ class MtpLayout:
     embedding: str  # this and `output` are the target's unless the checkpoint has them
     output: str
     layer: Callable[[Weights], Layer]
+    refusal: str | None = None  # why the head cannot be used, though the model can
 
     def holds(self, name: str) -> bool:
         return name.startswith(self.prefix) and not name.startswith(self.spare)
