@@ -83,8 +83,8 @@ def test_a_folder_that_is_no_model(refused, tmp_path, copy):
         ({"quantization_config": {"quant_algo": "W4A8_AWQ"}}, "(modelopt): quant_algo must be"),
         ({"quantization_config": {"bits": 4}}, "unsupported quantization ({'bits': 4})"),
         (
-            {"model_type": "kimi_k2", "architectures": ["DeepseekV3ForCausalLM"]},
-            "model_type, 'kimi_k2'. DeepseekV3ForCausalLM is supported only with the model_type 'deepseek_v3'.",
+            {"model_type": "kimi_k0", "architectures": ["DeepseekV3ForCausalLM"]},
+            "model_type, 'kimi_k0'. DeepseekV3ForCausalLM is supported only with the model_type 'deepseek_v3'.",
         ),
         ({"model_type": None}, "has no model_type"),
         ({"architectures": ["Eagle3LlamaForCausalLM"]}, "unsupported architecture"),
