@@ -1,4 +1,4 @@
-"""Kimi's tokenizer, rebuilt from its data: the class that reads them is in the checkpoint's code, which is never run."""
+"""Kimi's tokenizer, rebuilt from its data. Its own class is in the checkpoint's code, which is never run."""
 
 import base64
 from pathlib import Path
