@@ -66,11 +66,12 @@ def device_events(trace: torch.profiler.profile, device: str = "cuda") -> list[A
 
 
 def print_costliest(events: Sequence[Any], steps: int = 1) -> None:
-    """A dozen kernels, with their time and calls in each of `steps`."""
-    times = defaultdict(list)
-    for event in events:
-        times[event.key].append(event.time_range.elapsed_us())
-    for name, own in sorted(times.items(), key=lambda entry: -sum(entry[1]))[:12]:
+    """Kernels' time and calls in each of `steps`. One that starts early is timed from the end of the one before."""
+    times, reached = defaultdict(list), -float("inf")
+    for event in sorted(events, key=lambda event: event.time_range.end):
+        times[event.key].append(event.time_range.end - max(event.time_range.start, reached))
+        reached = event.time_range.end
+    for name, own in sorted(times.items(), key=lambda entry: -sum(entry[1]))[:16]:
         print(f"    {sum(own) / steps:8.1f} us {len(own) / steps:6.1f}x {name[:70]}", flush=True)
 
 

@@ -158,9 +158,17 @@ def auto() -> None:
             print(f"k={k:<4} T={temperature}: tokens/s (slowest run) at {batches}:", *cells)
 
 
-def single(model: str, name: str | None = None) -> None:
-    with engine(model, max_num_seqs=1, max_model_len=8192, **(drafter(name) if name else {})) as llm:
-        report(f"{model} + {name}, k=3" if name else model, llm)
+def single(model: str, name: str | None = None, **options: Any) -> None:
+    with engine(model, max_num_seqs=1, max_model_len=8192, **(drafter(name) if name else {}), **options) as llm:
+        report(", ".join([f"{model} + {name}, k=3" if name else model, *options.values()]), llm)
+
+
+def gpt_oss() -> None:
+    """The floor counts one token's experts, though 32 requests read nearly all of them."""
+    with engine("gpt-oss-20b", max_model_len=8192) as llm:
+        report("gpt-oss-20b", llm)
+        report("gpt-oss-20b, 2,048-token prompt", llm, prompt=2048)
+        report("gpt-oss-20b, 32 x 256", llm, 32)
 
 
 def vision() -> None:
@@ -182,6 +190,10 @@ CASES: dict[str, Callable[[], None]] = {
     "jamba": partial(single, "jamba-reasoning-3b", "ngram"),
     "moe": partial(single, "qwen3-30b-a3b"),
     "deepseek": deepseek,
+    "gemma": partial(single, "gemma-3-12b"),
+    "gpt-oss": gpt_oss,
+    "qwen3.5-moe": partial(single, "qwen3.5-35b-a3b"),
+    "general": partial(single, LLAMA, model_impl="transformers"),
 }
 
 if __name__ == "__main__":
