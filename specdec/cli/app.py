@@ -14,6 +14,7 @@ from specdec.cli.bench import bench
 from specdec.cli.chat import chat
 from specdec.cli.conformance import conformance
 from specdec.cli.generate import generate
+from specdec.cli.inspect import inspect
 from specdec.cli.serve import serve
 from specdec.cli.train import train
 from specdec.errors import SpecdecError
@@ -33,6 +34,7 @@ app = typer.Typer(
 app.command(cls=EngineCommand)(generate)
 app.command(cls=EngineCommand)(chat)
 app.command(cls=EngineCommand)(serve)
+app.command(cls=EngineCommand)(inspect)
 app.command()(backends)
 app.command(cls=EngineCommand)(bench)
 app.command()(conformance)

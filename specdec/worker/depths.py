@@ -38,8 +38,20 @@ def draft_features(spec: DrafterSpec, target: Caches, drafter: Caches) -> set[st
     """The op features that its trees, and the chances of its chains, would need."""
     if not spec.tree_nodes or target.recurrent:
         return {"candidates"} if spec.adaptive else set()
+    return tree_features(target, drafter)
+
+
+def tree_features(target: Caches, drafter: Caches) -> set[str]:
     latent = any(layer.latent_shape for layer in target.specs + drafter.specs)
     return {"tree", "candidates", *["latent_tree"] * latent}
+
+
+def why_no_trees(target: Caches, drafter: Caches, features: OpFeatures, backend: str) -> str | None:
+    if target.recurrent:
+        return "the target has recurrent layers"
+    if any(layer.window == 1 for layer in target.specs):
+        return "the target's window holds one token"
+    return None if all(map(features.offers, tree_features(target, drafter))) else f"{backend} has no tree mask"
 
 
 def choose_depths(spec: DrafterSpec, target: Caches, drafter: Drafter, features: OpFeatures, backend: str) -> Depths:
@@ -50,12 +62,7 @@ def choose_depths(spec: DrafterSpec, target: Caches, drafter: Drafter, features:
     # A tree's mask ignores windows, so no path may be longer than one.
     tallest = min((layer.window - 1 for layer in target.specs if layer.window), default=max(chains.chains))
     tallest = min(tallest, max(chains.chains))
-    cause = None
-    if target.recurrent or not tallest:
-        cause = "the target has recurrent layers" if target.recurrent else "the target's window holds one token"
-    elif not all(map(features.offers, draft_features(spec, target, drafter.caches))):
-        cause = f"{backend} has no tree mask"
-    if cause:
+    if cause := why_no_trees(target, drafter.caches, features, backend):
         log.log(logging.WARNING if spec.asks_for_tree else logging.INFO, "Drafts are chains, not trees: %s.", cause)
         return chains
 

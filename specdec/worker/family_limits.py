@@ -11,6 +11,8 @@ from specdec.models.source import ModelSource
 
 log = logging.getLogger(__name__)
 
+UNTAPPABLE = "it reads the inputs of layers, which in this model are not one hidden state for each token"
+
 
 def fitted_to_family(config: EngineConfig, family: Family, quiet: bool) -> EngineConfig:
     if config.tensor_parallel_size > 1 and not family.shardable:
@@ -19,7 +21,8 @@ def fitted_to_family(config: EngineConfig, family: Family, quiet: bool) -> Engin
         return config
     if config.exact:
         raise SpecdecError(
-            f"exact cannot be met: {config.model} runs on transformers' code, which is not batch-invariant. Leave it out."
+            f"exact cannot be met: {config.model} runs on transformers' code, which is not batch-invariant. "
+            "Leave it out."
         )
     if not quiet:
         level = logging.WARNING if config.model_impl == "auto" else logging.INFO
@@ -32,7 +35,4 @@ def fitted_to_family(config: EngineConfig, family: Family, quiet: bool) -> Engin
 
 def check_taps(source: ModelSource, spec: DrafterSpec, drafter: Drafter) -> None:
     if not source.family.tappable and any(at < source.arch.num_layers for at in drafter.taps):
-        raise SpecdecError(
-            f"The {spec.method} method cannot be used with {source.checkpoint.name}: it reads the inputs of layers, "
-            "which in this model are not one hidden state for each token."
-        )
+        raise SpecdecError(f"The {spec.method} method cannot be used with {source.checkpoint.name}: {UNTAPPABLE}.")

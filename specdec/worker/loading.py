@@ -4,50 +4,30 @@ import logging
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
 
 import torch
 
 import hal
 from specdec.common.progress import progress
 from specdec.config import EngineConfig
-from specdec.drafters.base import Drafter, DrafterSpec
+from specdec.drafters.base import DrafterSpec
 from specdec.drafters.registry import select_drafter
 from specdec.errors import SpecdecError
-from specdec.models.context import BuildContext
-from specdec.models.matrices import packing
-from specdec.models.protocol import Model
 from specdec.models.source import ModelSource
-from specdec.models.vision.tower import Tower
 from specdec.state.slots import Slots
 from specdec.worker.buffers import Buffers
-from specdec.worker.depths import draft_features
-from specdec.worker.family_limits import check_taps, fitted_to_family
 from specdec.worker.held import held_bytes
 from specdec.worker.image_feed import ImageFeed, image_bytes
 from specdec.worker.memory import MemoryBudget, is_out_of_memory, size_text
-from specdec.worker.ops import choose_ops
 from specdec.worker.peers import Peers
+from specdec.worker.preparing import Built, build, prepare
 from specdec.worker.runner import Runner
-from specdec.worker.settings import ATTENTION_OPS, Settings, asked_dtype, settle, spelt
+from specdec.worker.settings import ATTENTION_OPS, Settings
 from specdec.worker.step import Step
 from specdec.worker.warm_up import warm_up
 from specdec.worker.worker import Worker
 
 log = logging.getLogger(__name__)
-
-
-class _Built(NamedTuple):
-    model: Model
-    drafter: Drafter
-    tower: Tower | None
-    context: BuildContext
-
-
-class _Survey(NamedTuple):
-    built: _Built
-    weight_bytes: int
-    expansion: int  # how many of those bytes come of expanding quantized weights
 
 
 @torch.inference_mode(False)
@@ -60,8 +40,6 @@ def load(config: EngineConfig, spec: DrafterSpec | None = None, peers: Peers | N
         if not isinstance(backend, hal.Backend):
             backend = hal.load_backend(peers.claim(backend), **(config.backend_options or {}))
         source = ModelSource.open(config)
-        config = fitted_to_family(config, source.family, quiet=peers.group.rank > 0)
-        _ = source.eos_token_ids  # a broken tokenizer or generation_config.json shows now
         return _load(config, source, spec or select_drafter(config.speculative_config, source), backend, peers)
     except hal.HalError as error:
         raise SpecdecError(str(error)) from error
@@ -74,21 +52,7 @@ def load(config: EngineConfig, spec: DrafterSpec | None = None, peers: Peers | N
 
 
 def _load(config: EngineConfig, source: ModelSource, spec: DrafterSpec, backend: hal.Backend, peers: Peers) -> Worker:
-    dtype, fp8_cache = asked_dtype(config, source.arch), config.kv_cache_dtype == "fp8"
-    context = BuildContext(
-        hal.Ops(), torch.device("meta"), dtype, 0, lambda size: None, peers.group, fp8_cache=fp8_cache
-    )
-    survey, asked = _survey(source, spec, context), context.features
-    check_taps(source, spec, survey.built.drafter)
-    asked.optional |= draft_features(spec, survey.built.model.caches, survey.built.drafter.caches)
-    ops, features = choose_ops(backend, survey.built.model, asked, config.exact)
-    settings = settle(config, backend, source.arch, spec, survey.built.model.caches, survey.built.drafter, features)
-    context = replace(context, ops=ops, dtype=settings.dtype, features=features)
-    if settings.dtype != dtype or asked.optional & packing.FEATURES:
-        survey = _survey(source, spec, context)
-    if survey.expansion and not peers.group.rank:
-        _warn_of_expansion(survey, config, backend)
-    (model, drafter, *_), weight_bytes = survey.built, survey.weight_bytes
+    settings, (model, drafter, _, context), weight_bytes = prepare(config, source, spec, backend, peers.group)
     memory, images = partial(peers.memory, backend), image_bytes(source, settings)
     budget = MemoryBudget(config, memory, settings, model, drafter, weight_bytes, images)
     peers.assemble(backend, settings, _terms(config, backend, source, spec))
@@ -96,13 +60,13 @@ def _load(config: EngineConfig, source: ModelSource, spec: DrafterSpec, backend:
     shown = peers.group.rank == 0
     with progress("Loading weights", weight_bytes, shown) as advance:
         on_take = partial(_on_take, peers, advance)
-        built = _build(
+        built = build(
             source, spec, replace(context, device=backend.device, positions=settings.capacity, on_take=on_take)
         )
     held = held_bytes(built.model, built.tower)
     settings = budget.fit(peers.least)
 
-    registry = hal.GraphRegistry(backend, ATTENTION_OPS if config.graph_config.mode == "piecewise" else [], ops=ops)
+    registry = hal.GraphRegistry(backend, ATTENTION_OPS if config.graph_config.mode == "piecewise" else [], ops=context.ops)
     try:
         runner = Runner(backend, registry, _make_step(built, source, backend, registry, settings), settings)
         graph_bytes = _capture_all(backend, registry, shown) if settings.warm_up else None
@@ -116,38 +80,13 @@ def _load(config: EngineConfig, source: ModelSource, spec: DrafterSpec, backend:
     return Worker(settings, source, spec, backend, registry, runner, peers, held, budget.graphs, graph_bytes)
 
 
-def _survey(source: ModelSource, spec: DrafterSpec, context: BuildContext) -> _Survey:
-    """A build on the meta device, which checks every tensor and reads no weight."""
-    sizes: list[int] = []
-    expansions: list[int] = []
-    built = _build(source, spec, replace(context, on_take=sizes.append, on_expand=expansions.append))
-    return _Survey(built, sum(sizes), sum(expansions))
-
-
-def _warn_of_expansion(survey: _Survey, config: EngineConfig, backend: hal.Backend) -> None:
-    dtype = survey.built.context.dtype
-    cause = f"backend {backend.name!r} has no kernel for them in this shape and dtype"
-    if config.exact or dtype == torch.float64:
-        cause = f"{'exact mode' if config.exact else 'float64'} has no kernels for them"
-    log.warning(
-        "Quantized weights are expanded to %s, since %s. The weights take %s on each device, which is %s more, and "
-        "decoding is slower for it.",
-        *(spelt(dtype), cause, size_text(survey.weight_bytes), size_text(survey.expansion)),
-    )
-
-
-def _build(source: ModelSource, spec: DrafterSpec, context: BuildContext) -> _Built:
-    model = source.build(context)
-    return _Built(model, spec.build(context, model), source.build_tower(context), context)
-
-
 def _on_take(peers: Peers, advance: Callable[[float], None], size: int) -> None:
     peers.check()
     advance(size)
 
 
 def _make_step(
-    built: _Built, source: ModelSource, backend: hal.Backend, registry: hal.GraphRegistry, settings: Settings
+    built: Built, source: ModelSource, backend: hal.Backend, registry: hal.GraphRegistry, settings: Settings
 ) -> Step:
     (model, drafter, tower, context), vocabulary = built, source.arch.vocabulary
     layout, groups = settings.cache_layout, len(settings.cache_layout.groups)

@@ -44,7 +44,8 @@ class MemoryBudget:
         layout, caches, vocabulary = settings.cache_layout, (model.caches, drafter.caches), model.arch.vocabulary
         self.weights, self._groups = weight_bytes, len(layout.groups)
         self._block = max(1, layout.token_bytes) * settings.block_size
-        self._state = (settings.max_num_seqs + 1) * sum(each.state_bytes for each in caches)
+        self.request_state = sum(each.state_bytes for each in caches)
+        self._state = (settings.max_num_seqs + 1) * self.request_state
         self._snapshot = sum(each.snapshot_bytes for each in caches) if settings.prefix_caching else 0
 
         item = settings.dtype.itemsize
@@ -66,7 +67,7 @@ class MemoryBudget:
         self.graphs = max((working(*graph) for graph in graphs), default=0)
         self.graphs += len(graphs) * (1 + len(settings.promises)) * _BYTES_PER_GRAPH
         rows, blocks = _most_rows(settings), min(filter(None, settings.reaches.values()), default=0)
-        self._fixed = (
+        self.working = (
             Slots.bytes_needed(settings.max_num_seqs, settings.capacity, vocabulary, self._groups)
             + settings.result_rows * (1 + settings.max_height) * vocabulary * item
             + working(max(settings.pass_tokens, settings.max_num_seqs * blocks), rows)
@@ -94,11 +95,15 @@ class MemoryBudget:
             log.warning("No prefix will be shared: there is no memory left for a copy of the recurrent state.")
         return replace(settings, num_blocks=blocks, snapshots=snapshots)
 
+    def cache_bytes(self, blocks: int) -> int:
+        """With this many for each cache group, and the recurrent state."""
+        return (blocks * self._groups + self._settings.spare_blocks) * self._block + self._state
+
     def _sizes(self, free: int) -> tuple[int, int]:
         """Blocks for each cache group, and snapshots. `free` counts the weights' own memory as free."""
         config, settings, weights = self._config, self._settings, self.weights
-        per_request = self._blocks_for(settings.max_model_len)
-        least = per_request if config.max_model_len else min(per_request, self._blocks_for(_SHORTEST_CONTEXT))
+        per_request = self.blocks_for(settings.max_model_len)
+        least = per_request if config.max_model_len else min(per_request, self.blocks_for(_SHORTEST_CONTEXT))
         if config.num_blocks and (held := self._context(config.num_blocks)) < (config.max_model_len or 2):
             raise SpecdecError(
                 f"num_blocks {config.num_blocks} holds {held} tokens, but one request of max_model_len "
@@ -110,11 +115,11 @@ class MemoryBudget:
         if self._before is None:
             return wanted, snapshots
         available, block = min(free, int(self._before.total * config.memory_utilization)), self._groups * self._block
-        cache = least * block + settings.spare_blocks * self._block + self._state
-        if (spare := available - weights - self._fixed - cache) < 0:
+        cache = self.cache_bytes(least)
+        if (spare := available - weights - self.working - cache) < 0:
             raise SpecdecError(
-                f"Too little memory: {size_text(weights + cache + self._fixed)} needed (weights {size_text(weights)}, "
-                f"cache {size_text(cache)}, working memory and graphs {size_text(self._fixed)}) and "
+                f"Too little memory: {size_text(weights + cache + self.working)} needed (weights {size_text(weights)}, "
+                f"cache {size_text(cache)}, working memory and graphs {size_text(self.working)}) and "
                 f"{size_text(available)} available at memory_utilization {config.memory_utilization:g}. Lower "
                 "max_model_len, max_num_seqs, max_num_batched_tokens or num_blocks, use a 16-bit dtype or "
                 "quantization, or raise memory_utilization."
@@ -122,12 +127,12 @@ class MemoryBudget:
         snapshots = min(snapshots, int(spare * _SNAPSHOT_SHARE) // max(1, self._snapshot))
         return min(wanted, least + (spare - snapshots * self._snapshot) // block), snapshots
 
-    def _blocks_for(self, tokens: int) -> int:
+    def blocks_for(self, tokens: int) -> int:
         return self._settings.cache_layout.blocks_for(tokens, self._settings.block_size, self._settings.max_reach)
 
     def _context(self, blocks: int) -> int:
         """The longest, up to `max_model_len`, that `blocks` hold."""
-        return bisect_right(range(1, self._settings.max_model_len + 1), blocks, key=self._blocks_for)
+        return bisect_right(range(1, self._settings.max_model_len + 1), blocks, key=self.blocks_for)
 
 
 def _most_rows(settings: Settings) -> int:

@@ -37,6 +37,8 @@ class General(Family):
             init_std=getattr(text, "initializer_range", None) or 0.02,
             frequencies=torch.empty(0),
             rotary_scale=1.0,
+            embedding_scale=plan.embedding_scale,
+            logit_cap=getattr(text, "final_logit_softcapping", None),
         )
         self.tappable = plan.plain_stream
         self.uncapturable = next(iter(plan.eager.values()), None)

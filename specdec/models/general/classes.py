@@ -72,7 +72,7 @@ def model_class(config: Any) -> Any:
 def context_limit(text: Any) -> int:
     """The most positions for which RoPE's frequencies, and the scale of the queries, stay as they begin."""
     rope = getattr(text, "rope_parameters", None) or {}
-    layer_types = [kind for kind, own in rope.items() if isinstance(own, dict)]
+    layer_types: list[str | None] = [kind for kind, own in rope.items() if isinstance(own, dict)]
     limit = min(_max_positions(text, kind) for kind in layer_types or [None])
     return min(limit, text.floor_scale - 1) if tunes_temperature(text) else limit
 

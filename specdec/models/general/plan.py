@@ -50,19 +50,20 @@ def study(config: Any) -> Plan:
     if any(TOKENS in skeleton.counted[call.module] for call in calls) and not tunes_temperature(text):
         raise UnsupportedError("its attention counts positions for itself, and would miss those in the cache")
     check.run()
-    eager = _eager_blocks(skeleton, calls)
-    if (scale := probes.embedding_scale(skeleton)) is None or {anatomy.embedding, anatomy.head} & skeleton.borrowed:
+    eager = _eager_blocks(skeleton, calls, check.trace)
+    borrowed = frozenset(skeleton.borrowed)  # before the probes, which read weights too
+    if (scale := probes.embedding_scale(skeleton)) is None or {anatomy.embedding, anatomy.head} & borrowed:
         raise UnsupportedError("it does more with its token embedding or output head than look up, scale and multiply")
 
     vocabulary, hidden = modules[anatomy.embedding].weight.shape
     if modules[anatomy.head].weight.shape != (vocabulary, hidden):
         raise UnsupportedError("its output head and its token embedding differ in shape")
-    ours = [call for call in check.trace if call.path not in (*skeleton.borrowed, anatomy.head)]
-    products = [call for call in ours if probes.is_linear(modules[call.path])]
-    mlps = _mlps(skeleton, ours, products)
+    ours = [call for call in check.trace if call.path not in (*borrowed, anatomy.head)]
     used = {path for path in modules if is_within(path, anatomy.trunk)} | {call.path for call in check.trace}
+    linears = {path for path in used - {*borrowed, anatomy.head} if probes.is_linear(skeleton, modules[path])}
+    products = [call for call in ours if call.path in linears]
+    mlps = _mlps(skeleton, ours, products)
     fused = {path for form in mlps.values() for path in (*form.first, form.down)}
-    single = {path for path in used if probes.is_linear(modules[path])} - {*fused, *skeleton.borrowed, anatomy.head}
     streams = [layer_input(call.args, call.kwargs).shape for call in check.trace if call.path in skeleton.layers]
     return Plan(
         anatomy=anatomy,
@@ -76,7 +77,7 @@ def study(config: Any) -> Plan:
         and {(each[0], *each[2:]) for each in streams} == {(1, hidden)},
         attention=calls,
         used=frozenset(used),
-        linears=_siblings(products, [path for path in modules if path in single]),
+        linears=_siblings(products, [path for path in modules if path in linears and path not in fused]),
         norms={call.path: form for call in ours if (form := probes.norm_form(skeleton, call))},
         mlps=mlps,
         experts={call.path: (experts[call.path], _chosen(call)) for call in ours if call.path in experts},
@@ -101,16 +102,21 @@ def _chosen(call: Call) -> int:
     return [*call.args, *call.kwargs.values()][1].shape[-1]
 
 
-def _eager_blocks(skeleton: Skeleton, calls: Sequence[AttentionCall]) -> dict[str, str]:
-    """Around each host read, the outermost module with no attention in it: its results have fixed shapes."""
-    blocks = {}
-    for reader, what in skeleton.host_reads:
-        parts = reader.split(".")
-        around = (".".join(parts[: at + 1]) for at in range(len(parts)))
-        apart = (path for path in around if not any(is_within(call.module, path) for call in calls))
-        cause = f"{what[0].lower()}{what[1:]} in {type(skeleton.modules[reader]).__name__}"
-        blocks.setdefault(next(apart, ""), cause)
+def _eager_blocks(skeleton: Skeleton, calls: Sequence[AttentionCall], trace: Sequence[Call]) -> dict[str, str]:
+    """Around each host read, the outermost module with no attention in it, if its results have fixed shapes."""
+    blocks: dict[str, str] = {}
+    varying = {call.path for call in trace if not _has_a_row_for_each_token(call.output)}
+    for running, what in skeleton.host_reads:
+        apart = (path for path in running if path and not any(is_within(call.module, path) for call in calls))
+        cause = f"{what[0].lower()}{what[1:]} in {type(skeleton.modules[running[-1]]).__name__}"
+        block = next(apart, "")
+        blocks.setdefault("" if block in varying else block, cause)
     return {"": blocks[""]} if "" in blocks else blocks
+
+
+def _has_a_row_for_each_token(output: Any) -> bool:
+    parts = output if isinstance(output, tuple) else (output,)
+    return all(x is None or (isinstance(x, Tensor) and TOKENS in x.shape[:2]) for x in parts)
 
 
 def _mlps(skeleton: Skeleton, calls: Sequence[Call], products: Sequence[Call]) -> dict[str, probes.MlpForm]:

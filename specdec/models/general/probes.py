@@ -30,9 +30,15 @@ class MlpForm:
     activation: hal.Activation
 
 
-def is_linear(module: nn.Module) -> bool:
-    """A subclass may compute anything."""
-    return type(module) in (nn.Linear, Conv1D)
+def is_linear(skeleton: Skeleton, module: nn.Module) -> bool:
+    if type(module) in (nn.Linear, Conv1D):
+        return True
+    if not isinstance(module, nn.Linear) or module.state_dict().keys() - {"weight", "bias"}:
+        return False
+    x = _wide_noise(skeleton, 2, module.in_features)
+    with skeleton.running():
+        found, plain = module(x), nn.Linear.forward(module, x)
+    return isinstance(found, Tensor) and _close(plain, found)
 
 
 def norm_form(skeleton: Skeleton, call: Call) -> NormForm | None:

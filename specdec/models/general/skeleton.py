@@ -41,11 +41,11 @@ class Skeleton:
         self.modules: dict[str, Any] = dict(model.named_modules())
         self.paths = {module: path for path, module in self.modules.items()}
         self.layers = [f"{self.anatomy.layers}.{at}" for at in range(len(self.modules[self.anatomy.layers]))]
-        self.host_reads: list[tuple[str, str]] = []  # in the last run: the module, and what it did
+        self.host_reads: list[tuple[list[str], str]] = []  # in the last run: the running modules, and what was done
         self.borrowed: set[str] = set()  # modules whose weight another module's code reads
         self.counted: dict[str, set[int]] = defaultdict(set)  # the lengths of each module's `arange`s
         self._stack: list[str] = []  # the modules that are running
-        self._tracer = Tracer(self._dispatch, lambda what: self.host_reads.append((self._stack[-1], what)))
+        self._tracer = Tracer(self._dispatch, lambda what: self.host_reads.append((self._stack[:], what)))
         self._generator = torch.Generator().manual_seed(0)
         self._owners: dict[int, str] = {}  # by a matrix's storage
         for path, module in self.modules.items():

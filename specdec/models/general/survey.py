@@ -46,17 +46,20 @@ def survey_attention(skeleton: Skeleton) -> list[AttentionCall]:
         calls.append(call := _described(skeleton.paths[module], module, *args, **kwargs))
         return torch.zeros(1, 1, call.heads, call.value_size), None
 
-    trunk, one = skeleton.anatomy.trunk, torch.ones(1, 1, dtype=torch.long)
-    skeleton.modules[trunk].apply(lambda module: vars(module).update(_record_attention=record))
-    use_attention(skeleton.modules[trunk], _NAME)
-    try:
+    trunk, one = skeleton.modules[skeleton.anatomy.trunk], torch.ones(1, 1, dtype=torch.long)
+    trunk.apply(lambda module: vars(module).update(_record_attention=record))
+
+    def run(implementation: str) -> None:
+        use_attention(trunk, implementation)
         with skeleton.running():
-            skeleton.modules[trunk](input_ids=one, position_ids=one, attention_mask=one, use_cache=False)
+            trunk(input_ids=one, position_ids=one, attention_mask=one, use_cache=False)
+
+    try:
+        run(_NAME)
     except UnsupportedError:
         raise
     except Exception as error:  # whatever code raises that takes the mask for a tensor, or indexes a table by our name
-        if calls:
-            raise
+        run("eager")  # a bad config fails here too, with its own message
         raise _own_attention() from error
     if not calls:
         raise _own_attention()
