@@ -8,7 +8,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import hal
-from specdec import SpecdecError
+from specdec import SamplingParams, SpecdecError
+from specdec.frontend.chat import Chat
+from specdec.frontend.inputs import InputProcessor
 from specdec.models.checkpoint.codes import Scheme
 from specdec.models.checkpoint.files import Checkpoint
 from specdec.models.context import BuildContext
@@ -16,7 +18,7 @@ from specdec.models.families import read_family
 from specdec.models.families.base import Declined
 from specdec.models.sharding import Group
 from specdec.models.source import ModelSource
-from tests.support import eagle, quantized, traffic
+from tests.support import eagle, families, quantized, traffic
 from tests.support.engine import greedy, step_of, use_script
 from tests.support.hybrids import assert_exact
 from tests.support.models import random_prompts
@@ -180,6 +182,28 @@ def test_each_of_two_ranks_gets_one_ranks_logits(folders, mxfp4, name):
     for own_tokens, own_logits, own_reads in on_threads(2, run):
         assert own_tokens == tokens and own_reads < 0.65 * reads
         torch.testing.assert_close(own_logits, logits, atol=1e-4 if name == "mxfp4" else 1e-10, rtol=0)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("name", "parsers", "stop"),
+    [("gpt-oss", ("openai", "openai_gptoss"), "<|call|>"), ("gemma4", ("gemma4", "gemma4"), "<|tool_response>")],
+)
+def test_chat_formats_and_stop_tokens_are_found(tmp_path, name, parsers, stop):
+    """Gemma names its end of turn beside `text_config`, and its end of text within."""
+    tokenizer = families.build_tokenizer(families.template(families.FAMILIES[name].signs))
+    tokenizer.add_tokens(["<|tool_response>"], special_tokens=True)
+    tokenizer.save_pretrained(tmp_path)
+    config = config_of(name, vocab_size=families.VOCABULARY, eos_token_id=[1, 106])
+    if name == "gemma4":
+        config = {"model_type": name, "text_config": config | {"eos_token_id": 1}, "eos_token_id": 106}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    source = ModelSource(Checkpoint(str(tmp_path)), dummy=True)
+    chat = Chat(InputProcessor(source, 2048))
+    assert (chat.tool_call_parser, chat.reasoning_parser) == parsers
+    assert source.eos_token_ids == {1, 106, families.END}
+    params = chat.turn(families.USER, tools=families.TOOLS).params(SamplingParams())
+    assert list(params.stop_token_ids) == [tokenizer.convert_tokens_to_ids(stop)]
 
 
 def test_reads_count_the_chosen_experts_and_each_layers_own_heads(tmp_path):
