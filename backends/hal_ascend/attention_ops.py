@@ -1,8 +1,12 @@
 """Which kernel serves each op on the paged caches."""
 
+# An op takes only the arguments of the features that it declares.
+# mypy: disable-error-code="override"
+
 import logging
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -102,7 +106,7 @@ class AttentionOps(hal.Ops):
         self.check_attention(shape, queries.dtype)
         bidirectional = bidirectional and batch.width > 1
         if softcap is not None or (bidirectional and not self._has_block_attention(shape, queries.dtype, window)):
-            options = {"bidirectional": bidirectional, "sinks": sinks, "softcap": softcap}
+            options: dict[str, Any] = {"bidirectional": bidirectional, "sinks": sinks, "softcap": softcap}
             reference = partial(super().attention, scale=scale, window=window, **options)
             return unfused.attention(reference, queries, cache, batch, window, self._recorder.active is not None)
         call = AttentionCall(queries, cache, batch, self._mask, scale, window, bidirectional)

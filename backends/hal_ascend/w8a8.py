@@ -1,7 +1,7 @@
 """Int8 weights times int8 inputs, with a scale for each output and each token."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
@@ -39,7 +39,7 @@ def fits(layer: hal.Linear | hal.Experts) -> bool:
 def pack(layer: hal.Linear, quantize: Quantizer) -> Linear:
     # The two manuals of the product agree on no other float type for a bias beside float16 outputs.
     bias = None if layer.bias is None else layer.bias.float()
-    return Linear(**vars(layer) | {"bias": bias}, quantize=quantize)
+    return Linear(**vars(replace(layer, bias=bias)), quantize=quantize)
 
 
 def product(x: Tensor, layer: Linear) -> Tensor:
