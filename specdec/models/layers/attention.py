@@ -97,7 +97,7 @@ class Attention(Mixer):
         return self._context.ops.attention(queries, self.cache, paged, scale, self._window, **self._mask(segment))
 
     def _mask(self, segment: Segment) -> dict[str, Any]:
-        """The keywords for a mask that is not causal. An older backend knows none of them."""
+        """The keywords for attention that is not plainly causal. An older backend knows none of them."""
         return {} if segment.tree is None else {"tree": segment.tree}
 
 
