@@ -11,6 +11,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from hal import Linear, Norm
 from hal_cuda.kernels.activation import activated_tile
 from hal_cuda.kernels.card import Card
+from hal_cuda.kernels.prefetch import prefetch, row_bytes, thread_numbers
 from hal_cuda.kernels.rowwise import rms_norm
 
 _FEW_TOKENS = 32  # Past this, cuBLAS is as fast for some layers.
@@ -109,7 +110,8 @@ def _fused_norm(layer: Linear, tile: Tile) -> Norm | None:
 
 
 def linear(card: Card, tile: Tile, x: Tensor, layer: Linear, residual: Tensor | None, exact: bool = False) -> Tensor:
-    rows, inputs = layer.weight.shape
+    weight = layer.weight.contiguous()
+    rows, inputs = weight.shape
     fused = _fused_norm(layer, tile)
     x = rms_norm(card, x, layer.norm) if layer.norm and not fused else x.contiguous()
     y = x.new_empty(len(x), rows // 2 if layer.gated else rows)
@@ -117,7 +119,7 @@ def linear(card: Card, tile: Tile, x: Tensor, layer: Linear, residual: Tensor | 
         _linear,
         (triton.cdiv(len(x), tile.tokens), triton.cdiv(rows, tile.rows)),  # programs that share weights run together
         x,
-        layer.weight.contiguous(),
+        weight,
         layer.bias,
         None if residual is None else residual.contiguous(),
         y,
@@ -125,6 +127,7 @@ def linear(card: Card, tile: Tile, x: Tensor, layer: Linear, residual: Tensor | 
         y.shape[1],
         inputs,
         fused.eps if fused else None,
+        row_bytes(weight, rows) if len(x) <= min(tile.tokens, _FEW_TOKENS) else 0,
         GATED=layer.gated,
         ACTIVATION=layer.activation,
         ROWS=tile.rows,
@@ -148,7 +151,7 @@ def _weight_rows(index, outputs, GATED: tl.constexpr, ROWS: tl.constexpr):
 
 @triton.jit(do_not_specialize=["tokens"])
 def _linear(
-    x, weight, bias, residual, y, tokens, outputs, inputs, eps,
+    x, weight, bias, residual, y, tokens, outputs, inputs, eps, ahead,
     GATED: tl.constexpr, ACTIVATION: tl.constexpr, ROWS: tl.constexpr, TOKENS: tl.constexpr, SLICES: tl.constexpr,
     DEPTH: tl.constexpr, STAGES: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
@@ -162,6 +165,8 @@ def _linear(
     weights = weight + _weight_rows(row // SLICES, outputs, GATED, ROWS)[:, None] * inputs + weight_k
     xs = x + (column // SLICES * inputs)[None, :] + x_k
     if CHAINED:
+        thread = thread_numbers()
+        prefetch(weight + _weight_rows(thread, outputs, GATED, ROWS) * inputs, tl.where(thread < ROWS, ahead, 0))
         gdc_wait()
 
     token = tl.arange(0, TOKENS)[:, None]

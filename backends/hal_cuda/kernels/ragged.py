@@ -24,7 +24,7 @@ def choose_tile(card: Card, channels: int, dtype: torch.dtype) -> Tile:
     if dtype == torch.float32:
         return Tile(16, 32 if channels <= 128 else 16, 2 if channels <= WIDE_HEAD else 1)
     if channels > WIDE_HEAD:
-        return Tile(16, 16, 3) if card.shared_bytes < 200 * 1024 else Tile(64, 32, 5)
+        return Tile(16, 16, 3) if card.shared_bytes < 200 * 1024 else Tile(128, 32, 3, 8)
     if card.shared_bytes < 200 * 1024:
         return Tile(64, 64 if channels <= 128 else 32, 3)
     # The block table is read ahead of the keys, so five stages hold only two or three tiles of them.

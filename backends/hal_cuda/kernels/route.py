@@ -7,6 +7,7 @@ from torch import Tensor
 
 from hal import Router
 from hal_cuda.kernels.card import Card, take_turn
+from hal_cuda.kernels.prefetch import prefetch, row_bytes, thread_numbers
 
 _PARTS = 8  # of the hidden size: the weight has too few rows to keep the card busy otherwise
 _MANY_TOKENS = 2048  # Past this, the tokens alone keep it busy.
@@ -23,7 +24,8 @@ def route(card: Card, x: Tensor, router: Router, exact: bool = False) -> tuple[T
     tile = 16 if exact or tokens <= 256 else 64
     grid = triton.cdiv(tokens, tile), triton.cdiv(experts, tile), parts
     span = triton.cdiv(hidden, parts * _DEPTH) * _DEPTH
-    card.launch(_logits, grid, x, router.weight, logits, tokens, experts, hidden, span, TILE=tile, DEPTH=_DEPTH)
+    sizes = tokens, experts, hidden, span, row_bytes(router.weight, experts)
+    card.launch(_logits, grid, x, router.weight, logits, *sizes, TILE=tile, DEPTH=_DEPTH)
 
     chosen = x.new_empty(tokens, router.count, dtype=torch.int32)
     shares = x.new_empty(tokens, router.count, dtype=torch.float32)
@@ -45,8 +47,14 @@ def route(card: Card, x: Tensor, router: Router, exact: bool = False) -> tuple[T
 
 @triton.jit(do_not_specialize=["tokens"])
 def _logits(
-    x, weight, logits, tokens, experts, hidden, span, TILE: tl.constexpr, DEPTH: tl.constexpr, CHAINED: tl.constexpr
-):
+    x, weight, logits, tokens, experts, hidden, span, ahead,
+    TILE: tl.constexpr, DEPTH: tl.constexpr, CHAINED: tl.constexpr,
+):  # fmt: skip
+    if CHAINED:
+        thread = thread_numbers()
+        row = tl.program_id(1) * TILE + thread
+        asks = (thread < TILE) & (row < experts) & (tl.program_id(0) + tl.program_id(2) == 0)
+        prefetch(weight + row * hidden, tl.where(asks, ahead, 0))
     take_turn(CHAINED)
     token = (tl.program_id(0) * TILE + tl.arange(0, TILE)).to(tl.int64)[:, None]
     expert, part = tl.program_id(1) * TILE + tl.arange(0, TILE)[None, :], tl.program_id(2)

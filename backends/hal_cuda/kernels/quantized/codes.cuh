@@ -57,13 +57,16 @@ __device__ inline Pair decode(const Codes& codes, int pair) {
     // A small float's bits, at the low end of a wider one's exponent, are its value over a power of two.
     if constexpr (BFLOAT16) return times(both << 4 & 0x87f0 * BOTH, 0x7b80 * BOTH);
     return times(both << 7 & 0xbf80 * BOTH, 0x5c00 * BOTH);
+  } else if constexpr (FAMILY == E2M1) {
+    constexpr int LAST = BFLOAT16 ? 6 : 9;  // where a magnitude's last bit must go
+    constexpr Pair MAGNITUDES = (7 << LAST) * BOTH;
+    const unsigned word = codes.words[pair / 4];
+    const int up = LAST - (0x9036 >> pair % 4 * 4 & 15), sign_up = 0x1230 >> pair % 4 * 4 & 15;  // see `_e2m1_words`
+    const unsigned moved = up < 0 ? word >> -up : word << up;
+    Pair small = up == sign_up ? moved & (MAGNITUDES | SIGNS) : and_or(moved, MAGNITUDES, word << sign_up & SIGNS);
+    return times(small, (BFLOAT16 ? 0x7e80 : 0x7400) * BOTH);
   } else {
-    unsigned both = codes.words[pair / 4] >> pair % 4 * 4;
-    if constexpr (FAMILY == E2M1) {
-      Pair small = and_or(both << (BFLOAT16 ? 6 : 9), (BFLOAT16 ? 0x1c0 : 0xe00) * BOTH, both << 12 & SIGNS);
-      return times(small, (BFLOAT16 ? 0x7e80 : 0x7400) * BOTH);
-    }
-    Pair raised = and_or(both, 0xf * BOTH, BASE);
+    Pair raised = and_or(codes.words[pair / 4] >> pair % 4 * 4, 0xf * BOTH, BASE);
     if constexpr (BITS == 6) raised = and_or(codes.highs[pair / 8] >> pair % 8 * 2 << 4, 0x30 * BOTH, raised);
     return fma_pair(raised, ONES, BASE | SIGNS | (1 << (BITS - 1)) * BOTH);
   }

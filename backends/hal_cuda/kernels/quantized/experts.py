@@ -31,7 +31,7 @@ def experts(
 
 
 def _few(card: Card, x: Tensor, layer: PackedExperts, chosen: Tensor) -> Tensor:
-    pairs, order = min(len(x), 2 * chosen.numel() // layer.count + 1), None
+    pairs, order = min(len(x), 3 * chosen.numel() // (2 * layer.count) + 1), None
     for matrix, stage in zip(layer.matrices, Stage.both(layer), strict=True):
         tile = native.choose_tile(card, matrix.layout, pairs, chosen.numel())
         if order is None and len(chosen) > _MOST_UNGROUPED:

@@ -128,7 +128,9 @@ def _packed_codes(layout: Layout, codes: Tensor) -> tuple[Tensor, Tensor | None]
     lanes = runs.transpose(3, 4).flatten(4)  # (tiles, rows, steps, lanes, 32 channels)
     if layout.bits == 8:  # A lane makes two loads.
         return lanes.unflatten(4, (2, 16)).transpose(3, 4).flatten(2), None
-    unsigned = lanes.transpose(1, 2).view(torch.uint8) + (0 if layout.kind == "e2m1" else 2 ** (layout.bits - 1))
+    if layout.kind == "e2m1":
+        return _e2m1_words(lanes.transpose(1, 2)), None
+    unsigned = lanes.transpose(1, 2).view(torch.uint8) + 2 ** (layout.bits - 1)
     return _in_words(unsigned & 15, 4), _in_words(unsigned >> 4, 2) if layout.bits == 6 else None
 
 
@@ -139,6 +141,15 @@ def _in_words(fields: Tensor, bits: int) -> Tensor:
     for at in range(1, 8 // bits):
         packed = packed | by_byte[..., at] << at * bits
     return packed.flatten(4)
+
+
+def _e2m1_words(codes: Tensor) -> Tensor:
+    """Like `_in_words`, but signs lie apart from magnitudes, so that half of the pairs are bfloat16 after one mask."""
+    pairs = codes.unflatten(-1, (-1, 4, 2)).unbind(-2)
+    halves = pairs[0].new_zeros(pairs[0].shape, dtype=torch.int16)
+    for pair, magnitude, sign in zip(pairs, (6, 3, 0, 9), (15, 12, 13, 14), strict=True):
+        halves |= (pair & 7).short() << magnitude | (pair >> 3 & 1).short() << sign
+    return halves.flatten(4).view(torch.uint8)
 
 
 def _packed_scales(layout: Layout, quantization: Quantization) -> tuple[Tensor | None, Tensor]:

@@ -37,8 +37,11 @@ def choose_tile(card: Card, layout: Layout, tokens: int, blocks: int | None = No
     """For experts, `blocks` is how many take the same rows, of this matrix or of the others'."""
     load = (blocks or 1) * layout.padded * (1 + layout.gated) / (32 * card.processors)  # blocks for each processor
     lean = layout.groups <= 1 and not layout.offsets and layout.bits != 6  # else its scales take many registers
-    drafted = _tile_for_drafts(tokens, load, layout.bits) if blocks is None and _has_draft_tiles(card, layout) else None
-    tile = drafted or _general_tile(min(max(8, triton.next_power_of_2(tokens)), MOST_TOKENS), load, lean, layout.bits)
+    if blocks is None:
+        tuned = _tile_for_drafts(tokens, load, layout.bits) if _has_draft_tiles(card, layout) else None
+    else:
+        tuned = _tile_for_e2m1_experts(tokens, load) if layout.kind == "e2m1" else None
+    tile = tuned or _general_tile(min(max(8, triton.next_power_of_2(tokens)), MOST_TOKENS), load, lean, layout.bits)
     return tile._replace(warps=min(tile.warps, max(2, triton.next_power_of_2(layout.steps))))
 
 
@@ -67,6 +70,15 @@ def _tile_for_drafts(tokens: int, load: float, bits: int) -> Tile | None:
     if bits == 4 and tokens <= 16 and load > 4:
         return Tile(8 if tokens <= 8 else 16, 4, 1, 3, 64, early=tokens <= 8)
     return None
+
+
+def _tile_for_e2m1_experts(tokens: int, load: float) -> Tile | None:
+    """These codes take few registers to read, so one token's experts can all be on the card at once."""
+    if tokens > 16 or load <= 2:
+        return None
+    if tokens > 8:
+        return Tile(16, 4, 1, 3, 64) if load > 4 else None
+    return Tile(8, 8, 1, 3) if load <= 3 else Tile(8, 4, 1, 6)
 
 
 def most_tokens(card: Card, layout: Layout) -> int:

@@ -108,6 +108,9 @@ __device__ inline float activated(float x, float slope) {
   return GATED ? x / (1 + __expf(-x)) : x;
 }
 
+// Reads past the processor's own cache, which may be stale until `wait_for_previous`.
+__device__ inline int settled(const volatile int* at) { return *at; }
+
 // The row of `y` that a block's token has, or -1.
 __device__ inline int row_of(int token, const int* order, int tokens) {
   int at = blockIdx.x * TOKENS + token;
@@ -125,18 +128,19 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) kernel(
   long long first = blockIdx.y * WIDTH;
   int lead = blockIdx.x * TOKENS;
   if constexpr (CHOICES) {
-    launch_dependents();
-    wait_for_previous();
-    if ((lead = row_of(0, order, tokens)) < 0) return;
-    first += (long long)chosen[lead] * (1 + GATED) * PADDED;
-    if (bias) bias += chosen[lead] * (1 + GATED) * OUTPUTS;
+    // The second product starts only once the first has waited for the choice, so it may read that at once.
+    if constexpr (FIRST) wait_for_previous(), launch_dependents();
+    if ((lead = order ? settled(order + blockIdx.x * TOKENS) : blockIdx.x) < 0) return;
+    const long long expert = settled(chosen + lead);
+    first += expert * (1 + GATED) * PADDED;
+    if (bias) bias += expert * (1 + GATED) * OUTPUTS;
   }
   Stage ring[AHEAD];
 #pragma unroll
   for (int at = 0; at < AHEAD; at++)
     if (warp + at * WARPS < STEPS) fetch(ring[at], matrix, first, warp + at * WARPS, lane);
   const float factor = factors[first + column], up_factor = GATED ? factors[first + PADDED + column] : 0;
-  if constexpr (!CHOICES) {  // Weights never change, so their first loads need not wait for the kernel before.
+  if constexpr (!FIRST) {  // Weights never change, so their first loads need not wait for the kernel before.
     launch_dependents();
     wait_for_previous();
   }
