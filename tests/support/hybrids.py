@@ -5,6 +5,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.support import models
+from tests.support.engine import greedy, use_script
 
 JAMBA = {
     "num_hidden_layers": 3,
@@ -57,6 +58,18 @@ def make_hybrid(folder, family, **config):
             tensor.copy_(torch.randn_like(tensor) - 3)
     save_file(tensors, path, {"format": "pt"})
     return folder
+
+
+def plain_then_drafted(make_llm, monkeypatch, folder, prompts):
+    """Three prompts' outputs from an eager engine, then in chunks and padded graphs, with drafts right in part."""
+    params = [greedy(count, logprobs=3) for count in (9, 5, 7)]
+    plain = make_llm(folder, sanitize=False, graph_config={"mode": "none"}).generate(prompts, params)
+    use_script(monkeypatch, plain, 2, lambda request, length: (2, (request + length) % 3))
+    graphs = {"mode": "full_decode_only", "capture_sizes": [12]}
+    llm = make_llm(folder, max_num_seqs=4, max_num_batched_tokens=12, max_model_len=32, graph_config=graphs)
+    drafted, stats = llm.generate(prompts, params), llm.stats()
+    assert stats["eager_decode_steps"] == 0 < stats["accepted_tokens"] < stats["drafted_tokens"]
+    return plain + drafted
 
 
 @torch.no_grad()

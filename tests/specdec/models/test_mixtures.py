@@ -14,7 +14,7 @@ from specdec.models.checkpoint.files import Checkpoint
 from specdec.models.context import BuildContext
 from specdec.models.source import ModelSource
 from tests.support import deepseek, eagle, hybrids, models, mtp, quantized
-from tests.support.engine import greedy, use_script
+from tests.support.engine import greedy
 from tests.support.hybrids import assert_exact
 
 pytestmark = pytest.mark.slow
@@ -57,14 +57,7 @@ def surveyed(folder, dummy=False):
 @pytest.mark.parametrize("family", [*hybrids.MIXTURES, "kimi_k2", "kimi_k25"])
 def test_chunks_padded_batches_and_drafts_that_are_partly_right(make_llm, made, monkeypatch, family):
     folder, oracle = made(family)
-    params = [greedy(count, logprobs=3) for count in (9, 5, 7)]
-    plain = make_llm(folder, **EAGER).generate(PROMPTS, params)
-    use_script(monkeypatch, plain, 2, lambda request, length: (2, (request + length) % 3))
-    graphs = {"mode": "full_decode_only", "capture_sizes": [12]}
-    llm = make_llm(folder, max_num_seqs=4, max_num_batched_tokens=12, max_model_len=32, graph_config=graphs)
-    assert_exact(oracle, plain + llm.generate(PROMPTS, params))
-    stats = llm.stats()
-    assert stats["eager_decode_steps"] == 0 < stats["accepted_tokens"] < stats["drafted_tokens"]
+    assert_exact(oracle, hybrids.plain_then_drafted(make_llm, monkeypatch, folder, PROMPTS))
 
 
 @pytest.mark.parametrize("family", ["qwen3_5_moe_text", "qwen3_next", "kimi_k2"])

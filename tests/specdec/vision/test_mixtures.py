@@ -6,8 +6,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.support import eagle, mtp, quantized, vision
-from tests.support.engine import greedy, use_script
+from tests.support import eagle, hybrids, mtp, quantized, vision
+from tests.support.engine import greedy
 from tests.support.threads import answer, engine_on, on_threads
 
 pytestmark = pytest.mark.slow
@@ -23,14 +23,7 @@ def stacks_of(folder):
 @pytest.mark.parametrize("family", vision.MIXTURES)
 def test_chunks_padded_batches_and_drafts_that_are_partly_right(make_llm, seeing, monkeypatch, family):
     folder, oracle = seeing(family)
-    params = [greedy(count, logprobs=3) for count in (7, 4, 6)]
-    plain = make_llm(folder, **EAGER).generate(PROMPTS, params)
-    use_script(monkeypatch, plain, 2, lambda request, length: (2, (request + length) % 3))
-    graphs = {"mode": "full_decode_only", "capture_sizes": [12]}
-    llm = make_llm(folder, max_num_seqs=4, max_num_batched_tokens=12, max_model_len=32, graph_config=graphs)
-    oracle.check(PROMPTS * 2, plain + llm.generate(PROMPTS, params))
-    stats = llm.stats()
-    assert stats["eager_decode_steps"] == 0 < stats["accepted_tokens"] < stats["drafted_tokens"]
+    oracle.check(PROMPTS * 2, hybrids.plain_then_drafted(make_llm, monkeypatch, folder, PROMPTS))
 
 
 def test_a_routed_mtp_head_reads_images(make_llm, seeing, monkeypatch, tmp_path):
