@@ -163,7 +163,7 @@ class Mamba2:
     rates: Tensor  # A: (heads,), wide and negative
     skip: Tensor  # D: (heads,), wide
     norm: Norm  # of each group's gated output, with a weight for every channel of every group
-    step_limits: tuple[float, float] = (0.0, math.inf)  # a step is clamped to these after its softplus
+    step_limits: tuple[float, float] = (0.0, math.inf)  # of a step after its softplus; float32 can hold both
 
 
 @dataclass(frozen=True)

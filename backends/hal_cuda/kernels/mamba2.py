@@ -23,7 +23,7 @@ from hal_cuda.kernels.rowwise import gated
 from hal_cuda.kernels.scans import softplus, steps_taken
 
 MAX_STATE_SIZE = 256  # of a channel; a head may have any number of them
-_STEP_CELLS = 4096  # of a state, for each program of a step
+_STEP_CELLS = 1024  # of a state, for each program of a step
 _FACTORS = tl.constexpr(4)  # for each token and head; `_chunk_decays` lists them
 _DECAY_HEADS = 16  # for each program of `_chunk_decays`
 _NORMED_AT_ONCE = 2048
@@ -63,7 +63,7 @@ def scan_steps(
         *(xbc.stride(0), steps.stride(0), len(xbc) // len(slots)),
         **sizes,
         ROWS=rows,
-        num_warps=max(1, rows * sizes["COLUMNS"] // 1024),
+        num_warps=1,  # Within a warp, each token's sums need no barrier.
         num_stages=1,
     )
     return _normed(card, outputs, gate, xbc.new_empty(gate.shape), layer, sizes["GROUPS"], None)

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 import hal
@@ -16,6 +17,7 @@ from specdec.models.weights import Weights
 from specdec.state.batch import ForwardBatch
 
 _SIZES = ("mamba_num_heads", "n_groups", "mamba_head_dim", "ssm_state_size")
+_LARGEST = torch.finfo(torch.float32).max
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +38,7 @@ class Mamba2Shape:
             raise SpecdecError(f"n_groups {groups} must divide mamba_num_heads {heads}.")
         checks.choice("mamba_hidden_act", config.mamba_hidden_act, ["silu", "swish"])
         limits = [checks.number("time_step_limit", each, 0, math.inf) for each in config.time_step_limit]
+        limits = [math.inf if each > _LARGEST else each for each in limits]  # some configs write 1e308 for no limit
         if len(limits) != 2 or limits[0] > limits[1] or limits[0] == math.inf:
             raise checks.refuse("time_step_limit", "the shortest step and then the longest", config.time_step_limit)
         return cls(

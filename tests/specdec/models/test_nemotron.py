@@ -99,26 +99,30 @@ def test_the_names_that_transformers_saves(make_llm, tmp_path, model, stacked):
 
 
 @slow
-def test_a_backend_with_no_kernel_gets_the_reference(make_llm, target, model):
+def test_a_backend_with_no_kernel_gets_the_reference(make_llm, tmp_path, target, model):
+    """The limit is written as in Nemotron 3 Ultra, and is too large for the reference's float32."""
+    folder = eagle.edit_config(shutil.copytree(target, tmp_path / "model"), time_step_limit=[0.05, 1e308])
+
     class Older(hal.Backend):
         class Kernels(hal.Ops):
             mamba2_scan = "a name that the plugin had for something else"
 
         ops = Kernels()
 
-    llm = make_llm(target, backend=Older(), graph_config={"mode": "none"})
+    llm = make_llm(folder, backend=Older(), graph_config={"mode": "none"})
     assert_exact(model, llm.generate(random_prompts([6]), greedy(4, logprobs=3)))
 
 
 @slow
 @pytest.mark.parametrize("format", ["modelopt-fp8", "modelopt-nvfp4"])
-def test_modelopt_checkpoints_equal_their_values(make_llm, tmp_path, latent, format):
+def test_modelopt_checkpoints_equal_their_values(make_llm, backend_name, tmp_path, latent, format):
     stored, plain = quantized.quantize(latent, tmp_path, format)
     engines = [make_llm(each, speculative_config=mtp.drafting(2), **EAGER) for each in (stored, plain)]
     actual, expected = (llm.generate(random_prompts([9]), eagle.hot(8, logprobs=3)) for llm in engines)
     assert parallel.summary(actual) == parallel.summary(expected)
     assert_exact(oracle(plain), engines[0].generate(random_prompts([6]), greedy(4, logprobs=3)))
-    assert step_of(engines[0]).model.reads().weights < step_of(engines[1]).model.reads().weights
+    if backend_name == "cpu":  # others expand the codes in a float32 model
+        assert step_of(engines[0]).model.reads().weights < step_of(engines[1]).model.reads().weights
 
 
 @slow
