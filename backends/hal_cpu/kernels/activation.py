@@ -55,7 +55,7 @@ def activate(y: Float32s, columns: int, up: int, curve: tuple[int, float, float,
     if kind != _NONE:
         for at in range(columns):
             x = limit if y[at] > limit else y[at]
-            logit = x * (slope + cubic * x * x)
+            logit = x * (slope + cubic * x * x if cubic else slope)  # 0 times infinity would be NaN
             smooth = zero if logit < float32(_VANISHING) else x / (float32(1) + exp(-logit))
             y[at] = smooth if kind == _SIGMOID else zero if x < zero else x * x
     if up:

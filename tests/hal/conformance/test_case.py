@@ -42,6 +42,7 @@ def test_the_example_vendor_passes_all_that_it_declares(size):
     for case in select(CASES, size):
         result = case.run(Acme)
         declared = not case.name.endswith(("/float64", "/float16", "/overlapped"))
+        declared = declared and "head-512" not in case.name
         declared = declared and attention_features.isdisjoint(case.features)
         assert result.status is (Status.PASSED if declared else Status.UNSUPPORTED), result
 

@@ -259,7 +259,7 @@ def test_misuse():
 
 
 def test_every_op_can_fall_back_and_every_row_names_ops():
-    assert {name for name in vars(hal.Ops) if not name.startswith("_")} - {"exact"} == OPS
+    assert {name for name in dir(hal.Ops) if not name.startswith("_")} - {"exact"} == OPS
     assert all(OPS.issuperset(names) for names in (*FEATURES.values(), *LAYOUTS))
 
 

@@ -63,7 +63,7 @@ def test_rope_cache_is_a_complex_product_and_writes_only_its_slots(turning, with
 @pytest.mark.parametrize("window", [None, 1, 5])
 @pytest.mark.parametrize(("width", "scores_at_once"), [(1, 2**25), (3, 2**25), (3, 1)])
 def test_attention_token_by_token(monkeypatch, window, width, scores_at_once):
-    monkeypatch.setattr(reference, "SCORES_AT_ONCE", scores_at_once)
+    monkeypatch.setattr("hal.ops.topics.attention.SCORES_AT_ONCE", scores_at_once)
     lengths, table = [3, 12, 5], [[4, 0, 0], [6, 1, 3], [5, 2, 0]]
     cache = hal.KVCache(*(randn(7, BLOCK, KV_HEADS, SIZE).fill_(torch.nan) for _ in range(2)))
     queries, expected = randn(3, width, HEADS, SIZE), randn(3, width, HEADS, SIZE)
