@@ -19,6 +19,10 @@ Sliding = Literal["none", "all", "by_type"]  # which layers a config's `sliding_
 _SIZES = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "vocab_size")
 
 
+class Declined(SpecdecError):
+    """A family's constructor raises it for a variant that it lacks, which transformers' own code may yet run."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
     hidden: int
@@ -72,8 +76,8 @@ class Architecture:
         head_size = checks.integer("head_dim", getattr(config, "head_dim", None) or hidden // heads, 2, 1024)
         if heads % kv_heads or head_size % 2:
             raise SpecdecError(f"{heads} heads of size {head_size} over {kv_heads} KV heads make no attention layer.")
-        if silu:
-            checks.choice("hidden_act", config.hidden_act, ["silu", "swish"])  # two names of one function
+        if silu and config.hidden_act not in ("silu", "swish"):  # two names of one function
+            raise Declined(f"hidden_act {config.hidden_act!r:.60} is not SiLU.")
         if getattr(config, "is_causal", True) is False:
             raise SpecdecError("is_causal is false, and only causal attention is supported.")
         frequencies, rotary_scale = _frequencies(config, head_size, partial_rotary, layer_type)
@@ -89,7 +93,7 @@ class Architecture:
             eps=checks.number("rms_norm_eps", config.rms_norm_eps, 0, 1),
             windows=_windows(config, sliding),
             tied=config.tie_word_embeddings,
-            max_positions=_max_positions(config, layer_type),
+            max_positions=max_positions(config, layer_type),
             dtype=config.dtype if config.dtype in (torch.bfloat16, torch.float16) else torch.float32,
             init_std=config.initializer_range,
             frequencies=frequencies,
@@ -136,7 +140,7 @@ def _frequencies(
     return 1 / theta ** (torch.arange(0, rotary_size, 2, dtype=torch.float32) / rotary_size), 1.0
 
 
-def _max_positions(config: Any, layer_type: str | None) -> int:
+def max_positions(config: Any, layer_type: str | None) -> int:
     """Dynamic RoPE changes its frequencies only past the stated length, and LongRoPE past the original one."""
     rope = _rope(config, layer_type)
     stated = checks.integer("max_position_embeddings", config.max_position_embeddings, 2, 2**31)

@@ -13,6 +13,7 @@ from specdec.models.caches import Caches, CacheSpec, LayerCache
 
 _MOST_GROUPS = 8
 _MOST_WASTE = 1.25  # groups that leave columns empty take more bytes than one would, until a context passes the window
+_WORTH_WASTE = 0.5  # more is allowed if the longest context then takes only this share of what it would
 
 
 @dataclass(frozen=True)
@@ -46,8 +47,12 @@ def lay_out(target: Caches, drafter: Caches, context: int) -> CacheLayout | None
     layouts = [_dealt(specs, windows, len(target.paged), size) for size in range(len(specs), 0, -1)]
     allowed = [each for each in layouts if len(each.groups) <= _MOST_GROUPS]
     best = min(allowed, key=lambda each: len(each.groups) * each.token_bytes, default=None)
+    if best is None:
+        return None
     least = sum(spec.token_bytes for spec in specs)
-    return best if best and len(best.groups) * best.token_bytes <= _MOST_WASTE * least else None
+    at_longest = sum(group.window or context for group in best.groups) * best.token_bytes
+    wastes_little = len(best.groups) * best.token_bytes <= _MOST_WASTE * least
+    return best if wastes_little or at_longest <= _WORTH_WASTE * context * least else None
 
 
 def single_group(target: Caches, drafter: Caches) -> CacheLayout:

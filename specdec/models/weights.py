@@ -73,7 +73,7 @@ class Weights:
         tensor = read_values(self._source(name, shares, device, dtype), shares)
         return tensor.to(device, dtype, copy=self._stored is not None and not any(each.partial for each in shares))
 
-    def take_wide(self, name: str, *shape: int, dummy_mean: float = 0) -> Tensor:
+    def take_wide(self, name: str, *shape: Size, dummy_mean: float = 0) -> Tensor:
         tensor = self.take(name, *shape, dtype=self.context.wide)
         return tensor + dummy_mean if self._stored is None and not tensor.is_meta else tensor
 

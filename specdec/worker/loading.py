@@ -110,6 +110,7 @@ def _terms(config: EngineConfig, backend: hal.Backend, source: ModelSource, spec
     return {
         "backend": backend.name,
         "load_format": config.load_format,
+        "language_model_only": config.language_model_only,
         "model_impl": source.model_impl,
         "quantization": config.quantization,
         "kv_cache_dtype": config.kv_cache_dtype,

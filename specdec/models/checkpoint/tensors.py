@@ -3,7 +3,7 @@
 import json
 import zipfile
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -61,6 +61,14 @@ class Stored:
     def part(self, index: Index) -> Tensor:
         return self.read_part(index) if self.read_part else self.read()[index]
 
+    def transposed(self) -> "Stored":
+        """With its last two dimensions exchanged."""
+
+        def read(index: Index = (slice(None),) * len(self.shape)) -> Tensor:
+            return self.part((*index[:-2], *index[-2:][::-1])).mT.contiguous()
+
+        return replace(self, shape=(*self.shape[:-2], *self.shape[-2:][::-1]), read=read, read_part=read, codes=None)
+
 
 def stored_tensors(checkpoint: Checkpoint) -> dict[str, Stored]:
     """The contents of a checkpoint's weight files, under the names that they have there."""
@@ -81,15 +89,7 @@ def _upright_experts(tensors: dict[str, Stored]) -> dict[str, Stored]:
         if first and len(second) == 3 and first.shape == (second[0], second[2], 2 * second[1]):
             turned.append(stem)
     stems = tuple(turned)
-    return {name: _transposed(own) for name, own in tensors.items() if name.startswith(stems) and len(own.shape) == 3}
-
-
-def _transposed(stack: Stored) -> Stored:
-    def part(index: Index) -> Tensor:
-        return stack.part((index[0], index[2], index[1])).mT.contiguous()
-
-    experts, inputs, outputs = stack.shape
-    return Stored((experts, outputs, inputs), stack.dtype, lambda: stack.read().mT.contiguous(), part)
+    return {name: own.transposed() for name, own in tensors.items() if name.startswith(stems) and len(own.shape) == 3}
 
 
 class _Place(NamedTuple):

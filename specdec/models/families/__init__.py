@@ -52,7 +52,8 @@ def read_config(name: str, raw: dict[str, Any], reader: Callable[[Any], T]) -> T
     except UnsupportedError as error:
         raise SpecdecError(f"{name} has an unsupported architecture, {raw['model_type']}: {error}.") from error
     except Exception as error:  # transformers raises many types for a bad config
-        raise SpecdecError(f"The config of {name} cannot be used: {' '.join(str(error).split())}") from error
+        cause = " ".join(str(error).split()) + " is unknown or missing." * isinstance(error, KeyError)
+        raise SpecdecError(f"The config of {name} cannot be used: {cause}") from error
 
 
 def _model_type(name: str, raw: dict[str, Any]) -> str:

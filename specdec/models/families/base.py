@@ -4,17 +4,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any
 
-from specdec.errors import SpecdecError
 from specdec.models.architecture import Architecture
+from specdec.models.architecture import Declined as Declined
 from specdec.models.checkpoint.tensors import Stored
 from specdec.models.families.mtp import MtpLayout
 from specdec.models.protocol import Model
 from specdec.models.vision.tower import Vision
 from specdec.models.weights import Weights
-
-
-class Declined(SpecdecError):
-    """A family's constructor raises it for a variant that it lacks, which transformers' own code may yet run."""
 
 
 class Family(ABC):

@@ -11,7 +11,7 @@ import hal
 from specdec.common import checks
 from specdec.models.architecture import Architecture, layer_types
 from specdec.models.checkpoint.formats.mxfp4 import STACKS
-from specdec.models.checkpoint.tensors import Index, Stored
+from specdec.models.checkpoint.tensors import Stored
 from specdec.models.decoder import Decoder, Trunk
 from specdec.models.families.base import Family
 from specdec.models.layers.attention import SinkAttention
@@ -48,7 +48,7 @@ class GptOss(Family):
     def converted(self, stored: Mapping[str, Stored]) -> Mapping[str, Stored]:
         """Experts that are not quantized are stored as (experts, inputs, outputs)."""
         turned = (name for name, each in stored.items() if name.endswith(STACKS) and len(each.shape) == 3)
-        return {**stored, **{name: _outputs_first(stored[name]) for name in turned if not stored[name].codes}}
+        return {**stored, **{name: stored[name].transposed() for name in turned if not stored[name].codes}}
 
     def build(self, weights: Weights) -> Decoder:
         decoder = Decoder(weights, self.arch, Trunk(self._layer))
@@ -90,13 +90,6 @@ class BiasedExperts(Sublayer):
     def __call__(self, normed: Tensor, residual: Tensor | None) -> Tensor:
         chosen, shares = self._ops.route(normed, self._router)
         return self._group.summed(self._ops.experts, normed, self._routed, chosen, shares, onto=residual)
-
-
-def _outputs_first(stack: Stored) -> Stored:
-    def read(index: Index = (slice(None),) * 3) -> Tensor:
-        return stack.part((index[0], *index[:0:-1])).mT.contiguous()
-
-    return replace(stack, shape=(stack.shape[0], *stack.shape[:0:-1]), read=read, read_part=read)
 
 
 def _gates_first(stack: Tensor) -> Tensor:

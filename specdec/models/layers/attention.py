@@ -1,27 +1,21 @@
 """Grouped-query attention over the paged cache, and the Llama-shaped layer built on it."""
 
-from collections import Counter
-from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
 import hal
 from specdec.models.architecture import Architecture
-from specdec.models.caches import CacheSpec, LayerCache
 from specdec.models.layers.layer import Layer, Mixer, Mlp
+from specdec.models.layers.paged import PagedCache
 from specdec.models.layers.rotary import Rotation
 from specdec.models.matrices.packing import Projection
-from specdec.models.reads import Reads
 from specdec.models.sharding import Share
 from specdec.models.weights import Weights
 from specdec.state.batch import ForwardBatch, Segment
 
 
-class Attention(Mixer):
-    cache: hal.KVCache
-
+class Attention(Mixer, PagedCache):
     def __init__(
         self, weights: Weights, prefix: str, arch: Architecture, window: int | None, bare_inputs: int | None = None
     ) -> None:
@@ -43,24 +37,9 @@ class Attention(Mixer):
         )
         self._output = weights.linear({f"{own}.o_proj": arch.hidden}, queries * size, bias=arch.output_bias)
         self._kv_heads = len(keys)
-        self._scales = _cache_scales(weights, own) if weights.context.fp8_cache else None
-        self._cache_dtype = torch.float8_e4m3fn if self._scales else weights.context.dtype
-        channels = 2 * len(keys) * size
-        self.cache_spec = CacheSpec(
-            token_bytes=channels * self._cache_dtype.itemsize,
-            window=window,
-            attention_op="attention",
-            attention_shape=(len(queries), len(keys), size),
-        )
-        self.reads = self._qkv.reads + self._output.reads + Reads(0, Counter({window: self.cache_spec.token_bytes}))
-        self.activations = 5 * len(queries) * size + 2 * channels + (bare_inputs or 0)
-
-    def allocate_pages(self, blocks: int, block_size: int) -> None:
-        context, shape = self._context, (blocks, block_size, self._kv_heads, self._arch.head_size)
-        self._use(context.ops.new_cache(shape, self._cache_dtype, context.device))
-
-    def share_pages(self, owner: LayerCache) -> None:
-        self._use(owner.cache)
+        self._plan_cache(weights, own, (len(queries), len(keys), size), window)
+        self.reads = self._qkv.reads + self._output.reads + self.cache_reads
+        self.activations = (5 * len(queries) + 4 * len(keys)) * size + (bare_inputs or 0)
 
     def __call__(self, x: Tensor, rotary: Rotation, batch: ForwardBatch, residual: Tensor | None) -> Tensor:
         attended = self._attend(x, rotary, batch)
@@ -68,13 +47,7 @@ class Attention(Mixer):
 
     def write_cache(self, x: Tensor, rotary: Rotation, batch: ForwardBatch) -> Tensor:
         """Write the keys and values of `x`, and return its queries."""
-        ops = self._context.ops
-
-        def write(segment: Segment, qkv: Tensor, cos_sin: Tensor) -> Tensor:
-            paged = segment.paged[self.group]
-            return ops.rope_cache(qkv, cos_sin, self.cache, paged, self._norms, **rotary.keywords(paged))
-
-        return batch.writer.each(write, self._project(x), rotary.cos_sin)
+        return self._store(self._project(x), rotary, batch, self._norms)
 
     def _project(self, x: Tensor) -> Tensor:
         """(tokens, [queries ; keys ; values]), before the heads' norms and rotation."""
@@ -82,11 +55,6 @@ class Attention(Mixer):
 
     def _take_qkv(self, weights: Weights, parts: dict[str, Share], inputs: int, norm: hal.Norm | None) -> Projection:
         return weights.linear(parts, inputs, bias=self._arch.qkv_bias, norm=norm)
-
-    def _use(self, cache: hal.KVCache) -> None:
-        """Layers that share pages keep their own scales."""
-        self.cache = replace(cache, scales=self._scales) if self._scales else cache
-        self.pages = cache.keys, cache.values
 
     def _attend(self, x: Tensor, rotary: Rotation, batch: ForwardBatch) -> Tensor:
         """All keys are written first, so a request can share a prefix that another reads in the same pass."""
@@ -133,11 +101,6 @@ class GatedAttention(Attention):
     def _attend(self, x: Tensor, rotary: Rotation, batch: ForwardBatch) -> Tensor:
         attended = super()._attend(x, rotary, batch)
         return attended * self._gate(x).sigmoid()
-
-
-def _cache_scales(weights: Weights, prefix: str) -> tuple[float, float]:
-    weights.context.features.offers("fp8_cache")  # loading refuses a backend that does not
-    return weights.cache_scale(f"{prefix}.k_scale"), weights.cache_scale(f"{prefix}.v_scale")
 
 
 def dense_layer(
