@@ -77,7 +77,7 @@ def test_a_folder_that_is_no_model(refused, tmp_path, copy):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "unsupported architecture: ['GPT2LMHeadModel']"),
+        ({"model_type": "gpt9", "architectures": ["GPT9"]}, "does not know its model_type, 'gpt9'"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "unsupported architecture"),
         ({"quantization_config": {"quant_method": "hqq"}}, "unsupported quantization ('hqq')"),
         ({"quantization_config": {"quant_algo": "W4A8_AWQ"}}, "(modelopt): quant_algo must be"),
@@ -97,7 +97,7 @@ def test_a_folder_that_is_no_model(refused, tmp_path, copy):
         ({"rope_parameters": {"rope_type": "linear", "factor": 0, "rope_theta": 1e4}}, "factors must be positive"),
         ({"rms_norm_eps": -1.0}, "rms_norm_eps must be"),
         ({"max_position_embeddings": 0}, "max_position_embeddings must be"),
-        ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
+        ({"hidden_act": "gleu"}, "'gleu' is unknown"),
         ({"hidden_size": "wide"}, "hidden_size"),
         ({"num_hidden_layers": 10**9}, "num_hidden_layers"),
         ({"num_hidden_layers": 3}, "missing the tensor model.layers.2."),

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 import hal
+from specdec.errors import SpecdecError
 from specdec.models.context import BuildContext
 from specdec.models.general import UnsupportedError, attention
 from specdec.models.general.classes import use_attention
@@ -33,6 +34,8 @@ class Check:
         use_attention(skeleton.modules[anatomy.trunk], "eager")
         with skeleton.watching(skeleton.modules, self._note), skeleton.running():
             self._logits = skeleton.model(input_ids=self._tokens[None], use_cache=False).logits
+        if not self._logits.isfinite().all():
+            raise SpecdecError("With it, the model's own forward pass gives numbers that are not finite.")
 
     def run(self) -> None:
         """Runs ours, and raises where it differs. The skeleton's whole model cannot be called after it."""

@@ -1,5 +1,6 @@
 """Finding transformers' class for a config, building it without weights, and naming its main parts."""
 
+import threading
 from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
@@ -8,10 +9,15 @@ import torch
 import transformers
 from torch import nn
 
-from specdec.models.architecture import _max_positions
-from specdec.models.general import UnsupportedError
+from specdec.common import checks
+from specdec.models.architecture import MAX_LAYERS, max_positions
+from specdec.models.general import UnsupportedError, llama4
 from specdec.models.names import EMBEDDING, HEAD, standard_name
 
+BUILDING = threading.RLock()  # transformers changes the process's default dtype while it builds a model
+
+_LIMITS = {"num_hidden_layers": MAX_LAYERS, "hidden_size": 2**16, "vocab_size": 2**24}
+_MOST_BUFFER_BYTES = 2**31
 _PAGED_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "attention"}
 
 
@@ -59,9 +65,9 @@ def model_class(config: Any) -> Any:
     if kind in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False):
         raise UnsupportedError("it is an encoder, and only decoders are supported")
     if found is None:
-        raise UnsupportedError(
-            f"transformers has no class that generates text for the model_type {config.model_type!r}"
-        )
+        raise UnsupportedError("transformers has no class that generates text with it")
+    for key, most in _LIMITS.items():
+        checks.integer(key, getattr(text, key, 1), 1, most)
     if others := sorted(set(getattr(text, "layer_types", None) or ()) - _PAGED_LAYERS):
         raise UnsupportedError(f"its {others[0]!r:.60} layers keep a cache that paged attention cannot express")
     if getattr(found, "_is_stateful", False):
@@ -73,7 +79,7 @@ def context_limit(text: Any) -> int:
     """The most positions for which RoPE's frequencies, and the scale of the queries, stay as they begin."""
     rope = getattr(text, "rope_parameters", None) or {}
     layer_types: list[str | None] = [kind for kind, own in rope.items() if isinstance(own, dict)]
-    limit = min(_max_positions(text, kind) for kind in layer_types or [None])
+    limit = min(max_positions(text, kind) for kind in layer_types or [None])
     return min(limit, text.floor_scale - 1) if tunes_temperature(text) else limit
 
 
@@ -84,17 +90,21 @@ def tunes_temperature(text: Any) -> bool:
 
 def construct(config: Any, dtype: torch.dtype) -> Any:
     """With eager attention. Its parameters are on the meta device, and its buffers on the host."""
-    with torch.device("meta"):
+    with BUILDING, torch.device("meta"):
         model = model_class(config)._from_config(
             deepcopy(config), dtype=dtype, attn_implementation="eager", experts_implementation="eager"
         )
+    checks.integer("The size of its buffers", sum(each.nbytes for each in model.buffers()), 0, _MOST_BUFFER_BYTES)
     for module in model.modules():
+        module._is_hf_initialized = next(module.buffers(), None) is None  # only buffers need their values
         for name, buffer in list(module.named_buffers(recurse=False)):
             module._buffers[name] = torch.zeros_like(buffer, device="cpu")
     with torch.random.fork_rng(devices=[]):
         model.initialize_weights()
     for module in model.modules():
         _drop_host_reads(module)
+        if type(module).__name__ == "Llama4TextMoe":
+            llama4.route_experts(module)
     return model.eval().requires_grad_(False)
 
 

@@ -22,6 +22,8 @@ from specdec.models.general.plan import Plan
 from specdec.models.matrices.matrix import mapped
 from specdec.models.names import standard_name
 
+_APART = re.compile(r"(?P<stack>.*)\.(?P<expert>\d+)\.(?P<matrix>gate|up|down)_proj\.weight")
+_PARTS = {"gate": ("gate_up_proj", 0), "up": ("gate_up_proj", 1), "down": ("down_proj", 0)}
 _Source = tuple[str, Stored]  # the converter's pattern that it matched, and the tensor
 
 
@@ -42,6 +44,9 @@ def converted(config: Any, plan: Plan, stored: Mapping[str, Stored]) -> dict[str
         tensor = replace(stored[name], alias=stored[name].alias or name)
         if pattern and key in blanks:
             sources[key].append((pattern, tensor))
+        elif (apart := _APART.fullmatch(key)) and apart["stack"] in plan.experts:  # as quantizers save any model's
+            stack, part = _PARTS[apart["matrix"]]
+            tensors[f"{apart['stack']}.{stack}.{apart['expert']}.{part}"] = tensor
         else:
             tensors[key] = replace(tensor, optional=tensor.optional or _is_spare(model, plan, key))
     for key, own in sources.items():
@@ -101,17 +106,12 @@ def _laid_out(plan: Plan, modules: Mapping[str, Any], key: str, tensor: Stored) 
     path, _, leaf = key.rpartition(".")
     module = modules.get(path)
     if isinstance(module, Conv1D) and leaf == "weight" and not tensor.codes:  # codes have a row for each output
-        return _transposed(tensor)
+        return tensor.transposed()
     if path not in plan.experts or module is None:
         return tensor
     if module.is_transposed and not leaf.endswith("_bias") and not tensor.codes:
-        tensor = _transposed(tensor)
+        tensor = tensor.transposed()
     return _gate_first(tensor) if leaf.startswith("gate_up") and not module.is_concatenated else tensor
-
-
-def _transposed(tensor: Stored) -> Stored:
-    shape = *tensor.shape[:-2], *tensor.shape[-2:][::-1]
-    return replace(tensor, shape=shape, read=lambda: tensor.read().mT.contiguous(), read_part=None)
 
 
 def _gate_first(tensor: Stored) -> Stored:
@@ -120,5 +120,6 @@ def _gate_first(tensor: Stored) -> Stored:
     def sort(rows: Tensor) -> Tensor:
         return torch.cat([rows[:, ::2], rows[:, 1::2]], 1)
 
-    codes = tensor.codes and StoredCodes(tensor.codes.scheme, lambda read=tensor.codes.read: mapped(sort, read()))
+    own = tensor.codes
+    codes = StoredCodes(own.scheme, lambda: mapped(sort, own.read())) if own else None
     return replace(tensor, read=lambda: sort(tensor.read()), read_part=None, codes=codes)

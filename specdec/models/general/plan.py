@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.modeling_utils import local_torch_dtype
 
 import hal
 from specdec.models.general import UnsupportedError, probes
 from specdec.models.general.check import TOKENS, Check
-from specdec.models.general.classes import Anatomy, context_limit, is_within, tunes_temperature
+from specdec.models.general.classes import BUILDING, Anatomy, context_limit, is_within, tunes_temperature
 from specdec.models.general.skeleton import Call, Skeleton
 from specdec.models.general.survey import AttentionCall, survey_attention
 
@@ -37,19 +38,23 @@ class Plan:
     eager: Mapping[str, str]  # blocks that no graph can hold, each with the cause. "" is the whole model.
 
 
-@torch.inference_mode(False)
-@torch.no_grad()
 def study(config: Any) -> Plan:
     """Raises `UnsupportedError`, or whatever the model's own code does."""
+    with BUILDING, local_torch_dtype(torch.float32), torch.device("cpu"), torch.inference_mode(False), torch.no_grad():
+        return _study(config)
+
+
+def _study(config: Any) -> Plan:
     skeleton, text = Skeleton(config), config.get_text_config(decoder=True)
     anatomy, modules = skeleton.anatomy, skeleton.modules
     experts = _stub_experts(skeleton)
     calls = survey_attention(skeleton)
     limit = min([context_limit(text), *(call.chunk for call in calls if call.chunk)])
     check = Check(skeleton, calls, limit)
-    if any(TOKENS in skeleton.counted[call.module] for call in calls) and not tunes_temperature(text):
-        raise UnsupportedError("its attention counts positions for itself, and would miss those in the cache")
+    counts = any(TOKENS in skeleton.counted[call.module] for call in calls)
     check.run()
+    if counts and not tunes_temperature(text):
+        raise UnsupportedError("its attention counts positions for itself, and would miss those in the cache")
     eager = _eager_blocks(skeleton, calls, check.trace)
     borrowed = frozenset(skeleton.borrowed)  # before the probes, which read weights too
     if (scale := probes.embedding_scale(skeleton)) is None or {anatomy.embedding, anatomy.head} & borrowed:

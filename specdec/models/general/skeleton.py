@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from hal.tracing.tracer import Tracer
+from specdec.common import checks
 from specdec.models.general import UnsupportedError
 from specdec.models.general.classes import Anatomy, construct
 
@@ -21,6 +22,7 @@ aten = torch.ops.aten
 _PRODUCTS = {aten.mm.default, aten.addmm.default, aten.bmm.default}  # each has its weight last
 _LOOKUPS = {aten.embedding.default, aten.index.Tensor, aten.index_select.default}
 _ROWS = 32
+_LONGEST_SIDE = 2**24
 _MOST_COPIED = 2**26  # elements of a stand-in that any other op may read
 
 
@@ -85,6 +87,7 @@ class Skeleton:
         self._stack.pop()
 
     def _stand_in(self, path: str, name: str, blank: Tensor) -> Tensor:
+        checks.integer(f"The longest side of {path}.{name}", max(blank.shape, default=1), 1, _LONGEST_SIDE)
         if not blank.is_floating_point():
             return torch.zeros_like(blank, device="cpu")
         if blank.ndim < 2:

@@ -60,6 +60,8 @@ def survey_attention(skeleton: Skeleton) -> list[AttentionCall]:
         raise
     except Exception as error:  # whatever code raises that takes the mask for a tensor, or indexes a table by our name
         run("eager")  # a bad config fails here too, with its own message
+        if calls:
+            raise
         raise _own_attention() from error
     if not calls:
         raise _own_attention()
