@@ -60,7 +60,7 @@ def prepare(
         survey = _survey(source, spec, context)
     if survey.expansion and not group.rank:
         _warn_of_expansion(survey, config, backend)
-    return Prepared(settings, survey.built, survey.weight_bytes)
+    return Prepared(settings, survey.built._replace(context=context), survey.weight_bytes)
 
 
 def _survey(source: ModelSource, spec: DrafterSpec, context: BuildContext) -> _Survey:
