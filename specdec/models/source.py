@@ -107,5 +107,5 @@ class ModelSource:
 
     def _weights(self, context: BuildContext, tensors: dict[str, Stored]) -> Weights:
         arch, stored = self.arch, None if self.dummy else tensors
-        rounding = self._quantization.rounding(stored)
+        rounding = self._quantization.rounding(stored, self.family.listed_as)
         return Weights(self.checkpoint.name, stored, context, arch.init_std, arch.norm_offset, rounding)

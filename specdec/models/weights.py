@@ -32,7 +32,7 @@ _BUFFERS = re.compile(
     r"(^|\.)((rotary_emb|rotary_pos_emb)\.\w*(inv_freq|cos|sin)\w*|position_ids|causal_mask|masked_bias"
     r"|(self_)?attn\.bias|_extra_state|input_scale|(k|v|kv)_scale)$"
 )
-_STACKED = re.compile(r"(?<=\.experts\.)(gate|down)(_up)?_proj$")
+_STACKED = re.compile(r"(?<=\.experts\.)(gate|up|down)(_up)?_proj$")
 
 
 class Weights:

@@ -66,7 +66,9 @@ def _load(config: EngineConfig, source: ModelSource, spec: DrafterSpec, backend:
     held = held_bytes(built.model, built.tower)
     settings = budget.fit(peers.least)
 
-    registry = hal.GraphRegistry(backend, ATTENTION_OPS if config.graph_config.mode == "piecewise" else [], ops=context.ops)
+    registry = hal.GraphRegistry(
+        backend, ATTENTION_OPS if config.graph_config.mode == "piecewise" else [], ops=context.ops
+    )
     try:
         runner = Runner(backend, registry, _make_step(built, source, backend, registry, settings), settings)
         graph_bytes = _capture_all(backend, registry, shown) if settings.warm_up else None

@@ -1,6 +1,7 @@
 """What a user puts in place of a checkpoint's own config, generation defaults and tokenizer."""
 
 import logging
+import re
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from specdec.sampling import SamplingParams
 log = logging.getLogger(__name__)
 
 _ROPE_KEYS = ("rope_scaling", "rope_parameters", "rope_theta")
+_PER_LAYER = re.compile("layer.*(type|freq)|pattern|no_rope_layers|_types|type_list")
 _NOT_SCALING = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")
 
 
@@ -27,6 +29,8 @@ def model_config(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str,
     inner.pop("model_type", None)  # each level has its own
     if inner:
         config["text_config"] = model_config(text, inner)
+    if isinstance(depth := overrides.get("num_hidden_layers"), int) and not text:
+        config |= _cut_to(config, depth)
     for key, value in overrides.items():
         if key in _ROPE_KEYS or (key in inner and key not in config):
             continue
@@ -39,6 +43,13 @@ def model_config(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str,
                 log.warning("hf_overrides sets %.80r, which the model's config does not have.", key)
             config[key] = value
     return _with_rope(config, overrides) if not text and overrides.keys() & _ROPE_KEYS else config
+
+
+def _cut_to(config: dict[str, Any], depth: int) -> dict[str, Any]:
+    """The first entries of each list that has one for each layer. Some configs state their depth in no other way."""
+    stated = config.get("num_hidden_layers") or len(config.get("layers_block_type") or ())
+    lists = {key: value for key, value in config.items() if isinstance(value, list | str) and _PER_LAYER.search(key)}
+    return {key: value[:depth] for key, value in lists.items() if len(value) == stated and not key.startswith("mtp")}
 
 
 def _with_rope(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:

@@ -64,8 +64,8 @@ class Stored:
     def transposed(self) -> "Stored":
         """With its last two dimensions exchanged."""
 
-        def read(index: Index = (slice(None),) * len(self.shape)) -> Tensor:
-            return self.part((*index[:-2], *index[-2:][::-1])).mT.contiguous()
+        def read(index: Index | None = None) -> Tensor:
+            return (self.part((*index[:-2], *index[-2:][::-1])) if index else self.read()).mT.contiguous()
 
         return replace(self, shape=(*self.shape[:-2], *self.shape[-2:][::-1]), read=read, read_part=read, codes=None)
 

@@ -1,4 +1,4 @@
-"""The supported families, by the `model_type` in a checkpoint's config."""
+"""Choosing what runs a checkpoint: a native family, or transformers' own code."""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,17 +8,15 @@ import transformers
 
 from specdec.common import checks
 from specdec.errors import SpecdecError
-from specdec.models.architecture import MAX_LAYERS
-from specdec.models.families import gemma, gpt_oss, nemotron_h, table
-from specdec.models.families.base import Declined, Family
+from specdec.models.architecture import MAX_LAYERS, Declined
+from specdec.models.families.base import Family
+from specdec.models.families.table import FAMILIES
 from specdec.models.general import UnsupportedError
 
 T = TypeVar("T")
 
 # How the name of a class ends if its weights can be a text generator's. A bare trunk's are, with a tied head.
 _GENERATORS = ("ForCausalLM", "ForConditionalGeneration", "WithValueHead", "Model")
-
-FAMILIES = table.FAMILIES | gemma.FAMILIES | gpt_oss.FAMILIES | nemotron_h.FAMILIES
 
 
 def read_family(name: str, raw: dict[str, Any], model_impl: str = "auto") -> Family:

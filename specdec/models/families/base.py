@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from specdec.models.architecture import Architecture
-from specdec.models.architecture import Declined as Declined
 from specdec.models.checkpoint.tensors import Stored
 from specdec.models.families.mtp import MtpLayout
 from specdec.models.protocol import Model
@@ -41,6 +40,10 @@ class Family(ABC):
     def renamed(self, name: str) -> str | None:
         """From a tensor's standard name, the one that `build` and `mtp` know it by. None leaves it out."""
         return name
+
+    def listed_as(self, module: str) -> str:
+        """A module's name in the lists of a quantization config."""
+        return module
 
     @abstractmethod
     def build(self, weights: Weights) -> Model:

@@ -7,9 +7,9 @@ import torch
 
 from specdec.common import checks
 from specdec.errors import SpecdecError
-from specdec.models.architecture import FULL, LAYER_TYPES, Architecture, layer_types
+from specdec.models.architecture import FULL, LAYER_TYPES, Architecture, Declined, layer_types
 from specdec.models.decoder import Decoder, Trunk
-from specdec.models.families.base import Declined, Family
+from specdec.models.families.base import Family
 from specdec.models.layers.attention import Attention
 from specdec.models.layers.experts import Mixture
 from specdec.models.layers.gemma import GELU, MlpAndExperts, NormedValueAttention, ScaledLayer
@@ -139,13 +139,3 @@ def _text(config: Any) -> Any:
 def _dense_mlp(weights: Weights, prefix: str, arch: Architecture) -> Mlp:
     norm = weights.norm(f"{prefix}.pre_feedforward_layernorm", arch.hidden, arch.eps)
     return Mlp(weights, f"{prefix}.mlp", arch.hidden, arch.intermediate, norm, activation=GELU)
-
-
-FAMILIES: dict[str, tuple[str, type[Family]]] = {
-    "gemma3": ("Gemma3ForConditionalGeneration", Gemma3),
-    "gemma3_text": ("Gemma3ForCausalLM", Gemma3),
-    "gemma4": ("Gemma4ForConditionalGeneration", Gemma4),
-    "gemma4_text": ("Gemma4ForCausalLM", Gemma4),
-    "gemma4_unified": ("Gemma4UnifiedForConditionalGeneration", Gemma4),
-    "gemma4_unified_text": ("Gemma4UnifiedForCausalLM", Gemma4),
-}

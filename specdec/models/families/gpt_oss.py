@@ -95,6 +95,3 @@ class BiasedExperts(Sublayer):
 def _gates_first(stack: Tensor) -> Tensor:
     """(experts, alternating rows, ...) -> (experts, [gate ; up], ...)."""
     return stack.unflatten(1, (-1, 2)).transpose(1, 2).contiguous().flatten(1, 2)
-
-
-FAMILIES: dict[str, tuple[str, type[Family]]] = {"gpt_oss": ("GptOssForCausalLM", GptOss)}

@@ -5,9 +5,9 @@ from typing import Any
 
 import hal
 from specdec.common import checks
-from specdec.models.architecture import MAX_LAYERS, Architecture
+from specdec.models.architecture import MAX_LAYERS, Architecture, Declined
 from specdec.models.decoder import Decoder, Trunk
-from specdec.models.families.base import Declined, Family
+from specdec.models.families.base import Family
 from specdec.models.families.mtp import MtpLayout
 from specdec.models.layers.attention import Attention
 from specdec.models.layers.experts import Mixture
@@ -72,7 +72,6 @@ class NemotronH(Family):
         return name
 
     def listed_as(self, module: str) -> str:
-        """A module's name in the lists of a quantization config."""
         return re.sub(r"^model\.", "backbone.", module.replace(".self_attn.", ".mixer."))
 
     def build(self, weights: Weights) -> Decoder:
@@ -135,6 +134,3 @@ def _mixture(config: Any) -> Mixture:
         scale=checks.number("routed_scaling_factor", config.routed_scaling_factor, 0, 1e6),
         shared_inner=checks.integer("moe_shared_expert_intermediate_size", shared, 1, 2**24),
     )
-
-
-FAMILIES: dict[str, tuple[str, type[Family]]] = {"nemotron_h": ("NemotronHForCausalLM", NemotronH)}

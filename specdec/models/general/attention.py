@@ -40,8 +40,8 @@ class PagedAttention(PagedCache):
             options["sinks"] = sinks.flatten().to(context.wide)
 
         def read(segment: Segment, queries: Tensor) -> Tensor:
-            paged, tree = segment.paged[self.group], {} if segment.tree is None else {"tree": segment.tree}
-            return context.ops.attention(queries, self.cache, paged, call.scale, call.window, **tree, **options)
+            own = options if segment.tree is None else options | {"tree": segment.tree}
+            return context.ops.attention(queries, self.cache, segment.paged[self.group], call.scale, call.window, **own)
 
         qkv = torch.cat([self._padded(each).flatten(1).to(context.dtype) for each in heads], 1)
         attended = batch.each(read, self._store(qkv, rotary, batch))

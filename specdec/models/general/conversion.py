@@ -68,7 +68,7 @@ def _is_spare(model: Any, plan: Plan, key: str) -> bool:
 
 
 def _one_by_one(key: str, converter: Any, sources: list[_Source]) -> dict[str, Stored]:
-    tensors = {}
+    tensors: dict[str, Stored] = {}
     for part, pattern in enumerate(converter.source_patterns):
         own = (tensor for matched, tensor in sources if matched == pattern)
         tensors |= {f"{key}.{expert}.{part}": tensor for expert, tensor in enumerate(own)}

@@ -1,6 +1,7 @@
 """What a model asks of transformers' attention interface, call by call."""
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -38,16 +39,14 @@ class _Mask(NamedTuple):
     local: int | None
 
 
+_survey: ContextVar[tuple[Skeleton, list[AttentionCall]]] = ContextVar("survey")
+
+
 def survey_attention(skeleton: Skeleton) -> list[AttentionCall]:
     """Those of one pass, in order."""
     calls: list[AttentionCall] = []
-
-    def record(module: nn.Module, *args: Any, **kwargs: Any) -> tuple[Tensor, None]:
-        calls.append(call := _described(skeleton.paths[module], module, *args, **kwargs))
-        return torch.zeros(1, 1, call.heads, call.value_size), None
-
     trunk, one = skeleton.modules[skeleton.anatomy.trunk], torch.ones(1, 1, dtype=torch.long)
-    trunk.apply(lambda module: vars(module).update(_record_attention=record))
+    token = _survey.set((skeleton, calls))
 
     def run(implementation: str) -> None:
         use_attention(trunk, implementation)
@@ -63,6 +62,8 @@ def survey_attention(skeleton: Skeleton) -> list[AttentionCall]:
         if calls:
             raise
         raise _own_attention() from error
+    finally:
+        _survey.reset(token)
     if not calls:
         raise _own_attention()
     return calls
@@ -119,8 +120,10 @@ def _reach(mask: Any) -> tuple[int | None, int | None]:
     raise UnsupportedError("its attention mask is neither causal nor a causal sliding window")
 
 
-def _record(module: Any, *args: Any, **kwargs: Any) -> Any:
-    return module._record_attention(module, *args, **kwargs)
+def _record(module: nn.Module, *args: Any, **kwargs: Any) -> tuple[Tensor, None]:
+    skeleton, calls = _survey.get()
+    calls.append(call := _described(skeleton.paths[module], module, *args, **kwargs))
+    return torch.zeros(1, 1, call.heads, call.value_size), None
 
 
 def _mask(mask_function: Callable[..., Tensor], local_size: int | None = None, **_: Any) -> _Mask:

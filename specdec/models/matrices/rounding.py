@@ -20,11 +20,11 @@ class QuantizationOption:
         if self._asked not in ("auto", *MODES, *stored.names):
             raise self._refusal()
 
-    def rounding(self, tensors: Mapping[str, Stored] | None) -> Rounding | None:
+    def rounding(self, tensors: Mapping[str, Stored] | None, listed_as: Callable[[str], str] = str) -> Rounding | None:
         """For these of its tensors, or for random ones. An MTP head may be in 16 bits where its model is not."""
         asked, agrees = self._asked, self._asked in ("auto", *self._format.names)
         if tensors is None and agrees:
-            return lambda module, inputs: self._format.dummy_scheme(module)
+            return lambda module, inputs: self._format.dummy_scheme(listed_as(module))
         if any(tensor.codes for tensor in (tensors or {}).values()):
             if not agrees:
                 raise self._refusal()

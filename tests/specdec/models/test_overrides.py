@@ -9,7 +9,7 @@ from specdec import SamplingParams, SpecdecError
 from specdec.config import EngineConfig
 from specdec.frontend.preflight import Preflight
 from specdec.models.source import ModelSource
-from tests.support import models, text, vision
+from tests.support import models, text, vision, windowed
 
 GREEDY = SamplingParams(temperature=0, max_tokens=6)
 HELLO = {"messages": [{"role": "user", "content": "hi"}]}
@@ -143,3 +143,11 @@ def test_sampling_defaults(tiny, tmp_path):
         preflight = Preflight({"model": folder} | options)
         params = preflight.sampling_params({})
         assert (params.temperature, params.top_k, preflight.source.eos_token_ids) == (*expected, {9})
+
+
+@pytest.mark.parametrize("name", ["gpt-oss", "gemma3"])
+def test_a_lower_depth_cuts_the_layer_types_too(tmp_path, name):
+    config = windowed.config_of(name)
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    windows = [windowed.WINDOW if kind == windowed.SLIDING else None for kind in config["layer_types"]]
+    assert source(tmp_path, hf_overrides={"num_hidden_layers": 2}).arch.windows == tuple(windows[:2])

@@ -21,7 +21,9 @@ MAX_ENTRIES = 2**20  # a list may name every expert's projections
 MAX_SCHEMES = 64
 _MAX_SIZE = 2**24
 
-_CACHE_SCALE = re.compile(r"(.*\.self_attn)\.(?:(?:attn\.|[kv]_proj\.)?(k|v|kv)_scale|([kv])_proj\.output_scale)")
+_CACHE_SCALE = re.compile(
+    r"(.*\.(?:self_attn|mixer))\.(?:(?:attn\.|[kv]_proj\.)?(k|v|kv)_scale|([kv])_proj\.output_scale)"
+)
 # They serve to round activations, or a cache, in ways that we do not.
 _UNUSED = re.compile(
     r"(\.(input|output|[qkv]|prob|prob_output)_(scale|zero_point|global_scale)|[._](activation|input)_scale"
