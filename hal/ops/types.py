@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from hal.errors import HalError
+from hal.errors import HalError, unknown
 
 
 @dataclass(frozen=True)
@@ -72,6 +72,10 @@ class Activation:
     slope: float = field(default=1.0, kw_only=True)  # only for `silu`, which is x * sigmoid(slope * x)
     limit: float = field(default=math.inf, kw_only=True)  # this and `shift` only in a gated layer
     shift: float = field(default=0.0, kw_only=True)
+
+    def __post_init__(self) -> None:
+        if self.kind not in self.KINDS:
+            raise HalError(unknown("activation", self.kind, self.KINDS))
 
     def __call__(self, y: Tensor, gated: bool) -> Tensor:
         """(tokens, outputs), or (tokens, [gate ; up]) if `gated`."""

@@ -49,7 +49,7 @@ class Weights:
     ) -> None:
         self.context = context
         self._name = name
-        self._stored = stored
+        self._stored, self.is_dummy = stored, stored is None
         self._unused = {key for key in stored or () if not _BUFFERS.search(key)}
         self._dummy_std, self._rounding = dummy_std, rounding
         self._norm_offset = norm_offset

@@ -11,6 +11,7 @@ import hal
 from specdec.models.context import BuildContext
 from specdec.models.general.classes import Anatomy
 from specdec.models.general.probes import SILU, MlpForm, NormForm
+from specdec.models.layers.vocabulary import Embedding, OutputHead
 from specdec.models.matrices.matrix import Matrix, fused, stacked
 from specdec.models.matrices.packing import pack_experts, project
 from specdec.models.reads import Reads
@@ -33,6 +34,26 @@ class Rowwise(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return self._function(_rows(x, self._dtype)).view(*x.shape[:-1], -1)
+
+
+class Lookup(Rowwise):
+    """The token embedding."""
+
+    def __init__(self, context: BuildContext, table: Embedding, scale: float, like: Any) -> None:
+        super().__init__(context, table.__getitem__, like)
+        self._scale = float(torch.tensor(scale, dtype=context.dtype))  # rounded, as transformers has it
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        rows = self._function(tokens.flatten()).view(*tokens.shape, -1)
+        return rows if self._scale == 1 else rows * self._scale
+
+
+class Head:
+    def __init__(self, head: OutputHead, bias: Tensor | None) -> None:
+        self._head, self._bias = head, bias
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        return self._head(hidden) if self._bias is None else self._head(hidden) + self._bias
 
 
 class Siblings:
