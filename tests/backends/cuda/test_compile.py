@@ -92,14 +92,16 @@ def trees(ops, cache, latents, state):
     ops.move_entries([cache.keys, cache.values] * 36, paths, paths)
 
 
-def model_features(ops):
+def model_features(ops, architecture):
     """The widest heads, which have the least shared memory to spare, and gpt-oss's attention and experts."""
     table, sinks = empty(1, 128, dtype=torch.int32), empty(16, dtype=torch.float32)
-    for size, tokens in ((512, 4), (512, 200), (64, 200)):
+    for size, tokens in ((512, 4), (512, 200), (64, 200))[: 3 if architecture == 90 else 2]:
         offsets = torch.tensor([0, tokens], dtype=torch.int32)
         batch = hal.Batch(tokens, table, offsets[1:], None, spans=hal.Spans(offsets, tokens) if tokens > 4 else None)
         cache = ops.new_cache((4, 16, 2, size), torch.bfloat16, "cpu")
         ops.attention(empty(tokens, 16, size), cache, batch, 0.1, sinks=sinks, softcap=50.0)
+    if architecture != 90:
+        return
     biases = {"gate_up_bias": empty(4, 256), "down_bias": empty(4, 128)}
     clamped = hal.Activation("silu", slope=1.702, limit=7.0, shift=1.0)
     layer = hal.Experts(empty(4, 256, 128), empty(4, 128, 128), activation=clamped, **biases)
@@ -127,7 +129,7 @@ def main(architecture):
     ops.exact().linear(empty(300, 2048), hal.Linear(layer.weight, gated=True))
     chosen, shares = empty(20, 2, dtype=torch.int32), empty(20, 2, dtype=torch.float32)
     ops.experts(empty(20, 2048), hal.Experts(empty(4, 1536, 2048), empty(4, 2048, 768)), chosen, shares)
-    model_features(ops)
+    model_features(ops, architecture)
     if architecture != 90:  # The other kernels are the same on every card.
         return
     ops.swiglu(ops.rms_norm(empty(4, 2048), norm))

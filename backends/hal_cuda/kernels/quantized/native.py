@@ -78,7 +78,7 @@ def _tile_for_e2m1_experts(tokens: int, load: float) -> Tile | None:
         return None
     if tokens > 8:
         return Tile(16, 4, 1, 3, 64) if load > 4 else None
-    return Tile(8, 8, 1, 3) if load <= 3 else Tile(8, 4, 1, 6)
+    return Tile(8, 8, 1, 3) if load <= 4 else Tile(8, 4, 1, 6)
 
 
 def most_tokens(card: Card, layout: Layout) -> int:
