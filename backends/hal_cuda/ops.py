@@ -27,6 +27,7 @@ from hal_cuda.kernels import (
     fp8_attention,
     latent,
     linear,
+    mamba2,
     one_wave,
     ragged,
     ragged_latent,
@@ -51,7 +52,7 @@ def has_prompt_kernels(workload: Workload) -> bool:
     """Whether no ragged call falls to the reference."""
     return (
         workload.dtype != torch.float64
-        and workload.state_size <= scans.MAX_STATE_SIZE
+        and workload.state_size <= (mamba2 if "mamba2" in workload.features else scans).MAX_STATE_SIZE
         and all(size <= attention.MAX_HEAD_SIZE for _, _, size in workload.attention_shapes)
         and all(latent.takes(size, turned, workload.dtype) for (_, size, turned), _ in workload.latent_calls)
     )
