@@ -44,7 +44,7 @@ _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 class Tracer:
     """Between `start` and `stop`, sends this thread's aten calls to `handler(op, args, kwargs)`, which runs them.
 
-    Given `report`, it refuses nothing. It names each thing that some device's graph could not hold, and goes on.
+    Given `report`, it refuses nothing. It names each such call, and goes on.
     """
 
     def __init__(self, handler: Handler, report: Callable[[str], None] | None = None) -> None:
@@ -86,8 +86,6 @@ class Tracer:
             self._refuse(_HOST_READ, _READING_METHODS[func])
         if func in _CONSTRUCTORS and any(map(_lists_tensors, (*args, *kwargs.values()))):
             self._refuse(_HOST_READ, "Building a tensor from a list of tensors")
-        if self._report and func in _CONSTRUCTORS and (func is Tensor.new_tensor or kwargs.get("device") is not None):
-            self._report("Copying a Python value to the device")
         # Given its classes, one_hot reads only to validate its input, and only on the CPU.
         self._validating = func is torch.nn.functional.one_hot and kwargs.get("num_classes", (*args, -1, -1)[1]) > 0
         try:

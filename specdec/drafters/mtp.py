@@ -66,9 +66,10 @@ def drafter_spec(choice: Choice) -> DrafterSpec:
     """The drafter's `model`, if any, is another checkpoint of the target's architecture to take the head from."""
     target, model = choice.target, choice.other_model
     if (layout := target.family.mtp) is None:
+        where = " on transformers' code" * bool(target.family.why_general)
         raise SpecdecError(
-            f"speculative_config: method is mtp, but the architecture of {target.checkpoint.name} has no MTP head. "
-            "Use `method: ngram`, or give a drafter's `model`."
+            f"speculative_config: method is mtp, but the architecture of {target.checkpoint.name} has no MTP head"
+            f"{where}. Use `method: ngram`, or give a drafter's `model`."
         )
     if layout.refusal:
         raise SpecdecError(f"The MTP head of {target.checkpoint.name} is not supported: {layout.refusal}.")

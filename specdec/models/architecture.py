@@ -147,6 +147,6 @@ def max_positions(config: Any, layer_type: str | None) -> int:
     kind, original = rope.get("rope_type"), rope.get("original_max_position_embeddings", stated)
     if kind == "yarn":  # often switched on by adding its factor alone, leaving the stated length as it was
         return max(stated, int(original * (rope.get("factor") or 1)))
-    if kind == "longrope" and rope["long_factor"] != rope["short_factor"]:
+    if any(rope.get(f"long_{key}") != rope.get(f"short_{key}") for key in ("factor", "mscale")):
         return checks.integer("original_max_position_embeddings", min(stated, original), 2, 2**31)
     return stated

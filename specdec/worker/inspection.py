@@ -92,7 +92,8 @@ def inspect_model(config: EngineConfig) -> Inspection:
 def _refused_drafters(source: ModelSource) -> dict[str, str]:
     family, refused = source.family, {}
     if not mtp.has_head(source):
-        refused["mtp"] = (family.mtp and family.mtp.refusal) or "no MTP head is known for this architecture"
+        lacks = "only native families have MTP heads" if family.why_general else "this family has no MTP head"
+        refused["mtp"] = (family.mtp and family.mtp.refusal) or lacks
     return refused if family.tappable else refused | dict.fromkeys(("eagle3", "dflash", "dspark"), UNTAPPABLE)
 
 

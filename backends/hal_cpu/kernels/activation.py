@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 from numba import float32
 
-from hal import Activation, HalError
-from hal.errors import unknown
+from hal import Activation
 from hal_cpu.kernels.launch import Float32s
 from hal_cpu.kernels.native import jit
 from hal_cpu.kernels.scalars import exp
@@ -37,14 +36,12 @@ def curve_of(activation: Activation | None, gated: bool) -> Curve:
     if activation is None:
         return _SILU if gated else _IDENTITY
     gate = (activation.limit, activation.shift) if gated else (math.inf, 0.0)
-    match activation.kind:
-        case "silu":
-            return Curve(_SIGMOID, activation.slope, 0.0, *gate)
-        case "gelu_tanh":
-            return Curve(_SIGMOID, _GELU_SLOPE, 0.044715 * _GELU_SLOPE, *gate)
-        case "relu2":
-            return Curve(_RELU2, 1.0, 0.0, *gate)
-    raise HalError(unknown("activation", activation.kind, Activation.KINDS))
+    curves = {
+        "silu": (_SIGMOID, activation.slope, 0.0),
+        "gelu_tanh": (_SIGMOID, _GELU_SLOPE, 0.044715 * _GELU_SLOPE),
+        "relu2": (_RELU2, 1.0, 0.0),
+    }
+    return Curve(*curves[activation.kind], *gate)
 
 
 @jit

@@ -1,5 +1,6 @@
 """Choosing what runs a checkpoint: a native family, or transformers' own code."""
 
+import json
 from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
@@ -21,7 +22,7 @@ _GENERATORS = ("ForCausalLM", "ForConditionalGeneration", "WithValueHead", "Mode
 
 def read_family(name: str, raw: dict[str, Any], model_impl: str = "auto") -> Family:
     """`raw` is a config.json in any of the spellings that transformers reads. `name` is for messages."""
-    kind = _model_type(name, raw)
+    kind, raw = _model_type(name, raw), json.loads(json.dumps(raw), object_hook=_untagged)
     why = f"there is no native family for the model_type {kind!r}"
     if kind in FAMILIES:
         family, why = FAMILIES[kind][1], "model_impl asks for it"
@@ -52,6 +53,12 @@ def read_config(name: str, raw: dict[str, Any], reader: Callable[[Any], T]) -> T
     except Exception as error:  # transformers raises many types for a bad config
         cause = " ".join(str(error).split()) + " is unknown or missing." * isinstance(error, KeyError)
         raise SpecdecError(f"The config of {name} cannot be used: {cause}") from error
+
+
+def _untagged(section: dict[str, Any]) -> Any:
+    """transformers saves an infinity as {"__float__": "Infinity"}."""
+    tagged = section.get("__float__") if len(section) == 1 else None
+    return float(tagged) if tagged in ("Infinity", "-Infinity", "NaN") else section
 
 
 def _model_type(name: str, raw: dict[str, Any]) -> str:

@@ -1,6 +1,7 @@
 """Any decoder that transformers has code for, and whose attention our paged cache can express."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ import torch
 from specdec.models.architecture import Architecture
 from specdec.models.checkpoint.tensors import Stored
 from specdec.models.families.base import Family
-from specdec.models.general.conversion import converted
+from specdec.models.general.conversion import checkpoint_names, converted
 from specdec.models.general.model import GeneralModel
 from specdec.models.general.plan import study
 from specdec.models.weights import Weights
@@ -46,6 +47,13 @@ class General(Family):
 
     def converted(self, stored: Mapping[str, Stored]) -> Mapping[str, Stored]:
         return converted(self._config, self._plan, stored)
+
+    def listed_as(self, module: str) -> str:
+        return self._checkpoint_names(module)
+
+    @cached_property
+    def _checkpoint_names(self) -> Callable[[str], str]:
+        return checkpoint_names(self._config, self._plan)
 
     def build(self, weights: Weights) -> GeneralModel:
         model = GeneralModel(weights, self.arch, self._config, self._plan)

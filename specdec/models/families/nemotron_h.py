@@ -44,8 +44,6 @@ class NemotronH(Family):
         for key in ("hybrid_override_pattern", "layers_block_type"):
             if isinstance(raw.get(key), str | list) and isinstance(raw.get("num_hidden_layers"), int):
                 raw[key] = raw[key][: raw["num_hidden_layers"]]
-        if isinstance(limits := raw.get("time_step_limit"), list):  # as transformers writes infinity
-            raw["time_step_limit"] = [float("inf") if each == {"__float__": "Infinity"} else each for each in limits]
         return raw
 
     def __init__(self, config: Any) -> None:

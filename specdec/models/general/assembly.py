@@ -46,7 +46,7 @@ class Assembly:
         weights, plan, own = self._weights, self._plan, self.model.get_submodule
         context, name = weights.context, plan.anatomy.name
         ours: dict[str, nn.Module] = {}
-        for paths in plan.linears:
+        for paths in filter(None, ([path for path in group if not self._is_wide(path)] for group in plan.linears)):
             siblings = modules.Siblings(weights, {name(path): own(path) for path in paths})
             ours |= {path: modules.Sibling(context, siblings, at, own(path)) for at, path in enumerate(paths)}
             self._count(siblings.reads, 4 * sum(siblings.sizes))
@@ -66,12 +66,18 @@ class Assembly:
         weights, anatomy, whole = self._weights, self._plan.anatomy, f"{path}.{key}".lstrip(".")
         if key in module._non_persistent_buffers_set or (key in module._buffers and weights.is_dummy):
             return blank.to(weights.context.device)
-        patterns = self.model._get_dtype_plan(weights.context.dtype)
-        wide = any(re.search(pattern.replace("*", ".*"), whole) for pattern in patterns)
-        tensor = weights.take(anatomy.name(whole), *blank.shape, dtype=torch.float32 if wide else blank.dtype)
+        tensor = weights.take(anatomy.name(whole), *blank.shape, dtype=self._dtype(whole, blank))
         if blank.ndim > 1 and not isinstance(module, nn.Embedding) and is_within(path, anatomy.layers):
             self._count(Reads(tensor.nbytes), 4 * blank.numel() // min(blank.shape[-2:]))
         return tensor
+
+    def _dtype(self, name: str, blank: Tensor) -> torch.dtype:
+        """In a 16-bit model, transformers keeps some tensors in float32."""
+        patterns = self.model._get_dtype_plan(self._weights.context.dtype)
+        return torch.float32 if any(re.search(each.replace("*", ".*"), name) for each in patterns) else blank.dtype
+
+    def _is_wide(self, linear: str) -> bool:
+        return self._dtype(f"{linear}.weight", self.model.get_submodule(linear).weight) != self._weights.context.dtype
 
     def _count(self, reads: Reads, activations: int) -> None:
         self.reads, self.activations = self.reads + reads, max(self.activations, activations)

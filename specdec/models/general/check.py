@@ -26,7 +26,7 @@ class Check:
 
     def __init__(self, skeleton: Skeleton, calls: Sequence[AttentionCall], limit: int) -> None:
         """Runs the model's own pass, with its eager attention."""
-        self._skeleton, self._calls, anatomy = skeleton, calls, skeleton.anatomy
+        self._skeleton, self._calls, self._limit, anatomy = skeleton, calls, limit, skeleton.anatomy
         self._tokens = torch.arange(3, 3 + min(TOKENS, limit)) * 7 % skeleton.modules[anatomy.embedding].num_embeddings
         self._compared = {*skeleton.layers, *(call.module for call in calls)}
         self._expected: list[Tensor] = []
@@ -34,12 +34,16 @@ class Check:
         use_attention(skeleton.modules[anatomy.trunk], "eager")
         with skeleton.watching(skeleton.modules, self._note), skeleton.running():
             self._logits = skeleton.model(input_ids=self._tokens[None], use_cache=False).logits
-        if not self._logits.isfinite().all():
-            raise SpecdecError("With it, the model's own forward pass gives numbers that are not finite.")
+        if not self._logits.isfinite().all() or self._logits.min() == self._logits.max():
+            raise SpecdecError("With it, the model's own forward pass gives logits that are all alike or not finite.")
 
     def run(self) -> None:
-        """Runs ours, and raises where it differs. The skeleton's whole model cannot be called after it."""
-        skeleton, count, zero = self._skeleton, len(self._tokens), torch.zeros(1, dtype=torch.long)
+        """Runs ours, and raises where it differs. The skeleton's whole model cannot be called after it.
+
+        One more token follows, at the last position. Like another request's in the same pass, it must change nothing.
+        """
+        skeleton, count, zero = self._skeleton, len(self._tokens) + 1, torch.zeros(1, dtype=torch.long)
+        tokens, positions = torch.cat([self._tokens, zero]), torch.tensor([*range(count - 1), self._limit - 1])
         context = BuildContext(hal.Ops(), torch.device("cpu"), torch.float32, 0, lambda size: None)
         layers = [attention.PagedAttention(Weights("", None, context, 0), "", call) for call in self._calls]
         for layer in layers:
@@ -49,9 +53,9 @@ class Check:
         passes, unturned = Passes(skeleton.model, skeleton.anatomy), Rotation(torch.empty(count, 0), {})
         with skeleton.watching(self._compared, self._compare), skeleton.running():
             with attention.attending(layers, unturned, batch):
-                hidden = passes.hidden(self._tokens, batch.index.flatten())
+                hidden = passes.hidden(tokens, positions)
             logits = passes.logits(hidden)
-        _require_equal(logits, self._logits, "its logits")
+        _require_equal(logits[:-1], self._logits, "its logits")
 
     def _note(self, call: Call) -> None:
         self.trace.append(call)
@@ -60,6 +64,8 @@ class Check:
 
     def _compare(self, call: Call) -> None:
         output, expected = first_tensor(call.output), self._expected.pop(0)
+        count = len(self._tokens)
+        output = output.narrow(output.shape.index(count + 1), 0, count)
         _require_equal(output, expected, call.path)
         output.copy_(expected.reshape(output.shape))
 

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
@@ -57,6 +57,18 @@ def converted(config: Any, plan: Plan, stored: Mapping[str, Stored]) -> dict[str
             tensors |= _by_transformers(model, blanks, key, converter, own)
     modules = dict(model.named_modules())
     return {plan.anatomy.name(key): _laid_out(plan, modules, key, tensor) for key, tensor in tensors.items()}
+
+
+def checkpoint_names(config: Any, plan: Plan) -> Callable[[str], str]:
+    """From a module's standard name, the one that published checkpoints give it."""
+    transforms = get_model_conversion_mapping(construct(config, torch.float32), add_legacy=False)
+    backwards = [each.reverse_transform() for each in reversed(transforms) if isinstance(each, loading.WeightRenaming)]
+
+    def name(module: str) -> str:
+        key = f"{plan.anatomy.trunk}.{module.removeprefix('model.')}.weight"
+        return loading.rename_source_key(key, backwards, [])[0].removesuffix(".weight")
+
+    return name
 
 
 def _is_spare(model: Any, plan: Plan, key: str) -> bool:

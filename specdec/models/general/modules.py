@@ -18,7 +18,8 @@ from specdec.models.reads import Reads
 from specdec.models.sharding import Size
 from specdec.models.weights import Weights
 
-_ROUTER = re.compile(r"(gate|router)$")
+_ROUTER = re.compile(r"(gate|router)(\.|$)")
+_NARROWEST_ROUNDED = 16
 _MOST_ROUTED = 1024  # a layer with such a name and more outputs is no router
 
 
@@ -63,7 +64,7 @@ class Siblings:
         """`layers` are transformers' own, by their standard names."""
         self._dtype, self.sizes = weights.context.dtype, [linear_shape(layer)[0] for layer in layers.values()]
         matrices = [
-            weights.matrix(f"{name}.weight", *linear_shape(layer), rounded=not _is_router(name, layer))
+            weights.matrix(f"{name}.weight", *linear_shape(layer), rounded=_may_be_rounded(name, layer))
             for name, layer in layers.items()
         ]
         biases = [
@@ -179,8 +180,10 @@ def _unless_usual(activation: hal.Activation, gated: bool) -> hal.Activation | N
     return None if gated and activation == SILU else activation
 
 
-def _is_router(name: str, layer: Any) -> bool:
-    return bool(_ROUTER.search(name)) and linear_shape(layer)[0] <= _MOST_ROUTED
+def _may_be_rounded(name: str, layer: Any) -> bool:
+    """Routers and narrow layers are small, and much depends on each of their weights."""
+    outputs, inputs = linear_shape(layer)
+    return min(outputs, inputs) >= _NARROWEST_ROUNDED and not (_ROUTER.search(name) and outputs <= _MOST_ROUTED)
 
 
 def _joined_biases(biases: Sequence[Tensor | None], sizes: Sequence[int]) -> Tensor | None:

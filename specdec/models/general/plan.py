@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers.modeling_utils import local_torch_dtype
 
 import hal
+from specdec.common import checks
 from specdec.models.general import UnsupportedError, probes
 from specdec.models.general.check import TOKENS, Check
 from specdec.models.general.classes import BUILDING, Anatomy, context_limit, is_within, tunes_temperature
@@ -104,7 +105,9 @@ def _stub_experts(skeleton: Skeleton) -> dict[str, hal.Activation]:
 
 
 def _chosen(call: Call) -> int:
-    return [*call.args, *call.kwargs.values()][1].shape[-1]
+    return checks.integer(
+        "The number of experts for a token", [*call.args, *call.kwargs.values()][1].shape[-1], 1, 1024
+    )
 
 
 def _eager_blocks(skeleton: Skeleton, calls: Sequence[AttentionCall], trace: Sequence[Call]) -> dict[str, str]:

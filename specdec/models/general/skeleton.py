@@ -17,6 +17,7 @@ from hal.tracing.tracer import Tracer
 from specdec.common import checks
 from specdec.models.general import UnsupportedError
 from specdec.models.general.classes import Anatomy, construct
+from specdec.models.general.uploads import Uploads
 
 aten = torch.ops.aten
 _PRODUCTS = {aten.mm.default, aten.addmm.default, aten.bmm.default}  # each has its weight last
@@ -47,7 +48,7 @@ class Skeleton:
         self.borrowed: set[str] = set()  # modules whose weight another module's code reads
         self.counted: dict[str, set[int]] = defaultdict(set)  # the lengths of each module's `arange`s
         self._stack: list[str] = []  # the modules that are running
-        self._tracer = Tracer(self._dispatch, lambda what: self.host_reads.append((self._stack[:], what)))
+        self._tracer = Tracer(self._dispatch, self._report)
         self._generator = torch.Generator().manual_seed(0)
         self._owners: dict[int, str] = {}  # by a matrix's storage
         for path, module in self.modules.items():
@@ -66,7 +67,8 @@ class Skeleton:
         self.host_reads.clear()
         self._tracer.start()
         try:
-            yield
+            with Uploads(self._report):
+                yield
         finally:
             self._tracer.stop()
 
@@ -82,6 +84,9 @@ class Skeleton:
             for path in paths:
                 hooks.enter_context(self.modules[path].register_forward_hook(hook, with_kwargs=True))
             yield
+
+    def _report(self, what: str) -> None:
+        self.host_reads.append((self._stack[:], what))
 
     def _leave(self, *_: Any) -> None:
         self._stack.pop()

@@ -9,6 +9,8 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+from specdec.common import checks
+from specdec.errors import SpecdecError
 from specdec.models.general import UnsupportedError
 from specdec.models.general.classes import use_attention
 from specdec.models.general.skeleton import Skeleton
@@ -55,7 +57,7 @@ def survey_attention(skeleton: Skeleton) -> list[AttentionCall]:
 
     try:
         run(_NAME)
-    except UnsupportedError:
+    except (UnsupportedError, SpecdecError):
         raise
     except Exception as error:  # whatever code raises that takes the mask for a tensor, or indexes a table by our name
         run("eager")  # a bad config fails here too, with its own message
@@ -88,7 +90,7 @@ def _described(
         window, chunk = options.get("sliding_window"), None
     else:
         window, chunk = _reach(attention_mask)
-    scale = options.get("scaling")
+    scale, cap = options.get("scaling"), options.get("softcap")
     return AttentionCall(
         module=path,
         heads=heads,
@@ -98,7 +100,7 @@ def _described(
         scale=key_size**-0.5 if scale is None else float(scale),
         window=window,
         chunk=chunk,
-        softcap=options.get("softcap"),
+        softcap=None if cap is None else checks.number("Attention's soft cap", cap, 0, 2**31, above=True),
         sinks=options.get("s_aux") is not None,
     )
 

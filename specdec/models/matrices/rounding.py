@@ -24,7 +24,7 @@ class QuantizationOption:
         """For these of its tensors, or for random ones. An MTP head may be in 16 bits where its model is not."""
         asked, agrees = self._asked, self._asked in ("auto", *self._format.names)
         if tensors is None and agrees:
-            return lambda module, inputs: self._format.dummy_scheme(listed_as(module))
+            return (lambda module, inputs: self._format.dummy_scheme(listed_as(module))) if self._format.names else None
         if any(tensor.codes for tensor in (tensors or {}).values()):
             if not agrees:
                 raise self._refusal()

@@ -77,8 +77,11 @@ def scratch_slots_written(patch, graphs, torch_npu):
 
 
 def window_one_too_wide(patch, graphs, torch_npu):
-    call = graphs.AttentionCall
-    patch("hal_ascend.ops.AttentionCall", lambda *fields: replace(call(*fields), window=fields[-1] + 1))
+    def widened(*fields):
+        call = graphs.AttentionCall(*fields)
+        return replace(call, window=call.window + 1)
+
+    patch("hal_ascend.attention_ops.AttentionCall", widened)
 
 
 def workspace_too_small(patch, graphs, torch_npu):

@@ -144,6 +144,5 @@ def test_experts_whose_parts_do_not_fit_are_refused(change, complaint):
 
 
 def test_an_unknown_activation_is_refused():
-    ops = create().ops
     with pytest.raises(hal.HalError, match="gelu_tanh"):
-        ops.linear(torch.ones(1, 8), ops.pack(hal.Linear(torch.ones(4, 8), activation=hal.Activation("gelu"))))
+        hal.Activation("gelu")

@@ -106,8 +106,9 @@ def test_graphs_share_a_pool_that_closing_gives_back(backend):
     [
         ({"attention_shapes": ((8, 2, 256),), "state_size": 128, "latent_calls": (((8, 512, 64), 1),)}, True),
         ({"dtype": torch.float64}, False),
-        ({"attention_shapes": ((8, 2, 512),)}, False),
+        ({"attention_shapes": ((8, 2, 1024),)}, False),
         ({"state_size": 256}, False),
+        ({"state_size": 256, "features": frozenset({"mamba2"})}, True),
         ({"latent_calls": (((8, 1024, 64), 1),)}, False),
     ],
 )

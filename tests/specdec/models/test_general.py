@@ -9,8 +9,10 @@ import transformers
 from transformers.models.granite import modeling_granite
 
 from specdec import SpecdecError
+from specdec.config import EngineConfig
 from specdec.frontend.inputs import InputProcessor
 from specdec.models.sharding import Group
+from specdec.worker.inspection import inspect_model
 from tests.support import block, eagle, hybrids, models, quantized, traffic, training, vision, windowed
 from tests.support.catalogue import make_general
 from tests.support.eagle import drafting, hot, worst_error
@@ -157,6 +159,24 @@ def test_ranks_split_mlps_and_experts_and_agree(tmp_path, kind):
         assert own[0] == tokens
         assert own[2] < 0.85 * size
         torch.testing.assert_close(own[1], logits, atol=1e-6, rtol=0)
+
+
+def test_random_weights_heed_a_skip_list_in_the_checkpoints_own_names(tmp_path):
+    def weights(*skipped):
+        settings = {"quant_method": "fp8", "weight_block_size": [32, 32], "modules_to_not_convert": list(skipped)}
+        eagle.edit_config(tmp_path, quantization_config=settings)
+        return inspect_model(EngineConfig(model=str(tmp_path), backend="cpu")).memory.weights
+
+    make_general(tmp_path, "minimax_m2", **quantized.SIZES)
+    experts = 4 * 3 * 64 * 128
+    assert weights("model.layers.0.block_sparse_moe") - weights() == pytest.approx(experts, rel=0.2)
+
+
+def test_a_router_stays_as_transformers_holds_it(make_llm, tmp_path):
+    folder = make_general(tmp_path, "hunyuan_v1_moe", num_experts=16, moe_topk=2, **quantized.SIZES)
+    model = step_of(make_llm(folder, dtype="bfloat16", quantization="int4", **EAGER)).model
+    stored = eagle.load_file(folder / "model.safetensors")["model.layers.0.mlp.gate.wg.weight"]
+    assert torch.equal(model._layers[0].mlp.gate.wg.weight.cpu(), stored)
 
 
 def test_a_host_read_in_an_mlp_makes_graphs_piecewise(make_llm, monkeypatch, tmp_path, caplog):

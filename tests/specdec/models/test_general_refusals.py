@@ -14,6 +14,8 @@ from tests.support import catalogue, models
 pytestmark = pytest.mark.slow
 
 SMALL = {key: value for key, value in models.BASE.items() if key not in ("head_dim", "num_key_value_heads")}
+RESCALED = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [1.0] * 4}
+RESCALED |= {"short_mscale": 1.0, "long_mscale": 1.3, "original_max_position_embeddings": 32}
 
 
 @pytest.fixture
@@ -41,12 +43,15 @@ def refusal(tmp_path):
         ("phi3", {"architectures": ["Own"], "auto_map": {"AutoModel": "own.Own"}}, "code in the checkpoint"),
         ("own", {"auto_map": {"AutoModel": "own.Own"}}, "does not know its model_type, 'own'"),
         ("mamba", {}, "paged attention cannot express"),
-        ("falcon_h1", {}, "paged attention cannot express"),
         ("deepseek_v32", {}, "paged attention cannot express"),
         ("bloom", SMALL, "in code of its own"),
         ("rwkv", {"num_hidden_layers": 2, "hidden_size": 32}, "paged attention cannot express|in code of its own"),
         ("granite", SMALL | {"is_causal": False}, "mask is neither causal nor"),
-        ("granite", SMALL | {"rms_norm_eps": -100.0}, "numbers that are not finite"),
+        ("granite", SMALL | {"rms_norm_eps": -100.0}, "all alike or not finite"),
+        ("gemma2", SMALL | {"final_logit_softcapping": 0.0}, "all alike or not finite"),
+        ("gemma2", SMALL | {"attn_logit_softcapping": -5.0}, "soft cap must be"),
+        ("olmoe", SMALL | {"num_experts_per_tok": 0}, "experts for a token must be"),
+        ("falcon_h1", {"time_step_limit": [0.0, {"__float__": "Infinity"}]}, "paged attention cannot express"),
         ("gpt2", {"n_layer": 10**9}, "num_hidden_layers must be"),
         ("granite", SMALL | {"intermediate_size": 10**12}, "The longest side of"),
         ("granite", SMALL | {"vocab_size": 10**12}, "vocab_size must be"),
@@ -90,6 +95,33 @@ def test_positions_that_attention_counts_for_itself(refusal, monkeypatch):
     assert "counts positions for itself" in refusal("granite", **SMALL)
 
 
+def test_a_token_that_depends_on_the_furthest_position_in_the_batch(refusal, monkeypatch):
+    forward = granite.GraniteRotaryEmbedding.forward
+
+    def stretched(self, x, position_ids):
+        return forward(self, x, position_ids / (1 + (position_ids.max() > 100)))
+
+    monkeypatch.setattr(granite.GraniteRotaryEmbedding, "forward", stretched)
+    assert "model.layers.0.self_attn would differ" in refusal("granite", **SMALL)
+
+
+@pytest.mark.parametrize(
+    ("term", "copies"),
+    [
+        (lambda x: torch.tensor(2.0, device=x.device), True),
+        (lambda x: (torch.arange(32) / 2).to(x.device), True),
+        (lambda x: torch.ones(32).type_as(x), True),
+        (lambda x: torch.tensor(2.0).to(x.dtype), False),
+        (lambda x: torch.ones(32, device=x.device).to(x.device), False),
+    ],
+)
+def test_a_copy_from_the_host_is_kept_out_of_graphs(monkeypatch, term, copies):
+    forward = granite.GraniteMLP.forward
+    monkeypatch.setattr(granite.GraniteMLP, "forward", lambda self, x: forward(self, x) + term(x))
+    found = read_family("m", SMALL | {"model_type": "granite"}).uncapturable
+    assert found == ("copying a tensor from the host in GraniteMLP" if copies else None)
+
+
 def test_a_mask_that_differs_only_far_away(refusal, monkeypatch):
     def near(request, head, query, key):
         return query - key < 5000
@@ -103,11 +135,14 @@ def test_a_mask_that_differs_only_far_away(refusal, monkeypatch):
     ("kind", "changes", "limit"),
     [
         ("phi3", {}, 64),
+        ("phimoe", {"head_dim": 8, "rope_parameters": RESCALED}, 32),
         ("llama4_text", {"attention_chunk_size": 32}, 32),
         ("llama4_text", {"floor_scale": 48}, 47),
     ],
-    ids=["longrope", "chunks", "temperature"],
+    ids=["longrope", "its scale", "chunks", "temperature"],
 )
 def test_the_context_ends_where_the_model_would_change_its_ways(kind, changes, limit):
-    config = models.BASE | catalogue.GENERAL[kind][1] | changes | {"model_type": kind, "pad_token_id": None}
+    config = (
+        models.BASE | catalogue.GENERAL.get(kind, ("", {}))[1] | changes | {"model_type": kind, "pad_token_id": None}
+    )
     assert read_family("m", config).arch.max_positions == limit
