@@ -123,7 +123,7 @@ def test_reads_are_the_weights_that_one_token_uses(made):
         ("qwen3_next", {"decoder_sparse_step": 0}, "decoder_sparse_step"),
         ("qwen3_next", {"linear_num_key_heads": 3}, "must divide linear_num_value_heads"),
         ("mixtral", {"num_local_experts": 0}, "number of experts"),
-        ("mixtral", {"hidden_act": "gelu"}, "hidden_act"),
+        ("mixtral", {"hidden_act": "gleu"}, "gleu"),
         ("kimi_k2", {"scoring_func": "softmax"}, "only 'sigmoid' is supported"),
         ("kimi_k25", {"text_config": 3}, "text_config"),
         ("kimi_k25", {"text_config": {"model_type": "llama"}}, "text_config.model_type"),

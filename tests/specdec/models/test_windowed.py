@@ -11,11 +11,11 @@ import hal
 from specdec import SamplingParams, SpecdecError
 from specdec.frontend.chat import Chat
 from specdec.frontend.inputs import InputProcessor
+from specdec.models.architecture import Declined
 from specdec.models.checkpoint.codes import Scheme
 from specdec.models.checkpoint.files import Checkpoint
 from specdec.models.context import BuildContext
 from specdec.models.families import read_family
-from specdec.models.families.base import Declined
 from specdec.models.sharding import Group
 from specdec.models.source import ModelSource
 from tests.support import eagle, families, quantized, traffic
