@@ -62,6 +62,7 @@ def assert_equals_transformers(folder, logits, dtype=torch.float16, prompts=None
     with emulated(streams=2) as npu, LLM(folder, dtype=str(dtype).removeprefix("torch."), **OPTIONS | options) as llm:
         npu.ran.clear()
         outputs, stats = llm.generate(prompts, PARAMS), llm.stats()
+    assert npu.ran["npu_scatter_pa_kv_cache"], "the backend's own ops serve"
     assert stats["eager_decode_steps"] == 0
     assert 0 < stats["accepted_tokens"] < stats["drafted_tokens"]
     for prompt, output, own in zip(prompts, outputs, PARAMS, strict=True):
