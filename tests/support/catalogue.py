@@ -96,7 +96,7 @@ def make_general(folder, kind, **changes):
     settings = transformers.AutoConfig.for_model(kind, pad_token_id=None, **config)
     model = transformers.AutoModelForCausalLM.from_config(settings)
     for tensor in model.state_dict().values():
-        if tensor.ndim == 1 and tensor.is_floating_point():
+        if tensor.is_floating_point() and (tensor.ndim == 1 or not tensor.any()):  # a router of zeros would only tie
             tensor += 0.2 * torch.randn_like(tensor)
     model.save_pretrained(folder)
     return folder
