@@ -42,6 +42,9 @@ class InputProcessor:
         self._source, self._max_model_len = source, max_model_len
         self.tokenizer = source.tokenizer
         self._vocabulary, self._eos = source.arch.vocabulary, source.eos_token_ids
+        banned = source.checkpoint.generation_config.get("suppress_tokens") or ()
+        name = f"suppress_tokens in the generation_config.json of {source.checkpoint.name}"
+        self._bans = dict.fromkeys(self._token_ids(name, checks.sequence(name, banned, self._vocabulary)), -100.0)
 
     def with_limit(self, max_model_len: int) -> "InputProcessor":
         """For counting the tokens of prompts that are too long to run."""
@@ -102,6 +105,8 @@ class InputProcessor:
             raise checks.refuse("sampling_params", "a SamplingParams, or a list with one for each prompt", params)
         params = replace(params)  # checks fields set since it was made, and shields the request from later changes
         self._token_ids("A logit_bias token id", params.logit_bias or ())
+        if self._bans:
+            params.logit_bias = self._bans | dict(params.logit_bias or {})
         stop_ids = frozenset(self._token_ids("A stop token id", params.stop_token_ids or ()))
         stop_ids |= frozenset() if params.ignore_eos else self._eos
         if params.min_tokens and len(stop_ids) == self._vocabulary:

@@ -70,6 +70,8 @@ class Architecture:
         A config keeps keys that its family never reads, so the family says whether windows and partial RoPE apply.
         `layer_type` chooses among RoPE parameters that are given by type. Unless `silu`, it checks the activation too.
         """
+        if layer_type is None and getattr(config, "is_heterogeneous", False):
+            raise Declined("per_layer_config gives its layers different settings.")
         hidden, intermediate, heads, kv_heads, vocabulary = (
             checks.integer(key, getattr(config, key), 1, 2**24) for key in _SIZES
         )

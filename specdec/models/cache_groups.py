@@ -46,19 +46,24 @@ def lay_out(target: Caches, drafter: Caches, context: int) -> CacheLayout | None
         return _dealt(specs, windows, len(target.paged), len(specs))
     layouts = [_dealt(specs, windows, len(target.paged), size) for size in range(len(specs), 0, -1)]
     allowed = [each for each in layouts if len(each.groups) <= _MOST_GROUPS]
-    best = min(allowed, key=lambda each: len(each.groups) * each.token_bytes, default=None)
-    if best is None:
-        return None
     least = sum(spec.token_bytes for spec in specs)
-    at_longest = sum(group.window or context for group in best.groups) * best.token_bytes
-    wastes_little = len(best.groups) * best.token_bytes <= _MOST_WASTE * least
-    return best if wastes_little or at_longest <= _WORTH_WASTE * context * least else None
+    for cost, most in (
+        (lambda each: len(each.groups) * each.token_bytes, _MOST_WASTE * least),
+        (lambda each: _bytes_at(each, context), _WORTH_WASTE * context * least),
+    ):
+        if allowed and cost(best := min(allowed, key=cost)) <= most:
+            return best
+    return None
 
 
 def single_group(target: Caches, drafter: Caches) -> CacheLayout:
     """Every layer keeps every block."""
     specs = [layer.cache_spec for layer in target.paged + drafter.paged]
     return _dealt(specs, [None] * len(specs), len(target.paged), len(specs))
+
+
+def _bytes_at(layout: CacheLayout, context: int) -> int:
+    return sum(group.window or context for group in layout.groups) * layout.token_bytes
 
 
 def _dealt(specs: Sequence[CacheSpec], windows: Sequence[int | None], targets: int, size: int) -> CacheLayout:

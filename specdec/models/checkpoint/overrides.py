@@ -17,6 +17,7 @@ from specdec.sampling import SamplingParams
 log = logging.getLogger(__name__)
 
 _ROPE_KEYS = ("rope_scaling", "rope_parameters", "rope_theta")
+_FULL = "full_attention"
 _PER_LAYER = re.compile("layer.*(type|freq)|pattern|no_rope_layers|_types|type_list")
 _NOT_SCALING = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")
 
@@ -55,17 +56,29 @@ def _cut_to(config: dict[str, Any], depth: int) -> dict[str, Any]:
 def _with_rope(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
     """The scaling has two spellings, and transformers would let the file's hide the user's, or lose the base."""
     rope = checks.mapping("The model's RoPE", config.get("rope_scaling") or config.get("rope_parameters") or {})
+    if isinstance(rope.get(_FULL), dict):  # by layer type, where plain keys are for the layers that see everything
+        given = checks.mapping(
+            "hf_overrides' RoPE", overrides.get("rope_parameters") or overrides.get("rope_scaling") or {}
+        )
+        typed = {kind: {"rope_parameters": own} for kind, own in given.items() if kind in rope}
+        plain = {key: overrides[key] for key in (["rope_theta"] if typed else _ROPE_KEYS) if key in overrides}
+        typed[_FULL] = typed.get(_FULL, {}) | plain
+        rope |= {kind: _changed_rope(rope[kind] or {}, own) for kind, own in typed.items()}
+    else:
+        rope = _changed_rope(rope, overrides)
+    return {key: value for key, value in config.items() if key != "rope_scaling"} | {"rope_parameters": rope}
+
+
+def _changed_rope(rope: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
     for key in ("rope_scaling", "rope_parameters"):
         if key in overrides:
             kept = {name: rope[name] for name in _NOT_SCALING if name in rope}
             rope = kept | checks.mapping(f"hf_overrides.{key}", overrides[key] or {"rope_type": "default"})
-    if "rope_theta" in overrides:
-        rope["rope_theta"] = overrides["rope_theta"]
-    return {key: value for key, value in config.items() if key != "rope_scaling"} | {"rope_parameters": rope}
+    return rope | {key: overrides[key] for key in ("rope_theta",) if key in overrides}
 
 
 def generation_config(checkpoint: Checkpoint, choice: str, overrides: dict[str, Any]) -> dict[str, Any]:
-    """`choice` is auto, vllm for no sampling defaults, or a folder. The checkpoint's end tokens stay."""
+    """`choice` is auto, vllm for no sampling defaults, or a folder. The checkpoint's end and banned tokens stay."""
     try:
         SamplingParams(**{key.replace("_new_", "_"): value for key, value in overrides.items()})
     except SpecdecError as error:
@@ -73,7 +86,7 @@ def generation_config(checkpoint: Checkpoint, choice: str, overrides: dict[str, 
     config = checkpoint.generation_config
     if choice != "auto":
         chosen = {} if choice == "vllm" else read_json_object(Path(choice) / "generation_config.json")
-        config = {"eos_token_id": config.get("eos_token_id")} | chosen
+        config = {key: config.get(key) for key in ("eos_token_id", "suppress_tokens")} | chosen
     return config | overrides | ({"do_sample": True} if "temperature" in overrides else {})
 
 

@@ -39,7 +39,12 @@ def read_family(name: str, raw: dict[str, Any], model_impl: str = "auto") -> Fam
 
     from specdec.models.families.general import General  # it imports transformers' model code, which takes seconds
 
-    return read_config(name, raw, partial(General, why=why))
+    try:
+        return read_config(name, raw, partial(General, why=why))
+    except SpecdecError as error:
+        if kind in FAMILIES and model_impl == "auto":
+            raise SpecdecError(f"{error} transformers' code was tried since {why}.") from error
+        raise
 
 
 def read_config(name: str, raw: dict[str, Any], reader: Callable[[Any], T]) -> T:

@@ -44,7 +44,8 @@ class _Gemma(Family):
         kinds = layer_types(text)
         by_kind = {kind: read(kind) for kind in dict.fromkeys(kinds)}
         self._archs = [by_kind[kind] for kind in kinds]
-        self.arch = replace(self._archs[0], max_positions=min(each.max_positions for each in by_kind.values()))
+        longest = by_kind.get(FULL, self._archs[0]).max_positions  # a window never spans the context
+        self.arch = replace(self._archs[0], max_positions=longest)
 
     def renamed(self, name: str) -> str | None:
         """Some quantizers put the experts under `moe`."""

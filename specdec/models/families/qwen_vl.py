@@ -1,5 +1,6 @@
 """Qwen2.5-VL, Qwen3-VL and its MoE: a Qwen2 or Qwen3 trunk with M-RoPE, behind a vision tower."""
 
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -56,3 +57,7 @@ class Qwen3VlMoe(Qwen3Vl):
         config.text_config.tie_word_embeddings = False  # its default is true, and only the outer config's counts
         super().__init__(config)
         self._trunk = Trunk(Mlps.read(config.text_config, renormalise=True).attention_layer)
+
+    def renamed(self, name: str) -> str:
+        """ModelOpt puts an expert's number after its matrix's name."""
+        return re.sub(r"(?<=\.experts\.)(\w+_proj)\.(\d+)", r"\2.\1", name)

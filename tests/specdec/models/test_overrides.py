@@ -4,6 +4,7 @@ import json
 import shutil
 
 import pytest
+import torch
 
 from specdec import SamplingParams, SpecdecError
 from specdec.config import EngineConfig
@@ -151,3 +152,29 @@ def test_a_lower_depth_cuts_the_layer_types_too(tmp_path, name):
     (tmp_path / "config.json").write_text(json.dumps(config))
     windows = [windowed.WINDOW if kind == windowed.SLIDING else None for kind in config["layer_types"]]
     assert source(tmp_path, hf_overrides={"num_hidden_layers": 2}).arch.windows == tuple(windows[:2])
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [{"rope_scaling": YARN, "rope_theta": 50.0}, {"rope_parameters": {windowed.FULL: YARN | {"rope_theta": 50.0}}}],
+)
+def test_rope_that_is_given_by_layer_type(tmp_path, overrides):
+    def read(config, **options):
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        family = source(tmp_path, **options).family
+        return [each.frequencies.tolist() for each in family._archs], family.arch.max_positions
+
+    config = windowed.config_of("gemma3")
+    meant = config | {"rope_parameters": config["rope_parameters"] | {windowed.FULL: YARN | {"rope_theta": 50.0}}}
+    assert read(config, hf_overrides=overrides) == read(meant) != read(config)
+    assert read(meant)[1] == 4 * 128
+
+
+@pytest.mark.parametrize("choice", ["auto", "vllm"])
+def test_the_checkpoints_suppressed_tokens_are_never_sampled(make_llm, bare, tiny_oracle, tmp_path, choice):
+    prompt = [5, 6, 7]
+    first, second = tiny_oracle(torch.tensor([prompt])).logits[0, -1].topk(2).indices.tolist()
+    folder = shutil.copytree(bare, tmp_path / "m")
+    (folder / "generation_config.json").write_text(json.dumps({"suppress_tokens": [first]}))
+    llm = make_llm(folder, sanitize=False, generation_config=choice, graph_config={"mode": "none"})
+    assert llm.generate({"prompt_token_ids": prompt}, GREEDY)[0].outputs[0].token_ids[0] == second

@@ -48,6 +48,8 @@ class ModelOpt(Quantized):
         if not kind or not name.endswith((".weight", "_proj")):
             return
         parts = self._parts(stored, name)
+        if parts.peek("_weight_scale"):
+            raise parts.refuse("", "is a stack of experts, and ModelOpt's are read only if stored one by one")
         weight = parts.take("", [tensor.dtype])
         if not (groups := [scheme.group for scheme in self._schemes if scheme.kind == kind]):
             raise parts.refuse("", f"is {tensor.dtype}, which the config's quant_algo does not call for")
