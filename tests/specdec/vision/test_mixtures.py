@@ -6,6 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from specdec import SpecdecError
 from tests.support import eagle, hybrids, mtp, quantized, vision
 from tests.support.engine import greedy
 from tests.support.threads import answer, engine_on, on_threads
@@ -56,3 +57,22 @@ def test_transposed_stacks_in_fp8_blocks(seeing, tmp_path):
     expected = load_file(folder / "model.safetensors") | meant
     eagle.edit_config(folder, quantization_config={"quant_method": "fp8", "weight_block_size": [8, 8]})
     assert quantized.assert_holds(eagle.edit_tensors(folder, changes), expected).keys() == meant.keys()
+
+
+def test_experts_as_modelopt_names_them(make_llm, seeing, tmp_path):
+    source, oracle = seeing("qwen3_vl_moe")
+    folder, apart = shutil.copytree(source, tmp_path / "model"), {}
+    for name, stack in stacks_of(folder).items():
+        stem, _, matrix = name.rpartition(".")
+        parts = zip(("gate_proj", "up_proj"), stack.chunk(2, 1), strict=True) if "up" in matrix else [(matrix, stack)]
+        apart |= {f"{stem}.{part}.{at}.weight": each.clone() for part, own in parts for at, each in enumerate(own)}
+    eagle.edit_tensors(folder, dict.fromkeys(stacks_of(folder)) | apart)
+    oracle.check(PROMPTS[:1], make_llm(folder, **EAGER).generate(PROMPTS[:1], greedy(3, logprobs=3)))
+
+
+def test_modelopts_stacks_are_refused_by_name(make_llm, seeing, tmp_path):
+    folder = shutil.copytree(seeing("qwen3_vl_moe")[0], tmp_path / "model")
+    for name, stack in stacks_of(folder).items():
+        eagle.edit_tensors(folder, {name: stack.to(torch.float8_e4m3fn), f"{name}_weight_scale": torch.tensor(1.0)})
+    with pytest.raises(SpecdecError, match="ModelOpt's are read only if stored one by one"):
+        make_llm(eagle.edit_config(folder, quantization_config={"quant_method": "modelopt", "quant_algo": "FP8"}))
