@@ -43,6 +43,7 @@ class Drafter:
     """Its passes run inside graphs: no host read, and no Python value that varies. This one drafts nothing."""
 
     caches = Caches()  # they share the target's block tables
+    eager_calls = 0  # as on `Architecture`
     keeps_blocks = False  # it needs all of a request's blocks, whatever the layers' windows
     needs = CacheNeeds()
     taps: tuple[int, ...] = ()  # the target's hidden states that `observe` needs

@@ -28,7 +28,7 @@ class DraftModel(Drafter):
     def __init__(self, model: Model, target_vocabulary: int) -> None:
         self._model = model
         self._target_vocabulary = target_vocabulary
-        self.caches = model.caches
+        self.caches, self.eager_calls = model.caches, model.arch.eager_calls
 
     def observe(self, batch: ForwardBatch, features: list[Tensor], kept: Tensor, prompt: bool) -> None:
         if prompt:

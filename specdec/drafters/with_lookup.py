@@ -27,6 +27,7 @@ class WithLookup(Drafter):
         """`neural` drafts up to `deepest` tokens, or `usual` where each costs a pass and may not be verified."""
         self._neural, self._suffix, self._usual, self._deepest = neural, suffix, usual, deepest
         self.caches, self.needs, self.taps, self.is_serial = neural.caches, neural.needs, neural.taps, neural.is_serial
+        self.eager_calls = neural.eager_calls
         self.keeps_blocks, self.has_shortcut = neural.keeps_blocks, not neural.caches_drafts
 
     def bind(self, ops: hal.Ops, slots: Slots) -> None:

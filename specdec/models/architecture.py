@@ -49,6 +49,7 @@ class Architecture:
     # The trunk applies these two. A head that borrows the embedding or the output head gets it without them.
     embedding_scale: float = 1
     logit_cap: float | None = None
+    eager_calls: int = 0  # in a pass, of modules that cut its graph
 
     @property
     def num_layers(self) -> int:

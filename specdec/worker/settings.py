@@ -129,6 +129,8 @@ def settle(
     sizes = graphs.capture_sizes or hal.CapturePlan.covering(max_num_seqs).sizes
     shapes = [layer.attention_shape for layer in target.specs + drafter.specs if layer.attention_shape]
     recorded = [layer for layer in calls if mode != "piecewise" and layer.attention_op not in eager]
+    cuts = len(calls) - len(recorded)
+    cuts += sum(arch.eager_calls + drafting.eager_calls * drafting.passes(wanted.height(depth)) for depth in depths)
     latent = {layer.latent_shape for layer in target.specs + drafter.specs if layer.latent_shape}
     asked = hal.Workload(
         dtype=asked_dtype(config, arch),
@@ -138,7 +140,7 @@ def settle(
         max_num_seqs=max_num_seqs,
         graph_sizes=0 if mode == "none" else len(sizes) + len(prompted),
         attention_shapes=tuple(dict.fromkeys(shapes)),
-        graphs_per_size=sum(2 if depth else 1 for depth in depths) + len(calls) - len(recorded),
+        graphs_per_size=sum(2 if depth else 1 for depth in depths) + cuts,
         attention_calls_per_size=len(recorded),
         latent_calls=tuple((shape, sum(each.latent_shape == shape for each in recorded)) for shape in sorted(latent)),
         max_num_batched_tokens=token_budget,

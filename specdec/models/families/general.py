@@ -38,6 +38,7 @@ class General(Family):
             init_std=getattr(text, "initializer_range", None) or 0.02,
             frequencies=torch.empty(0),
             rotary_scale=1.0,
+            eager_calls=len(plan.eager.keys() - {""}),
             embedding_scale=plan.embedding_scale,
             logit_cap=getattr(text, "final_logit_softcapping", None),
         )

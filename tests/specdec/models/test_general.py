@@ -8,6 +8,7 @@ import torch
 import transformers
 from transformers.models.granite import modeling_granite
 
+import hal
 from specdec import SpecdecError
 from specdec.config import EngineConfig
 from specdec.frontend.inputs import InputProcessor
@@ -182,7 +183,11 @@ def test_a_router_stays_as_transformers_holds_it(make_llm, tmp_path):
 def test_a_host_read_in_an_mlp_makes_graphs_piecewise(make_llm, monkeypatch, tmp_path, caplog):
     forward = modeling_granite.GraniteMLP.forward
     monkeypatch.setattr(modeling_granite.GraniteMLP, "forward", lambda self, x: forward(self, x) + _row_tops(x))
-    llm = make_llm(make_general(tmp_path, "granite"))
+    settle, asked = hal.Backend.settle, []
+    backend = traffic.declaring_backend([])
+    monkeypatch.setattr(type(backend), "settle", lambda self, work: asked.append(work) or settle(self, work))
+    llm = make_llm(make_general(tmp_path, "granite"), backend=backend)
+    assert asked[0].graphs_per_size == 3  # a device that has few graphs must count the pieces
     assert_exact(models.oracle(tmp_path), llm.generate(PROMPTS, PARAMS))
     assert "No graph can hold .tolist() in GraniteMLP, so graphs are piecewise." in caplog.text
     assert llm.stats()["eager_decode_steps"] == 0
