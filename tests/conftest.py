@@ -1,3 +1,4 @@
+import gc
 import logging
 
 import pytest
@@ -15,6 +16,12 @@ torch.set_num_threads(1)  # the models are tiny, and test workers share the core
 
 def pytest_addoption(parser):
     parser.addoption("--backend", default="cpu", help="the backend that the engine's tests run on")
+
+
+def pytest_collection_finish():
+    """Or the collector would walk torch's and transformers' objects again and again."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(scope="session")

@@ -153,6 +153,7 @@ def test_no_backend_at_all(monkeypatch):
         hal.load_backend()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", ["specdec", "plugin_acme"])
 def test_a_plugin_that_imports_the_engine_loads_in_either_order(install, first):
     folder = install("acme", "import specdec\n" + offer("acme"))

@@ -189,6 +189,7 @@ class Model:
         self.tokenizer.inner.response_template = response_template
         arch, family = SimpleNamespace(vocabulary=VOCABULARY), SimpleNamespace(vision=None)
         source = SimpleNamespace(tokenizer=self.tokenizer, arch=arch, family=family, eos_token_ids=frozenset([END]))
+        source.checkpoint = SimpleNamespace(name="model", generation_config={})
         self.inputs = InputProcessor(source, 2**20)
         self.chat = Chat(self.inputs, **parsers)
 

@@ -32,6 +32,7 @@ def test_int8_conforms_where_the_kernels_pass_over_a_nan(npu, case):
     assert npu.ai_cpu_ops == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", select(CASES, "own-state bfloat16"), ids=lambda case: case.name)
 def test_a_bfloat16_state_conforms(npu, case):
     result = case.run(partial(create, state_dtype="bfloat16"))

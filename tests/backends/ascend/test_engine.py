@@ -71,6 +71,7 @@ def assert_plain(llm, plain, dtype=torch.float16):
         require_same("Against plain decoding", actual.outputs[0], expected.outputs[0], params, dtype)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["engine/plain/reference", "engine/draft-model/padded"])
 def test_the_kits_engine_cases_pass(npu, name):
     (case,) = select(CASES, name)
@@ -131,6 +132,7 @@ def test_every_attention_call_gets_exact_lengths_for_one_wait_a_step(npu, start,
     assert npu.ai_cpu_ops == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("depths", [[0], [0, 0, 3, 0, 1, 3, 0, 0, 0]], ids=["plain", "now and then"])
 def test_the_host_queues_a_step_ahead_of_one_with_no_drafts(target, plain, start, monkeypatch, depths):
     wishes, events, submit, result = itertools.cycle(depths), [], Runner.submit, QueuedStep.result

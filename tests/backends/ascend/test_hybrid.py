@@ -19,6 +19,7 @@ PROMPTS = models.random_prompts([5, 11, 2], vocabulary=MAX_LOGPROBS)
 PARAMS = [SamplingParams(temperature=0, max_tokens=count, logprobs=MAX_LOGPROBS) for count in (10, 6, 3)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", CONFIGS)
 def test_padded_graphs_with_a_drafter_of_the_same_family_equal_plain_decoding(tmp_path, family):
     target = make_hybrid(tmp_path / "target", family, **SHAPE, **OWN.get(family, {}))

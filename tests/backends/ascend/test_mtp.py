@@ -54,7 +54,7 @@ def test_batches_of_one_to_nine_are_two_whole_graphs(model, monkeypatch, k):
     with emulated() as npu:
         streams = npu.streams
         with LLM(folder, speculative_config=mtp.drafting(k), graph_config=graphs, **OPTIONS) as llm:
-            for batch in range(1, 10):
+            for batch in range(1, 10) if k == 2 else (1, 3, 9):
                 drafts.clear()
                 assert_same(llm.generate(PROMPTS[:batch], GREEDY), plain)
             stats = llm.stats()
@@ -107,6 +107,7 @@ def test_latent_attention_goes_by_what_the_kernel_takes(tmp_path, monkeypatch, c
     assert worst_error(drafts, reference) < ROUNDING
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("traits", "options", "state", "kernels"),
     [

@@ -36,10 +36,10 @@ def test_a_bare_backend_passes_all_but_the_graphs_that_it_lacks(size):
         assert (result.status, result.detail) == expected, name
 
 
-@SIZES
-def test_the_example_vendor_passes_all_that_it_declares(size):
+def test_the_example_vendor_passes_all_that_it_declares():
+    """ci/vendor runs the cases at real sizes too."""
     attention_features = {"ragged", "fp8_cache", "bidirectional", "tree", "sinks", "softcap"}
-    for case in select(CASES, size):
+    for case in select(CASES, "!real-"):
         result = case.run(Acme)
         declared = not case.name.endswith(("/float64", "/float16", "/overlapped"))
         declared = declared and "head-512" not in case.name

@@ -47,6 +47,7 @@ def questions(tmp_path):
     return tmp_path / "q.jsonl"
 
 
+@pytest.mark.slow
 def test_a_sweep(on_tiny, tiny, questions, tmp_path, monkeypatch):
     engines, load = [], frontend.start
     monkeypatch.setattr(frontend, "start", lambda config: engines.append(config) or load(config))
@@ -107,6 +108,7 @@ def test_random_weights_give_step_times_only(on_tiny):
     assert "no speed-up and no recommendation" in on_tiny(*flags).out
 
 
+@pytest.mark.slow
 def test_a_depth_that_varies_has_no_floor(on_tiny, tmp_path):
     done = on_tiny(
         "bench", "--drafter", "ngram", "--k", "auto", "--prompt-tokens", 9, "--output", tmp_path / "r", *QUICK

@@ -64,6 +64,7 @@ def test_a_report_that_cannot_be_printed_is_still_written(on_tiny, full, tmp_pat
     assert json.loads((tmp_path / "r.json").read_text())["cells"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flag", ["--output", "--plot"])
 def test_a_report_that_cannot_be_written_is_still_printed(on_tiny, tmp_path, flag):
     (tmp_path / "r.svg").symlink_to("/dev/full")

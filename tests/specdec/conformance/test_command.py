@@ -54,6 +54,7 @@ def test_a_run_in_which_nothing_passed_is_no_pass(capsys):
     assert "was not checked" in out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "cause"), [("cppu", "Did you mean 'cpu'?"), ("ascend", "is not available")])
 def test_a_backend_that_cannot_be_loaded_exits_2_with_every_case_not_run(capsys, name, cause):
     status, out, error = command(capsys, "--backend", name, "--json")

@@ -208,6 +208,7 @@ def test_very_low_acceptance_warns_once(start, tiny_oracle, caplog, bias, warnin
         assert_greedy(tiny_oracle, outputs[0].prompt_token_ids, token_ids(outputs)[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["full_decode_only", "piecewise"])
 def test_eagle3_on_the_emulated_ascend_backend(folders, drafts, tmp_path, mode):
     target = make_model(tmp_path, head_dim=eagle.HEAD_SIZE, max_position_embeddings=256, initializer_range=0.1)

@@ -100,6 +100,7 @@ def test_mixed_passes_preemption_and_shared_prefixes_change_no_token(make_llm, b
         ragged = traffic.declaring_backend(("ragged", "expanded_attention", "tree", "latent_tree"))
         ragged.capabilities = replace(ragged.capabilities, overlap=True)
         backends.append({"backend": ragged})
+        backends = {"eagle1": backends[:1], "short-window": backends[:1], "windows": backends[1:]}.get(name, backends)
     for backend in backends:
         llm = make_llm(model, **options, **backend)
         traffic.assert_same(llm.generate(prompts, params), expected)

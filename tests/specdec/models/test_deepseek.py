@@ -57,6 +57,7 @@ def test_the_published_spelling_of_yarn(make_llm, tmp_path):
     assert_exact(model, make_llm(tmp_path, sanitize=False).generate(random_prompts([30]), greedy(2, logprobs=5)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", CONFIGS)
 def test_mtp_in_full_graphs_at_every_batch(make_llm, made, family):
     prompts, folder = random_prompts([5, 14, 1, 7, 15, 2, 3, 9, 4]), made(family)

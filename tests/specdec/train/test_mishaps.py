@@ -130,6 +130,7 @@ def test_a_loss_that_is_not_finite_is_not_saved(tiny, prompts, tmp_path, monkeyp
     assert (contents(output), has_head(output)) == (saved, step > 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("room", "name"), [(100, "run.json"), (100_000, "checkpoint.safetensors")])
 def test_a_full_disk_loses_nothing_that_was_stored(tiny, prompts, tmp_path, room, name):
     again = partial(train, tiny, tmp_path / "head", data=prompts, max_tokens=4)

@@ -100,6 +100,7 @@ def test_a_heads_block_is_not_shared_if_the_token_after_it_is_another_images(mak
         assert worst_error(drafts, eagle_reference(oracle, [given], "chunked")) < TOLERANCE
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "method", "mode"),
     [("qwen2_5_vl", "ngram", "full_decode_only"), ("qwen3_vl", "eagle3", "full"), ("qwen3_5", "mtp", "full")],
