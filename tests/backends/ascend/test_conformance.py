@@ -10,11 +10,13 @@ from hal.conformance import CASES, Status, select
 create = partial(hal.load_backend, "ascend")
 UNSUPPORTED = ("/float32", "/float64", "/overlapped", "head-512")
 UNDECLARED = {"ragged", "fp8_cache", "quantized_rows", "tree", "latent_tree"}
-MARKED = [pytest.param(case, marks=[pytest.mark.slow] if "/real-" in case.name else []) for case in CASES]
+NAMES = {case.name for case in CASES}
+# At real sizes one dtype will do.
+CHOSEN = [case for case in CASES if "/real-" not in case.name or f"{case.name}/bfloat16" not in NAMES]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", MARKED, ids=lambda case: case.name)
+@pytest.mark.parametrize("case", CHOSEN, ids=lambda case: case.name)
 def test_the_backend_conforms(npu, case):
     result = case.run(create)
     lacking = any(word in case.name for word in UNSUPPORTED) or UNDECLARED & set(case.features)

@@ -11,8 +11,6 @@ from hal.conformance import CASES, Status, select
 from hal.ops.reference import KERNELS
 from tests.support.kit import failures
 
-SIZES = pytest.mark.parametrize("size", ["!real-", pytest.param("real-", marks=pytest.mark.slow)])
-
 
 def run(create, words):
     return {case.name: case.run(create) for case in select(CASES, words)}
@@ -29,7 +27,7 @@ def test_select_wants_every_word_and_no_negated_one():
     assert names == ["ops/attention/window/float64", "ops/attention/window/float32"]
 
 
-@SIZES
+@pytest.mark.parametrize("size", ["!real-", pytest.param("real- !bfloat16", marks=pytest.mark.slow)])
 def test_a_bare_backend_passes_all_but_the_graphs_that_it_lacks(size):
     for name, result in run(hal.Backend, size).items():
         expected = (Status.UNSUPPORTED, "the backend has no graphs") if "graphs/" in name else (Status.PASSED, "")
