@@ -107,6 +107,7 @@ def slots_dropped_by_a_boolean_index(patch, graphs, torch_npu):
     patch(torch_npu, "npu_scatter_pa_kv_cache", filtered)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "words", "symptom"),
     [

@@ -67,6 +67,7 @@ def test_closing_gives_everything_back_even_with_a_replay_queued(npu, backend):
     assert taken(npu) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("budget", "left", "eager_ops", "words"),
     [

@@ -127,6 +127,7 @@ def test_a_bad_line_is_reported_and_the_others_run(on_tiny, questions):
     assert "q.jsonl, line 4" in done.err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "words"),
     [

@@ -17,6 +17,7 @@ def command(capsys, *arguments):
     return status, *capsys.readouterr()
 
 
+@pytest.mark.slow
 def test_the_table_tells_passed_from_unsupported(capsys):
     status, out, _ = command(capsys, "--backend", "cpu", "-k", "graphs/interleaved")
     assert status == 0

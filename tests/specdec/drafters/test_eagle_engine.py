@@ -44,6 +44,7 @@ def plain(make_llm, tiny):
     return make_llm(tiny, sanitize=False, graph_config={"mode": "none"})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "mode", "overlap"),
     [

@@ -54,6 +54,7 @@ def test_a_branch_that_moves_during_a_load_and_files_in_subfolders(make_llm, hub
     assert {file for *_, file in hub.served} == {path.name for path in tiny.iterdir()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["generate", "chat", "bench"])
 def test_a_command_reads_one_commit(hub, tiny, tiny_draft, newer, command, monkeypatch):
     monkeypatch.setattr(sweep, "read_bandwidth", lambda backend: 1e9)

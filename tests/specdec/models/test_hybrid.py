@@ -162,6 +162,7 @@ def test_capture_leaves_no_trace_and_a_reused_slot_starts_afresh(make_llm, targe
         assert_exact(model, llm.generate(random_prompts([6]), greedy(5, logprobs=5)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "mode"), [("ngram", "full"), ("draft_model", "piecewise"), ("eagle", "piecewise"), ("eagle3", "full")]
 )

@@ -49,6 +49,7 @@ def test_tokens_and_drafts_are_those_of_each_request_alone(make_llm, make_ragged
                 torch.testing.assert_close(each.logits, drafts[(*each.history, -1, *each.tokens)], rtol=0, atol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["windows-draft", "qwen3.5-mtp", "jamba-draft", "qwen3-vl-ngram"])
 @pytest.mark.parametrize("mode", ["none", "full"])
 def test_ragged_passes_with_no_graph_and_with_nothing_else(make_llm, make_ragged, tmp_path, name, mode):
@@ -100,6 +101,7 @@ def test_a_backend_may_keep_prompt_graphs_small(make_llm, tiny):
         assert llm.stats()["eager_passes"] == eager
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["eagle3", "jamba-draft"])
 def test_after_a_warm_up_nothing_is_captured_and_nothing_is_left_over(make_llm, make_ragged, tmp_path, name):
     (model, drafter), (prompts, params) = traffic.SETUPS[name](tmp_path), traffic.requests()
